@@ -1,0 +1,91 @@
+"""What every back end takes, and the handling of memory that they all share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from lowbit.expr import Graph, Level
+from lowbit.layout import Layout, ceil_div
+
+Scalars: TypeAlias = Mapping[str, float | torch.Tensor]
+
+
+class Job(NamedTuple):
+    """One parameter's share of a kernel's work.
+
+    The caller vouches for the tensors: one for each of the graph's buffers, of its dtype, on
+    the kernel's device, with the number of values that the layout gives it. A tensor that is
+    not contiguous has the layout's own dimensions.
+    """
+
+    tensors: Sequence[torch.Tensor]
+    layout: Layout
+    scalars: Scalars
+    noise_key: int
+    first_element: int = 0
+
+
+class Kernel(ABC):
+    """A graph, ready to run on one device."""
+
+    def __init__(self, graph: Graph, device: torch.device) -> None:
+        self.graph = graph
+        self.device = device
+        #: Elements to handle at a time wherever that takes scratch memory.
+        self.piece_size = 1 << (17 if device.type == "cpu" else 22)
+
+    @abstractmethod
+    def launch(self, jobs: Sequence[Job]) -> None:
+        """Run jobs that are contiguous, not empty, and write to separate memory."""
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        """Run any jobs, in place."""
+        direct = []
+        for job in jobs:
+            if not all(map(torch.Tensor.is_contiguous, job.tensors)):
+                for piece in self.pieces(job):
+                    self.launch([piece])
+            elif job.layout.size:
+                direct.append(job)
+        if self._overlap(direct):
+            for job in direct:
+                self.launch([job])
+        elif direct:
+            self.launch(direct)
+        # Autograd cannot see a write through a raw pointer unless it is told.
+        written = self.graph.written
+        torch.autograd.graph.increment_version([job.tensors[i] for job in jobs for i in written])
+
+    def pieces(self, job: Job) -> Iterator[Job]:
+        """Cut a job into small contiguous ones. Run each before asking for the next.
+
+        A strided tensor goes through a scratch copy, which is then written back.
+        """
+        graph, block_size = self.graph, self.graph.block_size or 1
+        for piece in job.layout.pieces(self.piece_size, block_size):
+            tensors = []
+            for buffer, tensor in zip(graph.buffers, job.tensors, strict=True):
+                first, per_row = piece.first_element, piece.row_length
+                if buffer.level == Level.BLOCK:
+                    first, per_row = piece.first_block, ceil_div(per_row, block_size)
+                if tensor.is_contiguous():
+                    tensors.append(tensor.view(-1)[first : first + piece.rows * per_row])
+                else:
+                    tensors.append(tensor[piece.where].contiguous())
+            yield job._replace(
+                tensors=tensors,
+                layout=Layout((piece.rows,), (piece.row_length,)),
+                first_element=job.first_element + piece.first_element,
+            )
+            for i in graph.written:
+                if not job.tensors[i].is_contiguous():
+                    job.tensors[i][piece.where].copy_(tensors[i])
+
+    def _overlap(self, jobs: Sequence[Job]) -> bool:
+        """Do two jobs share their first written tensor, as weights tied through `.data` do?"""
+        first = self.graph.written[0]
+        spans = sorted((job.tensors[first].data_ptr(), job.tensors[first].nbytes) for job in jobs)
+        return any(start + size > following for (start, size), (following, _) in pairwise(spans))

@@ -1,0 +1,64 @@
+"""From LLVM IR to machine code in this process. Nothing is written to disk."""
+
+import threading
+from functools import cache
+from typing import NamedTuple
+
+from llvmlite import binding, ir
+
+_lock = threading.Lock()  # LLVM's global context takes one caller at a time
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def has_fp16(self) -> bool:
+        return self.is_arm or self.has("f16c")
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+
+@cache
+def host() -> Target:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    try:
+        features = binding.get_host_cpu_features().flatten()
+    except RuntimeError:  # some systems do not list them; the processor's name implies them
+        features = ""
+    return Target(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+
+
+def optimise(module: ir.Module, target: Target) -> tuple[binding.ModuleRef, binding.TargetMachine]:
+    machine = binding.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, jit=True
+    )
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    parsed = binding.parse_assembly(str(module))
+    parsed.verify()
+    tuning = binding.create_pipeline_tuning_options(speed_level=2)
+    # The vectors are explicit already, and these passes would only add compile time.
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
+    builder = binding.create_pass_builder(machine, tuning)
+    builder.getModulePassManager().run(parsed, builder)
+    return parsed, machine
+
+
+def load(module: ir.Module, target: Target) -> binding.ExecutionEngine:
+    """Compile the module. Its code lives as long as the engine does."""
+    with _lock:
+        engine = binding.create_mcjit_compiler(*optimise(module, target))
+        engine.finalize_object()
+    return engine

@@ -1,0 +1,122 @@
+"""A graph's operations as LLVM vector instructions.
+
+There are no fast-math flags and no estimates, so an element's result never depends on which
+loop, lane or thread computed it.
+"""
+
+from collections.abc import Callable
+
+import torch
+from llvmlite import ir
+
+from lowbit.backends.cpu.builder import F16, F32, F64, I1, I8, I16, I32, Builder, Type, Value
+from lowbit.expr import Expr, Graph
+
+#: How a buffer's values lie in memory.
+STORED: dict[torch.dtype, Type] = {
+    torch.float64: F64,
+    torch.float32: F32,
+    torch.float16: F16,
+    torch.bfloat16: I16,
+    torch.int32: I32,
+    torch.int16: I16,
+    torch.int8: I8,
+    torch.uint8: I8,
+}
+
+_FLOAT_METHODS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
+_INT_METHODS = {
+    **{op: op for op in ("add", "sub", "mul", "neg", "xor", "shl")},
+    **{"and": "and_", "or": "or_", "shr": "ashr", "logical_shr": "lshr"},
+}
+_FLOAT_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "fma": "fmuladd"}
+_CASTS = {"to_int": "fptosi", "to_float": "sitofp", "bits": "bitcast", "from_bits": "bitcast"}
+_COMPARISONS = {"lt": "<", "le": "<=", "eq": "=="}
+
+
+def scalar_type(graph: Graph, node: Expr) -> Type:
+    return {"float": STORED[graph.float_dtype], "int": I32, "bool": I1}[node.kind]
+
+
+class Vectors:
+    """Computes nodes as vectors of `lanes` values, each node once.
+
+    `source` supplies the nodes that are not to be computed here, and None for the others.
+    """
+
+    def __init__(
+        self, builder: Builder, graph: Graph, lanes: int, source: Callable[[Expr], Value]
+    ) -> None:
+        self._builder, self._graph, self._lanes, self._source = builder, graph, lanes, source
+        self._values: dict[Expr, Value] = {}
+
+    def __getitem__(self, node: Expr) -> Value:
+        if node not in self._values:
+            value = self._source(node)
+            if value is None:
+                value = self._compute(node, *(self[arg] for arg in node.args))
+            elif node.op == "load" and value.type != self._vector(self._type(node)):
+                value = self._widen(value, node)
+            self._values[node] = value
+        return self._values[node]
+
+    def narrowed(self, node: Expr, dtype: torch.dtype) -> Value:
+        """The node's value as a buffer of this dtype holds it."""
+        b, value, stored = self._builder, self[node], self._vector(STORED[dtype])
+        if dtype == torch.bfloat16:
+            bits = b.bitcast(value, self._vector(I32))
+            return b.trunc(b.lshr(bits, b.splat(I32(16), self._lanes)), stored)
+        return (b.fptrunc if dtype.is_floating_point else b.trunc)(value, stored)
+
+    def _widen(self, value: Value, load: Expr) -> Value:
+        b, dtype, wide = self._builder, load.detail.dtype, self._vector(self._type(load))
+        if dtype == torch.bfloat16:
+            bits = b.shl(b.zext(value, self._vector(I32)), b.splat(I32(16), self._lanes))
+            value = b.bitcast(bits, self._vector(F32))
+        if dtype.is_floating_point:
+            return b.fpext(value, wide)
+        return (b.sext if dtype.is_signed else b.zext)(value, wide)
+
+    def _type(self, node: Expr) -> Type:
+        return scalar_type(self._graph, node)
+
+    def _vector(self, type_: Type) -> Type:
+        return ir.VectorType(type_, self._lanes)
+
+    def _compute(self, node: Expr, *args: Value) -> Value:
+        b, op = self._builder, node.op
+        if op == "const":
+            return b.splat(self._type(node)(node.detail), self._lanes)
+        if op == "lookup":
+            return self._lookup(node, args[0])
+        if op == "where":
+            return b.select(*args)
+        if op in _CASTS:
+            return getattr(b, _CASTS[op])(args[0], self._vector(self._type(node)))
+        floats = node.args[0].kind == "float"
+        compare = b.fcmp_ordered if floats else b.icmp_signed
+        if op in _COMPARISONS:
+            return compare(_COMPARISONS[op], *args)
+        if op in ("min", "max"):
+            return b.select(compare("<" if op == "min" else ">", *args), *args)
+        if floats and op in _FLOAT_INTRINSICS:
+            return b.math(_FLOAT_INTRINSICS[op], *args)
+        if op == "abs":
+            return b.math("abs", args[0], I1(0))
+        return getattr(b, (_FLOAT_METHODS if floats else _INT_METHODS)[op])(*args)
+
+    def _lookup(self, node: Expr, positions: Value) -> Value:
+        b, type_ = self._builder, self._type(node)
+        name = f"table{self._graph.nodes.index(node)}"
+        if name not in b.module.globals:
+            array = ir.ArrayType(type_, len(node.detail))
+            table = ir.GlobalVariable(b.module, array, name)
+            table.initializer = array([type_(level) for level in node.detail])
+            table.global_constant, table.linkage = True, "private"
+        addresses = b.at(b.module.globals[name], type_, positions)
+        addresses.type = self._vector(ir.PointerType())
+        result, everywhere = self._vector(type_), b.splat(I1(1), self._lanes)
+        overloads = [result, addresses.type]
+        return b.intrinsic(
+            "masked.gather", overloads, result, addresses, I32(4), everywhere, result(None)
+        )

@@ -1,0 +1,34 @@
+"""Write an optimizer's state the way its torch namesake would have."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from lowbit.checkpoint import VERSION_KEY
+from lowbit.options import SAVED_OPTIONS
+
+if TYPE_CHECKING:
+    from lowbit.optim.base import Optimizer
+
+
+def dense_state_dict(optimizer: Optimizer) -> dict[str, Any]:
+    groups = [
+        {key: value for key, value in group.items() if key not in (*SAVED_OPTIONS, VERSION_KEY)}
+        for group in optimizer.state_dict()["param_groups"]
+    ]
+    ids = [saved_id for group in groups for saved_id in group["params"]]
+    state = {}
+    for (number, i, param), saved_id in zip(optimizer._numbered(), ids, strict=True):
+        if not optimizer.state.get(param):
+            continue
+        group = optimizer.param_groups[i]
+        entry = optimizer._read(optimizer.state[param], param, number, group)
+        entry = optimizer._converted(entry, replace(entry.storage, encoding=None), param, group)
+        if entry.tensors:
+            step = torch.tensor(entry.step, dtype=torch.float32, device="cpu")
+            counted = {"step": step} if optimizer._torch_counts_steps else {}
+            state[saved_id] = {**counted, **entry.tensors}
+    return {"state": state, "param_groups": groups}

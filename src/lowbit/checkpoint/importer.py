@@ -1,0 +1,96 @@
+"""Turn a saved state dict, ours or torch's, into live groups and state, changing nothing."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from lowbit.checkpoint import VERSION, VERSION_KEY
+from lowbit.options import FORMAT_OPTIONS, SAVED_OPTIONS, Precision
+
+if TYPE_CHECKING:
+    from lowbit.optim.base import Group, Optimizer
+
+#: These say how a step is run here, not what was trained, so the live values stay.
+_LIVE_KEYS = ("capturable", "differentiable")
+
+
+def read_checkpoint(
+    optimizer: Optimizer, saved: Mapping[str, Any]
+) -> tuple[list[Group], dict[torch.Tensor, dict[str, Any]]]:
+    """The groups to hand to torch, and each parameter's state. Raises ValueError if unfit."""
+    saved_groups, saved_state = saved.get("param_groups"), saved.get("state")
+    if not isinstance(saved_groups, list | tuple) or not isinstance(saved_state, Mapping):
+        raise ValueError("an optimizer's state dict needs 'state' and 'param_groups'")
+    live_groups = optimizer.param_groups
+    if len(saved_groups) != len(live_groups):
+        raise ValueError(
+            f"the checkpoint has {len(saved_groups)} parameter groups, "
+            f"and this optimizer has {len(live_groups)}"
+        )
+    groups = []
+    for i, (live, group) in enumerate(zip(live_groups, saved_groups, strict=True)):
+        try:
+            groups.append(_read_group(optimizer, live, group))
+        except ValueError as error:
+            raise ValueError(f"cannot load parameter group {i}: {error}") from None
+
+    ids = [saved_id for group in groups for saved_id in group["params"]]
+    if strays := saved_state.keys() - set(ids):
+        raise ValueError(f"the checkpoint has state for {strays.pop()!r}, which is in no group")
+    state = {}
+    for (number, i, param), saved_id in zip(optimizer._numbered(), ids, strict=True):
+        if saved_state.get(saved_id, {}) == {}:
+            continue
+        entry = optimizer._read(saved_state[saved_id], param, number, groups[i])
+        # Ours is copied as it is: a pending change of format then happens just as it would have.
+        target = entry.storage
+        if VERSION_KEY not in saved_groups[i]:
+            target = replace(target, encoding=Precision.of(groups[i]).encoding_for(param))
+        state[param] = optimizer._converted(entry, target, param, groups[i]).to_state(param)
+    _warn_of_new_formats(live_groups, groups)
+    return groups, state
+
+
+def _read_group(optimizer: Optimizer, live: Group, saved: Any) -> Group:
+    ids = saved.get("params") if isinstance(saved, Mapping) else None
+    if not isinstance(ids, list | tuple) or not all(isinstance(x, int | str) for x in ids):
+        raise ValueError("it has no list of 'params'")
+    if len(ids) != len(live["params"]):
+        raise ValueError(f"it has {len(ids)} parameters, and the live one {len(live['params'])}")
+    ours = VERSION_KEY in saved
+    if ours and (type(saved[VERSION_KEY]) is not int or not 1 <= saved[VERSION_KEY] <= VERSION):
+        raise ValueError(
+            f"its format version is {saved[VERSION_KEY]!r}, and this lowbit reads up to "
+            f"{VERSION}; if it is newer, upgrade lowbit"
+        )
+    required = (*optimizer._signature_keys, *(SAVED_OPTIONS if ours else ()))
+    if missing := [key for key in required if key not in saved]:
+        raise ValueError(f"it lacks {missing}; was it saved by {type(optimizer).__name__}?")
+
+    group = {key: live[key] for key in optimizer.defaults if key in live} | dict(saved)
+    kept = (*_LIVE_KEYS, *(() if ours else SAVED_OPTIONS))
+    group |= {key: live[key] for key in kept if key in live} | {VERSION_KEY: VERSION}
+    group.pop("backend", None)
+    optimizer._check_group(group, resumed=True)
+    return group
+
+
+def _warn_of_new_formats(live_groups: list[Group], groups: list[Group]) -> None:
+    changes = {
+        f"{key}={group[key]!r} in place of {live[key]!r}": None
+        for live, group in zip(live_groups, groups, strict=True)
+        if Precision.of(live) != Precision.of(group)
+        for key in FORMAT_OPTIONS
+        if live[key] != group[key]
+    }
+    if changes:
+        warnings.warn(
+            f"the checkpoint's own format is restored: {', '.join(changes)}. "
+            "To convert the state, set the options in param_groups after loading.",
+            stacklevel=2,
+        )

@@ -1,0 +1,267 @@
+"""The expression type that rules and formats are written in, and the graph it traces to.
+
+An `Expr` stands for a value that a kernel will compute. It has a *kind* (float, 32-bit int
+with wrap-around, or bool) and a *level*: one value per tensor, per block or per element.
+Levels mix freely and broadcast. Kinds never mix without an explicit conversion.
+
+>>> x = load(Buffer("x", torch.float32))
+>>> graph = Graph({Buffer("y", torch.float32): x * scalar("gain") + 1})
+>>> [node.op for node in graph.nodes]
+['load', 'scalar', 'mul', 'const', 'add']
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, Literal, TypeAlias
+from weakref import WeakValueDictionary
+
+import torch
+
+Kind: TypeAlias = Literal["float", "int", "bool"]
+Operand: TypeAlias = "Expr | float"
+
+REDUCTIONS = ("block_max", "block_min", "block_sum")
+
+
+class Level(IntEnum):
+    TENSOR = 0
+    BLOCK = 1
+    ELEMENT = 2
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A tensor that a kernel reads or writes.
+
+    Loads widen to float or int. A stored value must be exactly representable in `dtype`:
+    rounding and clamping are the graph's job, so that every back end does them alike.
+    """
+
+    name: str
+    dtype: torch.dtype
+    level: Level = Level.ELEMENT
+
+    @property
+    def kind(self) -> Kind:
+        return "float" if self.dtype.is_floating_point else "int"
+
+
+def _operator(
+    op: str, *kinds: Kind, result: Kind | None = None, swap: bool = False
+) -> Callable[[Expr, Operand], Expr]:
+    def method(self: Expr, other: Operand) -> Expr:
+        return _apply(op, (other, self) if swap else (self, other), kinds, result)
+
+    return method
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Expr:
+    """One node. Equal expressions are the same object, so shared work is done once."""
+
+    op: str
+    args: tuple[Expr, ...]
+    kind: Kind
+    level: Level
+    detail: Any = None
+
+    __add__ = _operator("add", "float", "int")
+    __radd__ = _operator("add", "float", "int", swap=True)
+    __sub__ = _operator("sub", "float", "int")
+    __rsub__ = _operator("sub", "float", "int", swap=True)
+    __mul__ = _operator("mul", "float", "int")
+    __rmul__ = _operator("mul", "float", "int", swap=True)
+    __truediv__ = _operator("div", "float")
+    __rtruediv__ = _operator("div", "float", swap=True)
+    __and__ = _operator("and", "int", "bool")
+    __or__ = _operator("or", "int", "bool")
+    __xor__ = _operator("xor", "int", "bool")
+    # Shift counts must lie in 0..31. `>>` keeps the sign, `logical_shift` fills with zeros.
+    __lshift__ = _operator("shl", "int")
+    __rlshift__ = _operator("shl", "int", swap=True)
+    __rshift__ = _operator("shr", "int")
+    logical_shift = _operator("logical_shr", "int")
+    # Every comparison with NaN is false.
+    __lt__ = _operator("lt", "float", "int", result="bool")
+    __le__ = _operator("le", "float", "int", result="bool")
+    __gt__ = _operator("lt", "float", "int", result="bool", swap=True)
+    __ge__ = _operator("le", "float", "int", result="bool", swap=True)
+    equals = _operator("eq", "float", "int", result="bool")
+
+    def __neg__(self) -> Expr:
+        return _apply("neg", (self,), ("float", "int"))
+
+    def __abs__(self) -> Expr:
+        return _apply("abs", (self,), ("float", "int"))
+
+    def __bool__(self) -> bool:
+        raise TypeError("an expression has no value while it is traced: use where()")
+
+    def sqrt(self) -> Expr:
+        return _apply("sqrt", (self,), ("float",))
+
+    def to_int(self) -> Expr:
+        """Round towards zero. The value must fit in 32 bits."""
+        return _apply("to_int", (self,), ("float",), "int")
+
+    def to_float(self) -> Expr:
+        return _apply("to_float", (self,), ("int",), "float")
+
+    def bits(self) -> Expr:
+        """The bit pattern of an fp32 value. Non-negative floats order as their patterns do."""
+        return _apply("bits", (self,), ("float",), "int")
+
+    def from_bits(self) -> Expr:
+        return _apply("from_bits", (self,), ("int",), "float")
+
+
+_interned: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
+
+
+def _node(op: str, args: tuple[Expr, ...], kind: Kind, level: Level, detail: Any = None) -> Expr:
+    key = (op, args, kind, repr(detail))  # repr keeps 0.0 and -0.0 apart
+    return _interned.setdefault(key, Expr(op, args, kind, level, detail))
+
+
+def _unify(op: str, operands: Sequence[Operand], kinds: Sequence[Kind]) -> tuple[Expr, ...]:
+    """Turn Python numbers into constants of the other operands' kind."""
+    found = {x.kind for x in operands if isinstance(x, Expr)}
+    if any(isinstance(x, float) for x in operands):
+        found.add("float")
+    kind = next(iter(found), "int")
+    if len(found) > 1 or kind not in kinds:
+        raise TypeError(f"{op} takes {' or '.join(kinds)} operands of one kind: {sorted(found)}")
+    return tuple(
+        x if isinstance(x, Expr) else const(float(x) if kind == "float" else x) for x in operands
+    )
+
+
+def _apply(
+    op: str, operands: Sequence[Operand], kinds: Sequence[Kind], result: Kind | None = None
+) -> Expr:
+    args = _unify(op, operands, kinds)
+    return _node(op, args, result or args[0].kind, max(x.level for x in args))
+
+
+def const(value: float) -> Expr:
+    if isinstance(value, float):
+        return _node("const", (), "float", Level.TENSOR, value)
+    return _node("const", (), "int", Level.TENSOR, wrap(value))
+
+
+def wrap(value: int) -> int:
+    """The signed 32-bit integer with the same low 32 bits."""
+    return (value + 2**31) % 2**32 - 2**31
+
+
+def scalar(name: str) -> Expr:
+    """A float that is given at run time, such as the learning rate."""
+    return _node("scalar", (), "float", Level.TENSOR, name)
+
+
+def noise_key() -> Expr:
+    """An int that is given at run time, for each tensor."""
+    return _node("key", (), "int", Level.TENSOR)
+
+
+def element_index() -> Expr:
+    """The low 32 bits of an element's position in the whole tensor, in logical order."""
+    return _node("index", (), "int", Level.ELEMENT)
+
+
+def load(buffer: Buffer) -> Expr:
+    """What the buffer held before the kernel ran."""
+    return _node("load", (), buffer.kind, buffer.level, buffer)
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Expr:
+    """a * b + c, rounded once where the hardware can. Nothing else is ever fused."""
+    return _apply("fma", (a, b, c), ("float",))
+
+
+def maximum(a: Operand, b: Operand) -> Expr:
+    """NaN in `b` gives NaN. NaN in `a` may give either operand."""
+    return _apply("max", (a, b), ("float", "int"))
+
+
+def minimum(a: Operand, b: Operand) -> Expr:
+    """NaN in `b` gives NaN. NaN in `a` may give either operand."""
+    return _apply("min", (a, b), ("float", "int"))
+
+
+def clamp(x: Expr, low: Operand, high: Operand) -> Expr:
+    return minimum(high, maximum(low, x))
+
+
+def where(condition: Expr, a: Operand, b: Operand) -> Expr:
+    if not isinstance(condition, Expr) or condition.kind != "bool":
+        raise TypeError("where takes a comparison first; write a.equals(b) for a == b")
+    args = (condition, *_unify("where", (a, b), ("float", "int")))
+    return _node("where", args, args[1].kind, max(x.level for x in args))
+
+
+def lookup(table: Sequence[float], position: Expr) -> Expr:
+    """table[position]. The position is clamped, so that no code can read past the table."""
+    inside = _unify("lookup", (clamp(position, 0, len(table) - 1),), ("int",))
+    return _node("lookup", inside, "float", position.level, tuple(table))
+
+
+def _reduction(op: str) -> Callable[[Expr], Expr]:
+    def reduce(x: Expr) -> Expr:
+        # Ints only: the result is then exact, whatever order a back end works in.
+        if x.kind != "int" or x.level != Level.ELEMENT:
+            raise TypeError(f"{op} takes one int per element")
+        return _node(op, (x,), "int", Level.BLOCK)
+
+    return reduce
+
+
+block_max, block_min, block_sum = map(_reduction, REDUCTIONS)
+
+
+def in_order(roots: Iterable[Expr]) -> list[Expr]:
+    """Every node that the roots need, each after its arguments."""
+    seen: dict[Expr, None] = {}
+
+    def visit(node: Expr) -> None:
+        if node not in seen:
+            for arg in node.args:
+                visit(arg)
+            seen[node] = None
+
+    for root in roots:
+        visit(root)
+    return list(seen)
+
+
+class Graph:
+    """What a kernel does: the value that each written buffer gets.
+
+    `buffers` is the order in which a caller passes tensors; by default, that of first use.
+    `block_size` is None for a graph that treats every element on its own. Floats are fp32,
+    or float64 if any buffer is.
+    """
+
+    def __init__(
+        self,
+        stores: Mapping[Buffer, Expr],
+        block_size: int | None = None,
+        buffers: Sequence[Buffer] = (),
+    ) -> None:
+        self.stores = dict(stores)
+        self.block_size = block_size
+        self.nodes = in_order(self.stores.values())
+        loaded = [node.detail for node in self.nodes if node.op == "load"]
+        self.buffers: tuple[Buffer, ...] = tuple(dict.fromkeys([*buffers, *loaded, *stores]))
+        self.written = tuple(i for i, buffer in enumerate(self.buffers) if buffer in stores)
+        self.scalars: tuple[str, ...] = tuple(n.detail for n in self.nodes if n.op == "scalar")
+        wide = any(buffer.dtype == torch.float64 for buffer in self.buffers)
+        self.float_dtype = torch.float64 if wide else torch.float32
+        for buffer, value in self.stores.items():
+            if value.kind != buffer.kind or value.level > buffer.level:
+                raise TypeError(f"{buffer.name} cannot hold a {value.kind} per {value.level.name}")
+        if block_size is None and any(node.level == Level.BLOCK for node in self.nodes):
+            raise TypeError("a graph with values per block needs a block size")

@@ -1,0 +1,85 @@
+"""What a format is: how one slot of state is laid out, decoded and encoded."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, TypeAlias
+
+import torch
+
+from lowbit.expr import Expr, Level
+
+Parts: TypeAlias = Mapping[str, Expr]
+
+
+class Part(NamedTuple):
+    """One of the tensors that a format stores."""
+
+    dtype: torch.dtype
+    level: Level
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One value per weight that a rule carries from step to step.
+
+    Attributes:
+        name: torch's state key for it.
+        signed: False promises that it is never negative.
+        squared: it accumulates squares, and its root divides the update.
+        over: the squared slot whose root divides this one in the update, if there is one.
+    """
+
+    name: str
+    signed: bool = True
+    squared: bool = False
+    over: str | None = None
+
+
+class Context(NamedTuple):
+    """What a format may use to encode a value, beside the value itself."""
+
+    noise: Expr  # see lowbit.noise
+    floor: Expr  # the root of a squared slot has no effect on the update below this
+    squared: bool
+    inflow: Expr  # what each step adds to the slot, give or take a factor
+    divisor: Expr | None  # the new value of the slot that this one is `over`
+
+
+@dataclass(frozen=True)
+class Format(ABC):
+    """A way to store a slot. Tensors of zeros must decode to zero."""
+
+    bits: int
+    block_size: int
+
+    family: ClassVar[str]
+
+    @property
+    def name(self) -> str:
+        """Names the stored layout in state keys, so its meaning can never change."""
+        return f"{self.family}{self.bits}"
+
+    @property
+    @abstractmethod
+    def parts(self) -> dict[str, Part]: ...
+
+    @abstractmethod
+    def decode(self, parts: Parts, divisor: Parts | None) -> Expr:
+        """The value, from its parts and those of the slot that it is `over`."""
+
+    @abstractmethod
+    def encode(self, value: Expr, context: Context) -> Parts: ...
+
+    def is_intact(self, part: str, tensor: torch.Tensor) -> bool:
+        """Could `encode` have written this? Every code is valid; scales are finite and >= 0."""
+        if not tensor.is_floating_point():
+            return True
+        return bool(((tensor >= 0) & tensor.isfinite()).all())
+
+    def _codes(self, signed: bool) -> Part:
+        """Codes of this format's width. torch has few uint16 operations, so 16 bits are signed."""
+        dtype = torch.int16 if self.bits == 16 else torch.int8 if signed else torch.uint8
+        return Part(dtype, Level.ELEMENT)

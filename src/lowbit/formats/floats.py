@@ -1,0 +1,58 @@
+"""Arithmetic on the bit patterns of fp32 values, shared by the formats."""
+
+import struct
+
+import torch
+
+from lowbit.expr import Expr, block_max, block_min, maximum, where
+from lowbit.noise import below
+
+MANTISSA_BITS = 23
+SIGN = 1 << 31
+TOP_HALF = 0xFFFF0000
+
+
+def pattern(value: float) -> int:
+    """The bit pattern of a Python float as fp32."""
+    return int(struct.unpack("<i", struct.pack("<f", value))[0])
+
+
+def largest_below(patterns: Expr, limit: float) -> Expr:
+    """The block's largest pattern under `limit`, or 0. Infinity and NaN never count.
+
+    The offset makes the patterns to leave out wrap to negative: one add instead of a mask.
+    """
+    offset = SIGN - pattern(limit)
+    return maximum(block_max(patterns + offset), offset) - offset
+
+
+def smallest_from(patterns: Expr, floor: Expr) -> Expr:
+    """The block's smallest pattern that is at least `floor`; if none is, some smaller one."""
+    offset = SIGN - floor
+    return block_min(patterns + offset) - offset
+
+
+def bfloat16_above(patterns: Expr) -> Expr:
+    """The smallest bfloat16 value that is not below a non-negative one."""
+    return ((patterns + 0xFFFF) & TOP_HALF).from_bits()
+
+
+def with_sign_of(source: Expr, magnitude: Expr) -> Expr:
+    """Give a non-negative float the sign of the int `source`."""
+    return (magnitude.bits() | (source & SIGN)).from_bits()
+
+
+def round_weight(value: Expr, dtype: torch.dtype, noise: Expr) -> Expr:
+    """Round stochastically to a value that `dtype` holds exactly. Such values do not move."""
+    if dtype == torch.bfloat16:
+        rounded = ((value.bits() + noise) & TOP_HALF).from_bits()
+    elif dtype == torch.float16:
+        # Subnormals are spaced like the smallest normal octave, so round them inside that one.
+        smallest_normal = torch.finfo(dtype).smallest_normal
+        lift = where(abs(value) < smallest_normal, smallest_normal, 0.0)
+        dropped = MANTISSA_BITS - 10
+        lifted = ((abs(value) + lift).bits() + below(noise, dropped)) & -(1 << dropped)
+        rounded = with_sign_of(value.bits(), lifted.from_bits() - lift)
+    else:
+        return value
+    return where(value.equals(value), rounded, value)  # noise could carry a NaN into the sign

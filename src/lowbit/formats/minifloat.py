@@ -1,0 +1,91 @@
+"""A signed slot with no divisor: a tiny float whose exponent width each block chooses.
+
+With no exponent bits the grid is linear, which has the least error for an ordinary block. A
+block takes more of them only when its finest step would be too coarse for what flows into
+the slot. So the neighbours of an outlier keep their momentum, while values that are merely
+decaying widen nothing, and reach zero.
+"""
+
+import torch
+
+from lowbit.expr import Expr, Level, block_sum, const, maximum, minimum, where
+from lowbit.formats.base import Context, Format, Part, Parts
+from lowbit.formats.floats import (
+    MANTISSA_BITS,
+    bfloat16_above,
+    largest_below,
+    pattern,
+    with_sign_of,
+)
+from lowbit.noise import below
+
+_SMALLEST, LARGEST = 2.0**-120, 2.0**126
+_ONE = pattern(1.0)
+_MARGIN = 2  # octaves from the finest step up to a typical inflow
+
+
+class Minifloat(Format):
+    """The value is sign(code) * level(|code|) / level(top) * scale.
+
+    With x the float of pattern 1.0 + (|code| << shift), the level is min(x - 1, x / 2): linear
+    near zero like a float's subnormals, logarithmic above. Infinity and NaN are stored as zero.
+    """
+
+    family = "minifloat"
+
+    @property
+    def parts(self) -> dict[str, Part]:
+        return {
+            "codes": self._codes(signed=True),
+            "scales": Part(torch.bfloat16, Level.BLOCK),
+            "exponent_bits": Part(torch.uint8, Level.BLOCK),
+        }
+
+    @property
+    def _top(self) -> int:
+        return (1 << (self.bits - 1)) - 1
+
+    def decode(self, parts: Parts, divisor: Parts | None) -> Expr:
+        code, shift = parts["codes"], self._shift(parts["exponent_bits"] & 7)
+        fraction = _level(minimum(abs(code), self._top), shift) * (1.0 / _level(self._top, shift))
+        return with_sign_of(code, fraction * parts["scales"])
+
+    def encode(self, value: Expr, context: Context) -> Parts:
+        size = where(abs(value) < LARGEST, abs(value), 0.0)
+        largest = maximum(largest_below(size.bits(), LARGEST), pattern(_SMALLEST))
+        scale = bfloat16_above(largest)
+        exponent_bits = self._exponent_bits(largest, context.inflow)
+        shift = self._shift(exponent_bits)
+        level = size * (1.0 / scale) * _level(self._top, shift)
+        x = level + maximum(level, 1.0)
+        code = minimum((x.bits() - _ONE + below(context.noise, shift)) >> shift, self._top)
+        return {
+            "codes": where(value < 0.0, -code, code),
+            "scales": scale,
+            "exponent_bits": exponent_bits,
+        }
+
+    def is_intact(self, part: str, tensor: torch.Tensor) -> bool:
+        if part == "exponent_bits":
+            return bool((tensor <= 7).all())
+        return super().is_intact(part, tensor)
+
+    def _shift(self, exponent_bits: Expr) -> Expr:
+        return exponent_bits + (MANTISSA_BITS - (self.bits - 1))
+
+    def _exponent_bits(self, largest: Expr, inflow: Expr) -> Expr:
+        """The fewest that reach from the largest value down to the inflow's geometric mean."""
+        exponent = abs(inflow).bits() >> MANTISSA_BITS
+        count = block_sum(minimum(exponent, 1))
+        typical = block_sum(exponent).to_float() / maximum(count, 1).to_float()
+        needed = where(count > 0, (largest >> MANTISSA_BITS).to_float() - typical + _MARGIN, 0.0)
+        chosen = const(0)  # 0 and 1 are both linear
+        for bits in range(1, 7):
+            octaves = (2**bits - 2) + (self.bits - 1 - bits)  # from the top to the finest step
+            chosen = where(needed > float(octaves), bits + 1, chosen)
+        return chosen
+
+
+def _level(code: Expr | int, shift: Expr) -> Expr:
+    x = ((code << shift) + _ONE).from_bits()
+    return minimum(x - 1.0, x * 0.5)

@@ -1,0 +1,1 @@
+"""The optimizers: a base class, and one file for each algorithm."""

@@ -1,0 +1,109 @@
+"""Stochastic gradient descent with momentum."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from lowbit.backends.base import Scalars
+from lowbit.expr import Expr, fma, scalar
+from lowbit.formats.base import Slot
+from lowbit.optim.base import Group, Optimizer, check_range, number_of
+from lowbit.options import Options
+from lowbit.step import Rule
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_SLOTS = (Slot("momentum_buffer"),)
+
+
+@dataclass(frozen=True)
+class SGDRule(Rule):
+    has_momentum: bool
+    nesterov: bool
+    maximize: bool
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return _SLOTS if self.has_momentum else ()
+
+    def update(self, weight: Expr, grad: Expr, state: dict[str, Expr]) -> Expr:
+        direction = fma(weight, scalar("weight_decay"), -grad if self.maximize else grad)
+        if self.has_momentum:
+            momentum = scalar("momentum")
+            buffer = fma(scalar("1 - dampening"), direction, momentum * state["momentum_buffer"])
+            state["momentum_buffer"] = buffer
+            direction = fma(momentum, buffer, direction) if self.nesterov else buffer
+        return fma(-scalar("lr"), direction, weight)
+
+
+class SGD(Optimizer):
+    """`torch.optim.SGD` with low-bit momentum. With g the gradient plus decay * w:
+
+        b = momentum * b + (1 - dampening) * g      (b = g at the first step)
+        w = w - lr * (g + momentum * b if nesterov else b)
+
+    It takes torch's arguments, and `bits`, `scheme`, `block_size`, `rounding`, `min_size`,
+    `seed` and `backend`: see `lowbit.options.Options`. `foreach` and `fused` have no effect.
+    A sparse gradient is made dense for the step.
+
+    >>> import lowbit, torch
+    >>> weight = torch.nn.Parameter(torch.zeros(2))
+    >>> optimizer = lowbit.SGD([weight], lr=1.0, momentum=0.5)
+    >>> weight.grad = torch.tensor([1.0, -2.0])
+    >>> optimizer.step(), optimizer.step(), weight.tolist()
+    (None, None, [-2.5, 5.0])
+    """
+
+    _slots = _SLOTS
+    _signature_keys = ("lr", "momentum", "dampening", "weight_decay", "nesterov")
+    _torch_counts_steps = False
+    _takes_sparse_gradients = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float | Tensor = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        if nesterov and (momentum <= 0 or dampening != 0):
+            raise ValueError("nesterov=True needs a momentum above 0, and dampening=0")
+        hyperparameters = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+            "maximize": maximize,
+            "foreach": foreach,
+            "differentiable": differentiable,
+            "fused": fused,
+        }
+        super().__init__(params, hyperparameters, options)
+
+    def _check_hyperparameters(self, group: Group) -> None:
+        check_range("momentum", group["momentum"])
+        check_range("dampening", group["dampening"], slack=math.inf)
+        check_range("weight_decay", group["weight_decay"])
+
+    def _rule(self, group: Group) -> Rule:
+        moving = bool(group["momentum"] != 0)
+        return SGDRule(moving, moving and bool(group["nesterov"]), bool(group["maximize"]))
+
+    def _scalars(self, group: Group, step: int, fresh: bool) -> Scalars:
+        scalars = {key: number_of(group[key]) for key in ("lr", "momentum", "weight_decay")}
+        return scalars | {"1 - dampening": 1.0 if fresh else 1 - number_of(group["dampening"])}

@@ -1,0 +1,75 @@
+"""Block-wise quantization of any tensor, with the optimizers' own formats and kernels."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from lowbit.checkpoint.entry import is_plain
+from lowbit.formats.base import Slot
+from lowbit.formats.minifloat import LARGEST
+from lowbit.layout import real_view
+from lowbit.options import Precision
+from lowbit.recode import recode
+from lowbit.storage import Storage
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Quantized:
+    """The result of `quantize`."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    _storage: Storage
+    _tensors: dict[str, torch.Tensor]
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of codes and scales together."""
+        return sum(tensor.nbytes for tensor in self._tensors.values())
+
+    def dequantize(self) -> torch.Tensor:
+        """A new tensor with the shape, dtype and device of the original."""
+        dense = replace(self._storage, encoding=None)
+        [values] = recode(self._tensors, self._storage, dense, self.shape, self.device).values()
+        return values.to(self.dtype)
+
+    def __repr__(self) -> str:
+        return f"Quantized(shape={tuple(self.shape)}, dtype={self.dtype}, nbytes={self.nbytes})"
+
+
+def quantize(
+    t: torch.Tensor,
+    bits: int = 8,
+    scheme: str = "dynamic",
+    block_size: int | None = None,
+    rounding: str = "nearest",
+) -> Quantized:
+    """Quantize a tensor in blocks, which run along its rows. The options are the optimizers'.
+
+    With "dynamic", a tensor that has no negative value gets the unsigned codes, which are
+    twice as fine. Stochastic rounding draws one number from torch's generator, as dropout does.
+
+    Raises:
+        ValueError: for a bad option, or a tensor with infinite or NaN values.
+
+    >>> packed = quantize(torch.tensor([0.0, 0.5, 2.0]))
+    >>> packed.nbytes, packed.dequantize()
+    (7, tensor([0.0000, 0.5023, 2.0000]))
+    """
+    chosen = {"bits": bits, "scheme": scheme, "block_size": block_size, "rounding": rounding}
+    precision = Precision.of({**chosen, "min_size": 0})
+    if not isinstance(t, torch.Tensor) or not is_plain(t):
+        raise TypeError(f"quantize takes a plain tensor, not a {type(t).__name__}")
+    if not (t.is_floating_point() or t.is_complex()):
+        raise TypeError(f"quantize takes floating-point values, not {t.dtype}")
+    single = torch.complex64 if t.is_complex() else torch.float32
+    values = t.detach().to_dense().resolve_conj().to(single)
+    extremes = torch.stack(real_view(values).aminmax()) if t.numel() else torch.zeros(2)
+    if not bool((extremes.abs() < LARGEST).all()):
+        raise ValueError(f"quantize takes finite values under {LARGEST:.1e}, and no NaN")
+    slot = Slot("values", signed=bool(extremes[0] < 0))
+    source, target = Storage((slot,), None, single), Storage((slot,), precision.encoding, single)
+    key = int(torch.randint(2**32, (), device="cpu")) if precision.stochastic else None
+    tensors = recode({slot.name: values}, source, target, t.shape, t.device, noise_key=key)
+    return Quantized(t.shape, t.dtype, t.device, target, tensors)

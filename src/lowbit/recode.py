@@ -1,0 +1,56 @@
+"""Move one parameter's slots from one storage to another."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+
+from lowbit.backends import kernel_for
+from lowbit.backends.base import Job
+from lowbit.layout import Layout, real_view
+from lowbit.step import FLOOR, recode_graph
+from lowbit.storage import Storage
+
+_SINGLE = {False: torch.float32, True: torch.complex64}
+
+
+@torch.no_grad()
+def recode(
+    tensors: Mapping[str, torch.Tensor],
+    source: Storage,
+    target: Storage,
+    shape: tuple[int, ...],
+    device: torch.device,
+    backend: str = "auto",
+    floor: float | torch.Tensor = 0.0,
+    noise_key: int | None = None,
+) -> dict[str, torch.Tensor]:
+    """New tensors on `device` that share no memory with the old. No key: round to nearest."""
+    same = source.buffers == target.buffers
+    double = target.dtype.to_real() == torch.float64
+    if source.encoding and not same and (target.encoding or double):
+        # A graph has one block size, and formats work in fp32: go through fp32 values.
+        single = Storage(source.slots, None, _SINGLE[target.dtype.is_complex])
+        tensors = recode(tensors, source, single, shape, device, backend)
+        return recode(tensors, replace(target, encoding=None), target, shape, device, backend, floor)
+    specs = source.specs(shape)
+    inputs = {spec.key: _plain(tensors[spec.key], spec.dtype, device, same) for spec in specs}
+    if same:
+        return inputs
+    outputs = target.zeros(shape, device)
+    job = Job(
+        [real_view(tensor) for tensor in (*inputs.values(), *outputs.values())],
+        Layout.of(shape, source.dtype.is_complex),
+        {FLOOR: floor},
+        noise_key or 0,
+    )
+    kernel_for(recode_graph(source, target, noise_key is not None), device, backend).run([job])
+    return outputs
+
+
+def _plain(
+    tensor: torch.Tensor, dtype: torch.dtype, device: torch.device, copy: bool
+) -> torch.Tensor:
+    """Dense, contiguous, and with no lazy conjugation or negation: fit for a kernel."""
+    resolved = tensor.detach().to_dense().resolve_conj().resolve_neg()
+    return resolved.to(device, dtype, copy=copy, memory_format=torch.contiguous_format).contiguous()

@@ -1,0 +1,157 @@
+"""How a parameter's slots lie in its state dictionary.
+
+The keys say what the tensors are. A full-precision slot has torch's own key, `exp_avg`. A
+quantized one has a key per part, `exp_avg:ratio8:128:codes`: slot, format, block size, part.
+So state describes itself wherever it travels, and a loader that matches keys can never take
+one format for another.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+from lowbit.expr import Buffer, Expr, load
+from lowbit.formats import BLOCK_SIZES, SCHEMES
+from lowbit.formats.base import Context, Format, Parts, Slot
+from lowbit.layout import Layout
+from lowbit.noise import NEAREST, uniform
+
+
+class Encoding(NamedTuple):
+    """The options that decide what quantized state looks like."""
+
+    scheme: str
+    bits: int
+    block_size: int
+
+    def format_for(self, slot: Slot) -> Format:
+        return SCHEMES[self.scheme].format_for(slot)(self.bits, self.block_size)
+
+
+class TensorSpec(NamedTuple):
+    key: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+def full_precision(weight_dtype: torch.dtype) -> torch.dtype:
+    """The dtype of unquantized state for such weights."""
+    return torch.promote_types(weight_dtype, torch.float32)
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Some slots in one encoding, or with `encoding=None` unquantized in `dtype`."""
+
+    slots: tuple[Slot, ...]
+    encoding: Encoding | None
+    dtype: torch.dtype = torch.float32
+
+    @staticmethod
+    def recognise(keys: Collection[str], slots: Sequence[Slot], dtype: torch.dtype) -> Storage:
+        """The storage that accounts for most of these keys, with the slots that they name."""
+        named = {key.partition(":")[0] for key in keys}
+        present = tuple(slot for slot in slots if slot.name in named)
+        best = Storage(present, None, dtype)
+        sizes = {key.split(":")[2] for key in keys if key.count(":") == 3}
+        candidates = [
+            Storage(present, Encoding(name, bits, size), dtype)
+            for size in BLOCK_SIZES
+            if str(size) in sizes
+            for name, scheme in SCHEMES.items()
+            for bits in scheme.bits
+        ]
+        return max([best, *candidates], key=lambda s: sum(b.name in keys for b in s.buffers))
+
+    def simplest(self) -> Storage:
+        """One representative for all the storages that a kernel cannot tell apart."""
+        return Storage(self.slots, self.encoding if self.slots else None, self.dtype.to_real())
+
+    @property
+    def block_size(self) -> int | None:
+        return self.encoding.block_size if self.encoding and self.slots else None
+
+    @cached_property
+    def _parts(self) -> dict[str, dict[str, Buffer]]:
+        """Each slot's buffers, by the name of the part."""
+        if self.encoding is None:
+            return {s.name: {"values": Buffer(s.name, self.dtype.to_real())} for s in self.slots}
+        found = {}
+        for slot in self.slots:
+            form = self.encoding.format_for(slot)
+            prefix = f"{slot.name}:{form.name}:{form.block_size}"
+            found[slot.name] = {
+                name: Buffer(f"{prefix}:{name}", *part) for name, part in form.parts.items()
+            }
+        return found
+
+    @cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        """One for each state key, and named as it is."""
+        return tuple(buffer for parts in self._parts.values() for buffer in parts.values())
+
+    def specs(self, shape: tuple[int, ...]) -> tuple[TensorSpec, ...]:
+        """The tensors that hold these slots for a parameter of this shape."""
+        if self.encoding is None:
+            return tuple(TensorSpec(b.name, self.dtype, tuple(shape)) for b in self.buffers)
+        layout, size = Layout.of(shape, self.dtype.is_complex), self.encoding.block_size
+        return tuple(
+            TensorSpec(b.name, b.dtype, layout.shape_of(b.level, size)) for b in self.buffers
+        )
+
+    def zeros(self, shape: tuple[int, ...], device: torch.device) -> dict[str, torch.Tensor]:
+        return {
+            spec.key: torch.zeros(spec.shape, dtype=spec.dtype, device=device)
+            for spec in self.specs(shape)
+        }
+
+    def damaged_key(self, tensors: Mapping[str, torch.Tensor]) -> str | None:
+        """A key whose tensor holds values that no step could have written, if there is one."""
+        for slot in self.slots:
+            for part, buffer in self._parts[slot.name].items():
+                tensor = tensors[buffer.name]
+                if self.encoding:
+                    intact = self.encoding.format_for(slot).is_intact(part, tensor)
+                else:
+                    intact = slot.signed or not (tensor.real < 0).any()
+                if not intact:
+                    return buffer.name
+        return None
+
+    def decode(self) -> dict[str, Expr]:
+        """Each slot's value."""
+        loaded: dict[str | None, Parts] = {
+            slot: {name: load(buffer) for name, buffer in parts.items()}
+            for slot, parts in self._parts.items()
+        }
+        if self.encoding is None:
+            return {slot.name: loaded[slot.name]["values"] for slot in self.slots}
+        return {
+            s.name: self.encoding.format_for(s).decode(loaded[s.name], loaded.get(s.over))
+            for s in self.slots
+        }
+
+    def encode(
+        self, values: Mapping[str, Expr], floor: Expr, inflow: Expr | None, stochastic: bool
+    ) -> dict[Buffer, Expr]:
+        """What to store for these values. With no `inflow`, each value stands for its own."""
+        stores = {}
+        for stream, slot in enumerate(self.slots):
+            value = values[slot.name]
+            parts: Parts = {"values": value}
+            if self.encoding:
+                context = Context(
+                    noise=uniform(stream) if stochastic else NEAREST,
+                    floor=floor,
+                    squared=slot.squared,
+                    inflow=value if inflow is None else inflow,
+                    divisor=values[slot.over] if slot.over else None,
+                )
+                parts = self.encoding.format_for(slot).encode(value, context)
+            stores.update({b: parts[name] for name, b in self._parts[slot.name].items()})
+        return stores
