@@ -104,7 +104,7 @@ class Expr:
         return _apply("sqrt", (self,), ("float",))
 
     def to_int(self) -> Expr:
-        """Round towards zero. The value must fit in 32 bits."""
+        """Round towards zero. NaN, or a value that does not fit, gives any int."""
         return _apply("to_int", (self,), ("float",), "int")
 
     def to_float(self) -> Expr:

@@ -6,10 +6,8 @@ threads or chunks, and torch's generators are never touched.
 
 from lowbit.expr import Expr, const, element_index, noise_key
 
-NOISE_BITS = 16
-
 #: Adding half a step before rounding down is rounding to nearest.
-NEAREST = const(1 << (NOISE_BITS - 1))
+NEAREST = const(1 << 31)
 
 #: The stream that rounds half-precision weights. Slots use 0, 1, 2 and so on.
 WEIGHT_STREAM = -1
@@ -24,7 +22,7 @@ def key_for(seed: int, number: int, step: int) -> int:
 
 
 def uniform(stream: int) -> Expr:
-    """Uniform ints of NOISE_BITS bits. Streams 2n and 2n + 1 are the halves of one hash.
+    """Uniform fractions of 2**32. Streams 2n and 2n + 1 share a hash, half each for the top bits.
 
     The key is mixed thoroughly, once per tensor. For any one element the hash is a bijection
     of that key, so its noise is uniform and independent from step to step, which is what
@@ -35,12 +33,12 @@ def uniform(stream: int) -> Expr:
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):
         key = _fold(key) * multiplier
     hashed = _fold(element_index() * _GOLDEN + _fold(key)) * 0x7FEB352D
-    return hashed.logical_shift(NOISE_BITS) if half else hashed & ((1 << NOISE_BITS) - 1)
+    return hashed if half else hashed << 16
 
 
 def below(noise: Expr, shift: Expr | int) -> Expr:
-    """Rescale noise to lie in [0, 2**shift), to add before dropping `shift` low bits."""
-    return (noise << (31 - NOISE_BITS)) >> (31 - shift)
+    """Rescale noise to lie in [0, 2**shift), to add before dropping 1 to 31 low bits."""
+    return noise.logical_shift(32 - shift)
 
 
 def _fold(x: Expr) -> Expr:

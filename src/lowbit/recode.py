@@ -8,8 +8,8 @@ import torch
 from lowbit.backends import kernel_for
 from lowbit.backends.base import Job
 from lowbit.layout import Layout, real_view
-from lowbit.step import FLOOR, recode_graph
-from lowbit.storage import Storage
+from lowbit.step import recode_graph
+from lowbit.storage import EPS, Storage
 
 _SINGLE = {False: torch.float32, True: torch.complex64}
 
@@ -22,7 +22,7 @@ def recode(
     shape: tuple[int, ...],
     device: torch.device,
     backend: str = "auto",
-    floor: float | torch.Tensor = 0.0,
+    eps: float | torch.Tensor = 0.0,
     noise_key: int | None = None,
 ) -> dict[str, torch.Tensor]:
     """New tensors on `device` that share no memory with the old. No key: round to nearest."""
@@ -32,7 +32,7 @@ def recode(
         # A graph has one block size, and formats work in fp32: go through fp32 values.
         single = Storage(source.slots, None, _SINGLE[target.dtype.is_complex])
         tensors = recode(tensors, source, single, shape, device, backend)
-        return recode(tensors, replace(target, encoding=None), target, shape, device, backend, floor)
+        return recode(tensors, replace(target, encoding=None), target, shape, device, backend, eps)
     specs = source.specs(shape)
     inputs = {spec.key: _plain(tensors[spec.key], spec.dtype, device, same) for spec in specs}
     if same:
@@ -41,7 +41,7 @@ def recode(
     job = Job(
         [real_view(tensor) for tensor in (*inputs.values(), *outputs.values())],
         Layout.of(shape, source.dtype.is_complex),
-        {FLOOR: floor},
+        {EPS: eps},
         noise_key or 0,
     )
     kernel_for(recode_graph(source, target, noise_key is not None), device, backend).run([job])

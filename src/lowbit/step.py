@@ -5,14 +5,19 @@ from functools import cache
 
 import torch
 
-from lowbit.expr import Buffer, Expr, Graph, load, scalar
+from lowbit.expr import Buffer, Expr, Graph, load
 from lowbit.formats.base import Slot
 from lowbit.formats.floats import round_weight
 from lowbit.noise import WEIGHT_STREAM, uniform
 from lowbit.storage import Storage
 
-#: The scalar under which the root of a squared slot no longer affects a rule's update.
-FLOOR = "floor"
+
+class State(dict[str, Expr]):
+    """Each slot's value by name, and `eps` to add to the root of a squared one."""
+
+    def __init__(self, storage: Storage) -> None:
+        super().__init__(storage.decode())
+        self.eps = storage.eps()
 
 
 class Rule(ABC):
@@ -27,7 +32,7 @@ class Rule(ABC):
     def slots(self) -> tuple[Slot, ...]: ...
 
     @abstractmethod
-    def update(self, weight: Expr, grad: Expr, state: dict[str, Expr]) -> Expr:
+    def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
         """Return the new weight, and put each slot's new value in `state`."""
 
 
@@ -41,11 +46,11 @@ def step_graph(
 ) -> Graph:
     """One step in place. It takes the weight, the gradient, then the storage's buffers."""
     weight, grad = Buffer("weight", weight_dtype), Buffer("grad", grad_dtype)
-    state = storage.decode()
+    state = State(storage)
     updated = rule.update(load(weight), load(grad), state)
     stores = {
         weight: round_weight(updated, weight_dtype, uniform(WEIGHT_STREAM)),
-        **storage.encode(state, scalar(FLOOR), load(grad), stochastic),
+        **storage.encode(state, load(grad), stochastic),
     }
     return Graph(stores, storage.block_size, (weight, grad, *storage.buffers))
 
@@ -53,6 +58,6 @@ def step_graph(
 @cache
 def recode_graph(source: Storage, target: Storage, stochastic: bool) -> Graph:
     """Quantize or dequantize: one side is unquantized. It takes source, then target buffers."""
-    stores = target.encode(source.decode(), scalar(FLOOR), None, stochastic)
+    stores = target.encode(source.decode(), None, stochastic)
     block_size = source.block_size or target.block_size
     return Graph(stores, block_size, (*source.buffers, *target.buffers))

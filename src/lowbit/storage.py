@@ -15,11 +15,14 @@ from typing import NamedTuple
 
 import torch
 
-from lowbit.expr import Buffer, Expr, load
+from lowbit.expr import Buffer, Expr, load, scalar
 from lowbit.formats import BLOCK_SIZES, SCHEMES
 from lowbit.formats.base import Context, Format, Parts, Slot
 from lowbit.layout import Layout
 from lowbit.noise import NEAREST, uniform
+
+#: The scalar that a rule adds to the root of a squared slot before dividing by it.
+EPS = "eps"
 
 
 class Encoding(NamedTuple):
@@ -136,8 +139,16 @@ class Storage:
             for s in self.slots
         }
 
+    def eps(self) -> Expr:
+        """The scalar EPS, as the formats hold it."""
+        eps = scalar(EPS)
+        for slot in self.slots:
+            if self.encoding:
+                eps = self.encoding.format_for(slot).rounded_eps(eps)
+        return eps
+
     def encode(
-        self, values: Mapping[str, Expr], floor: Expr, inflow: Expr | None, stochastic: bool
+        self, values: Mapping[str, Expr], inflow: Expr | None, stochastic: bool
     ) -> dict[Buffer, Expr]:
         """What to store for these values. With no `inflow`, each value stands for its own."""
         stores = {}
@@ -147,7 +158,7 @@ class Storage:
             if self.encoding:
                 context = Context(
                     noise=uniform(stream) if stochastic else NEAREST,
-                    floor=floor,
+                    eps=self.eps(),
                     squared=slot.squared,
                     inflow=value if inflow is None else inflow,
                     divisor=values[slot.over] if slot.over else None,

@@ -42,8 +42,8 @@ class Context(NamedTuple):
     """What a format may use to encode a value, beside the value itself."""
 
     noise: Expr  # see lowbit.noise
-    floor: Expr  # the root of a squared slot has no effect on the update below this
-    squared: bool
+    eps: Expr  # what the rule adds to the root of a squared slot
+    squared: bool  # of the slot
     inflow: Expr  # what each step adds to the slot, give or take a factor
     divisor: Expr | None  # the new value of the slot that this one is `over`
 
@@ -73,11 +73,20 @@ class Format(ABC):
     @abstractmethod
     def encode(self, value: Expr, context: Context) -> Parts: ...
 
+    def rounded_eps(self, eps: Expr) -> Expr:
+        """The nearest eps that this format can work with. The rule then uses that one too."""
+        return eps
+
     def is_intact(self, part: str, tensor: torch.Tensor) -> bool:
         """Could `encode` have written this? Every code is valid; scales are finite and >= 0."""
         if not tensor.is_floating_point():
             return True
         return bool(((tensor >= 0) & tensor.isfinite()).all())
+
+    @property
+    def _top(self) -> int:
+        """The largest signed code."""
+        return (1 << (self.bits - 1)) - 1
 
     def _codes(self, signed: bool) -> Part:
         """Codes of this format's width. torch has few uint16 operations, so 16 bits are signed."""

@@ -9,7 +9,7 @@ with n = 2^i for each sign, or n = 2^(i + 1) unsigned. 0 and 1 complete the tabl
 """
 
 import math
-from functools import cache, reduce
+from functools import cache
 from itertools import pairwise
 from typing import ClassVar
 
@@ -18,13 +18,10 @@ import torch
 from lowbit.expr import Expr, Level, fma, lookup, maximum, minimum, where
 from lowbit.formats.base import Context, Format, Part, Parts
 from lowbit.formats.floats import largest_below
-from lowbit.noise import NEAREST, NOISE_BITS
+from lowbit.noise import below
 
 _DECADES = 7
-
-
-def _levels_in(decade: int, signed: bool) -> int:
-    return 1 << (decade if signed else decade + 1)
+_FRACTION_BITS = 16
 
 
 @cache
@@ -32,7 +29,7 @@ def _magnitudes(signed: bool) -> tuple[float, ...]:
     """The levels from 0 to 1. Worked out in fp32, they equal bitsandbytes' to the last bit."""
     found = [0.0]
     for decade in range(_DECADES):
-        count = _levels_in(decade, signed)
+        count = 1 << (decade if signed else decade + 1)
         edges = torch.linspace(0.1, 1, count + 1, dtype=torch.float32, device="cpu")
         found += (edges.unfold(0, 2, 1).mean(1) * 10.0 ** (decade - 6)).tolist()
     return (*found, 1.0)
@@ -60,27 +57,31 @@ class _Dynamic(Format):
         """The block's scale, and each size's position among the levels from 0 to 1."""
         scale = largest_below(size.bits(), math.inf).from_bits()
         fraction = where(size < math.inf, size / where(scale > 0.0, scale, 1.0), 1.0)
-        lower = self._position(fraction).to_int()
-        table = _magnitudes(self.signed)
-        if noise is NEAREST:
-            threshold = lookup([(a + b) / 2 for a, b in pairwise(table)], lower)
-        else:
-            gap = lookup([b - a for a, b in pairwise(table)], lower)
-            threshold = fma(gap, (noise.to_float() + 0.5) * 2.0**-NOISE_BITS, lookup(table, lower))
-        return scale, where(fraction > threshold, lower + 1, lower)
+        fixed = _position(fraction, _magnitudes(self.signed)).to_int()
+        last = len(_magnitudes(self.signed)) - 1
+        return scale, minimum((fixed + below(noise, _FRACTION_BITS)) >> _FRACTION_BITS, last)
 
-    def _position(self, fraction: Expr) -> Expr:
-        """A rising function that is k at level k, in place of a search through the table.
 
-        It is linear within a decade and flatter in each next one, so it is the least of 7 lines.
-        """
-        lines, first = [], 1
-        for decade in range(_DECADES):
-            count = _levels_in(decade, self.signed)
-            slope = count / (0.9 * 10.0 ** (decade - 6))
-            lines.append(fma(fraction, slope, first - 0.5 - count / 9))
-            first += count
-        return reduce(minimum, lines)
+def _position(x: Expr, table: tuple[float, ...]) -> Expr:
+    """Invert the table, interpolating between levels, in fixed point and without a search.
+
+    Levels are evenly spaced in runs, each wider than the one before, so the inverse is the
+    least of those runs' lines. Only the last gap, up to 1, is narrower again.
+    """
+    gaps = [b - a for a, b in pairwise(table)]
+    bends = [k for k in range(1, len(gaps)) if not math.isclose(gaps[k], gaps[k - 1], rel_tol=0.01)]
+    lines = []
+    for first, last in pairwise([0, *bends, len(gaps)]):
+        slope = (last - first) / (table[last] - table[first])
+        offset = first - slope * table[first]
+        lines.append(fma(x, slope * 2**_FRACTION_BITS, offset * 2**_FRACTION_BITS))
+    return maximum(_least(lines[:-1]), lines[-1])
+
+
+def _least(values: list[Expr]) -> Expr:
+    """As a tree, whose branches the processor can work on side by side."""
+    half = len(values) // 2
+    return minimum(_least(values[:half]), _least(values[half:])) if half else values[0]
 
 
 class SignedDynamic(_Dynamic):

@@ -45,7 +45,7 @@ def with_sign_of(source: Expr, magnitude: Expr) -> Expr:
 def round_weight(value: Expr, dtype: torch.dtype, noise: Expr) -> Expr:
     """Round stochastically to a value that `dtype` holds exactly. Such values do not move."""
     if dtype == torch.bfloat16:
-        rounded = ((value.bits() + noise) & TOP_HALF).from_bits()
+        rounded = ((value.bits() + below(noise, 16)) & TOP_HALF).from_bits()
     elif dtype == torch.float16:
         # Subnormals are spaced like the smallest normal octave, so round them inside that one.
         smallest_normal = torch.finfo(dtype).smallest_normal

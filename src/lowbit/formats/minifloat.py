@@ -41,10 +41,6 @@ class Minifloat(Format):
             "exponent_bits": Part(torch.uint8, Level.BLOCK),
         }
 
-    @property
-    def _top(self) -> int:
-        return (1 << (self.bits - 1)) - 1
-
     def decode(self, parts: Parts, divisor: Parts | None) -> Expr:
         code, shift = parts["codes"], self._shift(parts["exponent_bits"] & 7)
         fraction = _level(minimum(abs(code), self._top), shift) * (1.0 / _level(self._top, shift))

@@ -13,7 +13,8 @@ from lowbit.expr import Expr, fma, maximum, scalar
 from lowbit.formats.base import Slot
 from lowbit.optim.base import Group, Optimizer, check_range, number_of
 from lowbit.options import Options
-from lowbit.step import FLOOR, Rule
+from lowbit.step import Rule, State
+from lowbit.storage import EPS
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -35,7 +36,7 @@ class AdamRule(Rule):
     def slots(self) -> tuple[Slot, ...]:
         return _SLOTS if self.amsgrad else _SLOTS[:2]
 
-    def update(self, weight: Expr, grad: Expr, state: dict[str, Expr]) -> Expr:
+    def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
         if self.maximize:
             grad = -grad
         if self.decoupled:
@@ -47,8 +48,7 @@ class AdamRule(Rule):
         state["exp_avg"], state["exp_avg_sq"] = m, v
         if self.amsgrad:
             v = state["max_exp_avg_sq"] = maximum(state["max_exp_avg_sq"], v)
-        denominator = fma(v.sqrt(), scalar("root_correction"), scalar("eps"))
-        return fma(-scalar("step_size"), m / denominator, weight)
+        return fma(-scalar("step_size"), m / (v.sqrt() + state.eps), weight)
 
 
 class Adam(Optimizer):
@@ -113,18 +113,17 @@ class Adam(Optimizer):
     def _scalars(self, group: Group, step: int, fresh: bool) -> Scalars:
         lr, eps, decay = (number_of(group[key]) for key in ("lr", "eps", "weight_decay"))
         beta1, beta2 = map(number_of, group["betas"])
+        root_bias = (1 - beta2**step) ** 0.5
         return {
             "beta1": beta1,
             "beta2": beta2,
             "1 - beta1": 1 - beta1,
             "1 - beta2": 1 - beta2,
-            "eps": eps,
             "weight_decay": decay,
             "1 - lr * weight_decay": 1 - lr * decay,
-            "step_size": lr / (1 - beta1**step),
-            "root_correction": (1 - beta2**step) ** -0.5,
-            # A v this small comes only from gradients under eps / 64.
-            FLOOR: eps / 64 * (1 - beta2) ** 0.5,
+            # v's bias correction is moved out of the division, which the state then shares.
+            "step_size": lr * root_bias / (1 - beta1**step),
+            EPS: eps * root_bias,
         }
 
 

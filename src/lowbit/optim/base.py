@@ -22,8 +22,8 @@ from lowbit.noise import key_for
 from lowbit.optim.plan import Plan, kernel_tensors, planner_for, usable_gradient
 from lowbit.options import Options, Precision
 from lowbit.recode import recode
-from lowbit.step import FLOOR, Rule
-from lowbit.storage import Storage
+from lowbit.step import Rule
+from lowbit.storage import EPS, Storage
 
 Group: TypeAlias = dict[str, Any]
 
@@ -188,9 +188,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def _converted(self, entry: Entry, target: Storage, param: torch.Tensor, group: Group) -> Entry:
         """A copy of the entry in another storage, on the parameter's device."""
-        floor = self._scalars(group, entry.step + 1, False).get(FLOOR, 0.0)
+        eps = self._scalars(group, entry.step + 1, False).get(EPS, 0.0)
         where = (param.shape, param.device, self.defaults["backend"])
-        tensors = recode(entry.tensors, entry.storage, target, *where, floor)
+        tensors = recode(entry.tensors, entry.storage, target, *where, eps)
         return entry._replace(storage=target, tensors=tensors)
 
     def _describe(self, number: int) -> str:

@@ -14,7 +14,7 @@ from lowbit.expr import Expr, fma, scalar
 from lowbit.formats.base import Slot
 from lowbit.optim.base import Group, Optimizer, check_range, number_of
 from lowbit.options import Options
-from lowbit.step import Rule
+from lowbit.step import Rule, State
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -32,7 +32,7 @@ class SGDRule(Rule):
     def slots(self) -> tuple[Slot, ...]:
         return _SLOTS if self.has_momentum else ()
 
-    def update(self, weight: Expr, grad: Expr, state: dict[str, Expr]) -> Expr:
+    def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
         direction = fma(weight, scalar("weight_decay"), -grad if self.maximize else grad)
         if self.has_momentum:
             momentum = scalar("momentum")

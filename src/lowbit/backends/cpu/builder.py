@@ -62,6 +62,18 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         """An intrinsic whose result has the type of its first argument."""
         return self.intrinsic(name, [args[0].type], args[0].type, *args)
 
+    def freeze(self, value: Value) -> Value:
+        """The same value, or an arbitrary one where it is poison."""
+        instruction = ir.Instruction(self.block, value.type, "freeze", [value])
+        self._insert(instruction)
+        return instruction
+
+    def opaque(self, value: Value) -> Value:
+        """The same 32-bit vector, which the optimiser will not rewrite in terms of its origin."""
+        type_ = value.type
+        floats = ir.VectorType(F32, type_.count)
+        return self.bitcast(self.math("arithmetic.fence", self.bitcast(value, floats)), type_)
+
     @contextmanager
     def forever(self) -> Iterator[Value]:
         """Repeat the body. Yields a function that leaves the loop unless its argument holds."""
@@ -92,8 +104,8 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         single = self.insert_element(empty, value, I32(0))
         return self.shuffle_vector(single, empty, ir.VectorType(I32, lanes)(None))
 
-    def iota(self, lanes: int) -> Value:
-        return ir.VectorType(I32, lanes)([I32(i) for i in range(lanes)])
+    def iota(self, lanes: int, start: int = 0) -> Value:
+        return ir.VectorType(I32, lanes)([I32(start + i) for i in range(lanes)])
 
     def first_lanes(self, count: Value, lanes: int) -> Value:
         """A mask of the first `count` lanes."""

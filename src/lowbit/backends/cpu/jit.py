@@ -26,6 +26,10 @@ class Target(NamedTuple):
     def has_fp16(self) -> bool:
         return self.is_arm or self.has("f16c")
 
+    @property
+    def register_lanes(self) -> int:
+        return 16 if self.has("avx512f") else 8 if self.has("avx2") else 4
+
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 

@@ -69,7 +69,7 @@ def write_module(graph: Graph, target: Target) -> ir.Module:
             record = b.get(current, POINTER)
             searching(b.icmp_signed(">=", task, b.get(record, I64, _Record.STOP_TASK)))
             b.put(b.at(record, I64, record_size), current)
-        TileWriter(b, graph, _read_record(b, graph, record, task)).write()
+        TileWriter(b, graph, _read_record(b, graph, record, task), target.register_lanes).write()
     _set_float_mode(b, target, own_mode)
     b.ret_void()
     return module

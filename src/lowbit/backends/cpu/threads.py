@@ -34,7 +34,9 @@ if hasattr(os, "register_at_fork"):
 def _torch_parallel_for() -> Callable[..., int] | None:
     for name in ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll"):
         try:
-            function = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name)).torch_parallel_for
+            function = ctypes.CDLL(
+                str(Path(torch.__file__).parent / "lib" / name)
+            ).torch_parallel_for
         except (OSError, AttributeError):
             continue
         function.argtypes = [ctypes.c_int64] * 3 + [Worker, ctypes.c_void_p]

@@ -10,7 +10,7 @@ import torch
 from llvmlite import ir
 
 from lowbit.backends.cpu.builder import F16, F32, F64, I1, I8, I16, I32, Builder, Type, Value
-from lowbit.expr import Expr, Graph
+from lowbit.expr import Expr, Graph, Level
 
 #: How a buffer's values lie in memory.
 STORED: dict[torch.dtype, Type] = {
@@ -38,6 +38,16 @@ def scalar_type(graph: Graph, node: Expr) -> Type:
     return {"float": STORED[graph.float_dtype], "int": I32, "bool": I1}[node.kind]
 
 
+def _hidden_from_optimiser(node: Expr) -> bool:
+    """Results that LLVM would fold into their uses, at the price of more work per element.
+
+    It splits up sums with a per-tensor offset, and repeats a multiply to save a shift.
+    """
+    if node.kind != "int" or node.op == "const":
+        return False
+    return node.level == Level.TENSOR or (node.op == "mul" and node.args[0].op != "index")
+
+
 class Vectors:
     """Computes nodes as vectors of `lanes` values, each node once.
 
@@ -55,6 +65,8 @@ class Vectors:
             value = self._source(node)
             if value is None:
                 value = self._compute(node, *(self[arg] for arg in node.args))
+                if _hidden_from_optimiser(node):
+                    value = self._builder.opaque(value)
             elif node.op == "load" and value.type != self._vector(self._type(node)):
                 value = self._widen(value, node)
             self._values[node] = value
@@ -75,7 +87,8 @@ class Vectors:
             value = b.bitcast(bits, self._vector(F32))
         if dtype.is_floating_point:
             return b.fpext(value, wide)
-        return (b.sext if dtype.is_signed else b.zext)(value, wide)
+        # Left to itself, LLVM compares the narrow codes and then has to widen the mask too.
+        return b.opaque((b.sext if dtype.is_signed else b.zext)(value, wide))
 
     def _type(self, node: Expr) -> Type:
         return scalar_type(self._graph, node)
@@ -92,7 +105,8 @@ class Vectors:
         if op == "where":
             return b.select(*args)
         if op in _CASTS:
-            return getattr(b, _CASTS[op])(args[0], self._vector(self._type(node)))
+            cast = getattr(b, _CASTS[op])(args[0], self._vector(self._type(node)))
+            return b.freeze(cast) if op == "to_int" else cast
         floats = node.args[0].kind == "float"
         compare = b.fcmp_ordered if floats else b.icmp_signed
         if op in _COMPARISONS:

@@ -1,0 +1,138 @@
+"""`lowbit compare`: one model, trained twice."""
+
+import copy
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+from lowbit.cli.errors import UserError
+from lowbit.cli.text import built_in_text, read_text
+from lowbit.cli.transformer import Transformer, lr_factor, sample_windows
+from lowbit.memory import state_bytes
+from lowbit.optim.adam import AdamW
+
+_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "torch AdamW (fused)": partial(torch.optim.AdamW, fused=True),
+    "lowbit AdamW": AdamW,
+}
+_LR = 2e-3
+_BATCH = 12
+_HELD_OUT_WINDOWS = 64
+_EVALUATIONS = 10
+
+
+@dataclass
+class _Run:
+    name: str
+    model: Transformer
+    optimizer: torch.optim.Optimizer
+    step_seconds: list[float] = field(default_factory=list)
+    held_out: dict[int, float] = field(default_factory=dict)
+
+    def train_on(self, windows: torch.Tensor, lr: float) -> None:
+        self.optimizer.param_groups[0]["lr"] = lr
+        self.optimizer.zero_grad()
+        self.model(windows).backward()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        start = time.perf_counter()
+        self.optimizer.step()
+        self.step_seconds.append(time.perf_counter() - start)
+
+
+def compare(
+    text: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", readable=False, help="Text to train on. Default: Python's own manual."
+        ),
+    ] = None,
+    steps: Annotated[int, typer.Option(metavar="N", min=1, help="Training steps.")] = 300,
+    plot: Annotated[
+        Path, typer.Option(metavar="FILE", help="Where to save the curves, as a PNG.")
+    ] = Path("lowbit-compare.png"),
+) -> None:
+    """Train one small transformer twice, with torch's AdamW and with lowbit's."""
+    data = read_text(text) if text else built_in_text()
+    if plot.is_dir() or not plot.parent.is_dir():
+        raise UserError(f"cannot write {str(plot)!r}: give a file name in a folder that exists")
+    if text and plot.exists() and plot.samefile(text):
+        raise UserError(f"the plot would overwrite the text, {str(text)!r}")
+    source = text.name if text else "Python's language reference"
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console.print(f"Training on {source!r} ({len(data):,} bytes) for {steps} steps")
+    runs = _train(torch.frombuffer(bytearray(data), dtype=torch.uint8), steps)
+    console.print(_table(runs, steps))
+    console.print(
+        "A model this small fits in the processor's cache, where fewer bytes save no time."
+    )
+    if find_spec("matplotlib") is None:
+        console.print("No plot: it needs matplotlib, which lowbit's 'plot' extra installs.")
+    else:
+        _plot(runs, source, plot)
+        console.print(f"Saved the curves to {plot}")
+
+
+def _train(tokens: torch.Tensor, steps: int) -> list[_Run]:
+    """The runs take turns on the same batches, so that they are timed alike too."""
+    torch.manual_seed(0)
+    start, generator = Transformer(256, width=256, layers=2), torch.Generator().manual_seed(0)
+    runs = []
+    for name, make in _OPTIMIZERS.items():
+        model = copy.deepcopy(start)
+        runs.append(_Run(name, model, make(model.parameters(), lr=_LR)))
+    cut = len(tokens) * 9 // 10
+    held_out = sample_windows(tokens[cut:], _HELD_OUT_WINDOWS, generator)
+    checkpoints = {steps * (i + 1) // _EVALUATIONS for i in range(_EVALUATIONS)}
+    with Progress(console=Console(stderr=True, highlight=False), transient=True) as progress:
+        for step in progress.track(range(1, steps + 1), description="Training"):
+            windows = sample_windows(tokens[:cut], _BATCH, generator)
+            for run in runs:
+                run.train_on(windows, _LR * lr_factor(step - 1, steps))
+            if step in checkpoints:
+                with torch.no_grad():
+                    for run in runs:
+                        run.held_out[step] = run.model(held_out).item()
+                losses = ", ".join(f"{run.name} {run.held_out[step]:.4f}" for run in runs)
+                progress.console.print(f"step {step:>{len(str(steps))}}: {losses}")
+    return runs
+
+
+def _table(runs: list[_Run], steps: int) -> Table:
+    count = sum(param.numel() for param in runs[0].model.parameters())
+    table = Table("optimizer", caption=f"{count:,} parameters; loss in nats per byte")
+    for heading in ("held-out loss", "state bytes", "per parameter", "step time"):
+        table.add_column(heading, justify="right")
+    for run in runs:
+        size, seconds = state_bytes(run.optimizer), statistics.median(run.step_seconds)
+        loss = f"{run.held_out[steps]:.4f}"
+        table.add_row(run.name, loss, f"{size:,}", f"{size / count:.2f}", f"{seconds * 1e3:.2f} ms")
+    return table
+
+
+def _plot(runs: list[_Run], source: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for run, style in zip(runs, ("o-", "x--"), strict=True):
+        label = f"{run.name}: {state_bytes(run.optimizer) / 1e6:.1f} MB of state"
+        axes.plot(list(run.held_out), list(run.held_out.values()), style, label=label)
+    axes.set(xlabel="step", ylabel="held-out loss (nats per byte)")
+    # A file name is not a formula, and may hold bytes that are not text.
+    axes.set_title(source.encode(errors="replace").decode(), parse_math=False)
+    axes.legend()
+    try:
+        figure.savefig(path, format="png", dpi=130)
+    except OSError as error:
+        raise UserError(f"cannot write {str(path)!r}: {error.strerror}") from None
