@@ -17,8 +17,8 @@ def param_groups(
 
     Biases, norms and other parameters of under two dimensions get no weight decay. A
     `StableEmbedding` gets a group with `bits=32`, which holds even if a wrapper replaces its
-    weight later. A tied weight appears once, as an embedding if it is one. Groups carry
-    their parameters' names, and a "name" of their own; empty ones are left out.
+    weight later. A tied weight appears once, as an embedding if it is one. Each group has a
+    "name", and empty ones are left out.
 
     Args:
         model: the module to take the parameters from.
@@ -27,10 +27,10 @@ def param_groups(
 
     >>> model = nn.Sequential(nn.Embedding(100, 8), nn.Linear(8, 8))
     >>> for group in param_groups(model, weight_decay=0.1, embedding_bits=32):
-    ...     print([name for name, _ in group.pop("params")], group)
-    ['1.weight'] {'name': 'decay', 'weight_decay': 0.1}
-    ['1.bias'] {'name': 'no_decay', 'weight_decay': 0.0}
-    ['0.weight'] {'name': 'embedding', 'weight_decay': 0.1, 'bits': 32}
+    ...     print([tuple(param.shape) for param in group.pop("params")], group)
+    [(8, 8)] {'name': 'decay', 'weight_decay': 0.1}
+    [(8,)] {'name': 'no_decay', 'weight_decay': 0.0}
+    [(100, 8)] {'name': 'embedding', 'weight_decay': 0.1, 'bits': 32}
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"param_groups takes the model itself, not a {type(model).__name__}")
@@ -45,8 +45,8 @@ def param_groups(
     }
     tables = {m.weight for m in model.modules() if isinstance(m, _EMBEDDINGS)}
     stable = {m.weight for m in model.modules() if isinstance(m, StableEmbedding)}
-    members: dict[str, list[tuple[str, nn.Parameter]]] = {name: [] for name in settings}
-    for name, param in model.named_parameters():
+    members: dict[str, list[nn.Parameter]] = {kind: [] for kind in settings}
+    for param in model.parameters():
         if not param.requires_grad:
             continue
         if param in stable:
@@ -55,5 +55,9 @@ def param_groups(
             kind = "embedding"
         else:
             kind = "decay" if param.dim() >= 2 else "no_decay"
-        members[kind].append((name, param))
-    return [{"params": named, "name": k, **settings[k]} for k, named in members.items() if named]
+        members[kind].append(param)
+    return [
+        {"params": params, "name": kind, **settings[kind]}
+        for kind, params in members.items()
+        if params
+    ]

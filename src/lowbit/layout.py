@@ -93,7 +93,7 @@ class Layout:
                 length = min(size, self.row_length)
                 row, column = divmod(first, self.row_length)
                 first_block = row * blocks_per_row + column // block_size
-                where = (*outer, slice(start, start + stride))
+                where: tuple[int | slice, ...] = (*outer, slice(start, start + stride))
                 yield Piece(where, size // length, length, first, first_block)
                 first += size
 

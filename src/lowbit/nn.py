@@ -58,7 +58,7 @@ class StableEmbedding(nn.Embedding):
         self._pin_weight()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "StableEmbedding":
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self._pin_weight()
         return self
 
@@ -67,7 +67,7 @@ class StableEmbedding(nn.Embedding):
         self._pin_weight()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._pin_weight()
 
     def _pin_weight(self) -> None:

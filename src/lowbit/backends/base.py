@@ -34,8 +34,11 @@ class Kernel(ABC):
     def __init__(self, graph: Graph, device: torch.device) -> None:
         self.graph = graph
         self.device = device
-        #: Elements to handle at a time wherever that takes scratch memory.
-        self.piece_size = 1 << (17 if device.type == "cpu" else 22)
+
+    @property
+    def piece_size(self) -> int:
+        """Elements to handle at a time, wherever that takes scratch memory."""
+        return 1 << (17 if self.device.type == "cpu" else 22)
 
     @abstractmethod
     def launch(self, jobs: Sequence[Job]) -> None:

@@ -76,7 +76,7 @@ class EagerKernel(Kernel):
             if level == Level.BLOCK:
                 return rows[:, first_block : first_block + blocks, None]
             start = first_block * (self.graph.block_size or 0)
-            return rows[:, start : start + blocks * width].unflatten(1, (blocks, width))
+            return rows[:, start : start + blocks * width].view(-1, blocks, width)
 
         views = {
             buffer: window(tensor, buffer.level)

@@ -44,9 +44,9 @@ def read_checkpoint(
         raise ValueError(f"the checkpoint has state for {strays.pop()!r}, which is in no group")
     state = {}
     for (number, i, param), saved_id in zip(optimizer._numbered(), ids, strict=True):
-        if saved_state.get(saved_id, {}) == {}:
+        if isinstance(found := saved_state.get(saved_id, {}), Mapping) and not found:
             continue
-        entry = optimizer._read(saved_state[saved_id], param, number, groups[i])
+        entry = optimizer._read(found, param, number, groups[i])
         # Ours is copied as it is: a pending change of format then happens just as it would have.
         target = entry.storage
         if VERSION_KEY not in saved_groups[i]:

@@ -3,6 +3,7 @@
 import copy
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,10 +24,10 @@ from lowbit.memory import state_bytes
 from lowbit.optim.adam import AdamW
 
 _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
-    "torch AdamW (fused)": partial(torch.optim.AdamW, fused=True),
-    "lowbit AdamW": AdamW,
+    "torch (fused)": partial(torch.optim.AdamW, fused=True),
+    "lowbit": AdamW,
 }
-_LR = 2e-3
+_LR = 6e-4
 _BATCH = 12
 _HELD_OUT_WINDOWS = 64
 _EVALUATIONS = 10
@@ -110,7 +111,7 @@ def _train(tokens: torch.Tensor, steps: int) -> list[_Run]:
 
 def _table(runs: list[_Run], steps: int) -> Table:
     count = sum(param.numel() for param in runs[0].model.parameters())
-    table = Table("optimizer", caption=f"{count:,} parameters; loss in nats per byte")
+    table = Table("AdamW", caption=f"{count:,} parameters; loss in nats per byte")
     for heading in ("held-out loss", "state bytes", "per parameter", "step time"):
         table.add_column(heading, justify="right")
     for run in runs:
@@ -133,6 +134,8 @@ def _plot(runs: list[_Run], source: str, path: Path) -> None:
     axes.set_title(source.encode(errors="replace").decode(), parse_math=False)
     axes.legend()
     try:
-        figure.savefig(path, format="png", dpi=130)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph")  # the font may lack the name's letters
+            figure.savefig(path, format="png", dpi=130)
     except OSError as error:
         raise UserError(f"cannot write {str(path)!r}: {error.strerror}") from None

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, TypeAlias, overload
 
 import torch
+from torch._compile import _disable_dynamo  # the public one imports the whole compiler
 from torch.optim.optimizer import ParamsT
 
 from lowbit import options
@@ -98,7 +99,7 @@ class Optimizer(torch.optim.Optimizer):
     @overload
     def step(self, closure: Callable[[], float]) -> float: ...
 
-    @torch._disable_dynamo  # the step is compiled already
+    @_disable_dynamo  # the step is compiled already
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Take one step. If any parameter is unfit, raise before any weight has changed."""
         loss = None
@@ -151,6 +152,7 @@ class Optimizer(torch.optim.Optimizer):
                 state, fresh = self._state_for(plan, param, number, group)
                 slots = [state[spec.key] for spec in plan.specs]
                 if fresh:  # slots must not look started unless the step really happens
+                    self.state.setdefault(param, {})  # its place in the order
                     batch.new_state[param] = state
                 else:  # at once, so that only one parameter is held in two formats
                     self.state[param] = state

@@ -1,0 +1,31 @@
+# Each target sets up .venv first. PYTHON picks the interpreter (3.11 or later for the pins).
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test format benchmark
+
+demo: .venv/.installed
+	$(BIN)/lowbit compare
+
+test: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
+
+format: .venv/.installed-dev
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+benchmark: .venv/.installed-dev
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/fidelity.py
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c constraints.txt -e '.[plot]'
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(BIN)/pip install -q -c constraints.txt -e '.[plot,dev]'
+	touch $@

@@ -1,0 +1,126 @@
+"""The one table of optimizers, formats and back ends, and helpers for the tests that use it."""
+
+import copy
+import io
+from dataclasses import dataclass
+from itertools import product
+
+import pytest
+import torch
+
+import lowbit
+
+#: The class in both lowbit and torch.optim, and arguments that make it use its slots.
+OPTIMIZERS = {
+    "adamw": ("AdamW", {"weight_decay": 0}),
+    "amsgrad": ("Adam", {"amsgrad": True}),
+    "sgd": ("SGD", {"momentum": 0.9}),
+}
+
+#: Options, and the most error against torch that ordinary gradients may cause.
+FORMATS = {
+    "auto8": ({}, 0.03),
+    "auto16": ({"bits": 16}, 0.002),
+    "dynamic": ({"scheme": "dynamic"}, 0.05),
+    "dynamic2048sr": ({"scheme": "dynamic", "block_size": 2048, "rounding": "stochastic"}, 0.05),
+    "fp32": ({"bits": 32}, 1e-5),
+}
+QUANTIZED = [name for name in FORMATS if name != "fp32"]
+
+BACKENDS = ["cpu", "torch"]
+
+
+@dataclass(frozen=True)
+class Setup:
+    optimizer: str
+    format: str
+    backend: str
+
+    def __str__(self):
+        return f"{self.optimizer}-{self.format}-{self.backend}"
+
+    @property
+    def tolerance(self):
+        return FORMATS[self.format][1]
+
+    @property
+    def is_adam(self):
+        return self.optimizer != "sgd"
+
+    def ours(self, params, **extra):
+        name, arguments = OPTIMIZERS[self.optimizer]
+        options = FORMATS[self.format][0] | {"backend": self.backend}
+        return getattr(lowbit, name)(params, **(arguments | options | extra))
+
+    def torchs(self, params, **extra):
+        name, arguments = OPTIMIZERS[self.optimizer]
+        return getattr(torch.optim, name)(params, **(arguments | extra))
+
+
+def over(optimizers=OPTIMIZERS, formats=FORMATS, backends=BACKENDS):
+    """Run a test with each `setup` of the table, or of a part of it."""
+    setups = [Setup(*row) for row in product(optimizers, formats, backends)]
+    return pytest.mark.parametrize("setup", setups, ids=str)
+
+
+def weights(*shapes, dtype=torch.float32):
+    return [torch.nn.Parameter(torch.randn(shape, dtype=dtype) * 0.01) for shape in shapes]
+
+
+def twins(params):
+    return [torch.nn.Parameter(p.detach().clone(), p.requires_grad) for p in params]
+
+
+def params_of(optimizer):
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def train(*optimizers, steps=5):
+    """Step all the optimizers on the same N(0.3, 1) gradients."""
+    for _ in range(steps):
+        for same in zip(*map(params_of, optimizers), strict=True):
+            grad = torch.randn(same[0].shape, dtype=same[0].dtype) + 0.3
+            for param in same:
+                param.grad = grad.to(param.dtype, copy=True)
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+def error(found, truth, start=0):
+    """The L2 error of the movement from `start`, relative to the true movement."""
+    wide = torch.complex128 if truth.is_complex() else torch.float64
+    found, truth = found.detach().to(wide), truth.detach().to(wide)
+    return ((found - truth).norm() / (truth - start).norm()).item()
+
+
+def is_quantized(optimizer, param):
+    return any(key.endswith(":codes") for key in optimizer.state[param])
+
+
+def snapshot(optimizer):
+    """A copy of the weights, groups and state."""
+    return copy.deepcopy(([p.detach() for p in params_of(optimizer)], optimizer.state_dict()))
+
+
+def assert_identical(a, b):
+    """The same structure, dtypes and bits."""
+    if isinstance(a, torch.Tensor):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        raw = [x.detach().flatten().contiguous().cpu().view(torch.uint8) for x in (a, b)]
+        assert torch.equal(*raw)
+    elif isinstance(a, dict):
+        assert a.keys() == b.keys()
+        for key in a:
+            assert_identical(a[key], b[key])
+    elif isinstance(a, list | tuple):
+        for pair in zip(a, b, strict=True):
+            assert_identical(*pair)
+    else:
+        assert a == b
+
+
+def through_file(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)

@@ -1,0 +1,73 @@
+import re
+import sys
+
+import pytest
+
+pytest.importorskip("typer")
+pytest.importorskip("matplotlib")
+
+from lowbit.cli import main
+from lowbit.cli.text import read_text
+
+TEXT = "Zwölf Boxkämpfer jagen Viktor quer über den großen Sylter Deich.\n" * 40
+
+
+@pytest.fixture
+def lowbit(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", ["lowbit", *args])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return (stop.value.code, *capsys.readouterr())
+
+    return run
+
+
+def test_compare_prints_both_runs_and_saves_a_plot(lowbit, tmp_path):
+    code, out, progress = lowbit("compare", "--steps", "3")
+    assert code == 0
+    rows = re.findall(r"(\d\.\d{4})\W+([\d,]+)\W+(\d\.\d\d)\W+[\d.]+ ms", out)
+    (their_loss, _, their_bytes), (our_loss, _, our_bytes) = rows
+    assert float(our_loss) == pytest.approx(float(their_loss), abs=0.02)
+    assert (their_bytes, our_bytes) == ("8.00", "2.05")
+    assert "step 3" in progress
+    assert (tmp_path / "lowbit-compare.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_file_name_stays_text(lowbit, tmp_path):
+    name = "[bold]$x_{$ :smile: 日本語.txt"
+    (tmp_path / name).write_text(TEXT, encoding="utf-8")
+    code, out, _ = lowbit("compare", "--text", name, "--steps", "1", "--plot", "[red].png")
+    assert code == 0
+    assert name in out
+    assert (tmp_path / "[red].png").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_the_way_a_text_was_saved_does_not_matter(tmp_path, encoding, newline):
+    (tmp_path / "t").write_text(TEXT, encoding=encoding, newline=newline)
+    assert read_text(tmp_path / "t") == TEXT.encode()
+
+
+@pytest.mark.parametrize(
+    ("content", "args", "message"),
+    [
+        (None, ["--text", "t.txt"], "cannot read 't.txt': No such file"),
+        (None, ["--text", "."], "cannot read '.'"),
+        ("", ["--text", "t.txt"], "is empty"),
+        (" \n" * 5000, ["--text", "t.txt"], "is empty"),
+        ("hello", ["--text", "t.txt"], "too short: it has 5 bytes"),
+        (TEXT, ["--text", "t.txt", "--plot", "t.txt"], "would overwrite"),
+        (None, ["--plot", "absent/p.png"], "cannot write"),
+    ],
+    ids=range(7),
+)
+def test_errors_are_one_line(lowbit, tmp_path, content, args, message):
+    if content is not None:
+        (tmp_path / "t.txt").write_text(content, encoding="utf-8")
+    code, out, err = lowbit("compare", *args)
+    assert (code, out, err.count("\n")) == (1, "", 1)
+    assert message in err

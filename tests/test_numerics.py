@@ -1,0 +1,197 @@
+"""Gradients that break low-bit state. The truth is torch.optim on the same gradients."""
+
+import math
+from typing import NamedTuple
+
+import pytest
+import torch
+from table import QUANTIZED, error, over
+
+AUTO = ["auto8", "auto16"]
+SHAPE = (16, 512)
+
+
+class Outcome(NamedTuple):
+    ours: torch.Tensor
+    theirs: torch.Tensor
+    our_steps: torch.Tensor  # each element's largest
+    their_steps: torch.Tensor
+    optimizer: torch.optim.Optimizer
+
+    def assert_follows(self, where=...):
+        assert error(self.ours[where], self.theirs[where]) < 0.1
+        assert self.our_steps[where].max() <= 2 * self.their_steps[where].max()
+
+
+def replay(setup, alter, steps, shape=SHAPE):
+    """Train from zero weights on N(0.3, 1) gradients, which `alter(grad, step)` changes."""
+    params = [torch.nn.Parameter(torch.zeros(shape)) for _ in range(2)]
+    optimizers = [setup.ours(params[:1]), setup.torchs(params[1:])]
+    largest = [torch.zeros(shape), torch.zeros(shape)]
+    for step in range(steps):
+        grad = torch.randn(shape) + 0.3
+        alter(grad, step)
+        for i, (param, optimizer) in enumerate(zip(params, optimizers, strict=True)):
+            before, param.grad = param.detach().clone(), grad
+            optimizer.step()
+            largest[i] = torch.maximum(largest[i], (param.detach() - before).abs())
+    return Outcome(*(p.detach() for p in params), *largest, optimizers[0])
+
+
+def spike(value):
+    def alter(grad, step):
+        if step == 20:
+            grad[3, 5] = value
+
+    return alter
+
+
+def others():
+    mask = torch.ones(SHAPE, dtype=torch.bool)
+    mask[3, 5] = False
+    return mask
+
+
+@over(formats=AUTO)
+@pytest.mark.parametrize("size", [1e4, 1e8])
+def test_neighbours_of_an_outlier_carry_on(setup, size):
+    outcome = replay(setup, spike(size), 200)
+    in_its_block = others()
+    in_its_block[torch.arange(16) != 3], in_its_block[:, 128:] = False, False
+    outcome.assert_follows(in_its_block)
+    outcome.assert_follows()
+
+
+@over(formats=["dynamic", "dynamic2048sr"])
+@pytest.mark.parametrize("size", [1e4, 1e8])
+def test_an_outlier_stays_in_its_row_with_the_papers_codes(setup, size):
+    outcome = replay(setup, spike(size), 60)
+    assert outcome.ours.isfinite().all()
+    outcome.assert_follows(torch.arange(16) != 3)
+    if setup.is_adam:
+        assert outcome.our_steps.max() < 10 * outcome.their_steps.max()
+
+
+@over()
+@pytest.mark.parametrize("value", [math.nan, -math.nan, math.inf, -math.inf, 1e21], ids=repr)
+def test_one_broken_element_harms_only_itself(setup, value):
+    outcome = replay(setup, spike(value), 40)
+    assert torch.equal(outcome.ours.isfinite(), outcome.theirs.isfinite())
+    if setup.is_adam or not math.isfinite(value):
+        outcome.assert_follows(others())
+    else:  # 1e21 is a valid momentum for SGD: an outlier of 70 octaves in that block
+        outcome.assert_follows(torch.arange(16) != 3)
+        assert outcome.our_steps[others()].max() < 1
+    if setup.is_adam and math.isfinite(value):
+        assert outcome.our_steps.max() <= 2 * outcome.their_steps.max()
+    outcome.optimizer.load_state_dict(outcome.optimizer.state_dict())  # and it can be resumed
+
+
+@over(formats=["auto8", "dynamic"])
+@pytest.mark.parametrize("width", [64, 100])
+def test_rare_embedding_rows_train(setup, width):
+    rare = torch.arange(64) % 4 != 0
+
+    def alter(grad, step):
+        if step % 200:
+            grad[rare] = 0
+
+    replay(setup, alter, 430, (64, width)).assert_follows(rare)
+
+
+@over(formats=AUTO)
+def test_scales_over_four_decades(setup):
+    scales = 10 ** (-4 * torch.rand(SHAPE))
+    outcome = replay(setup, lambda grad, _: grad.mul_(scales), 300)
+    outcome.assert_follows()
+    if setup.is_adam:  # its steps are as large for small gradients, so they count as much
+        outcome.assert_follows(scales < 1e-3)
+
+
+@over(formats=["auto8"])
+def test_second_moment_decays_when_gradients_fall(setup):
+    def alter(grad, step):
+        if step >= 200:
+            grad[:, ::2] *= 0.1
+
+    replay(setup, alter, 4000, (8, 512)).assert_follows((..., slice(0, None, 2)))
+
+
+@over(formats=[*AUTO, "dynamic2048sr"])
+def test_momentum_reaches_exactly_zero(setup):
+    def alter(grad, step):
+        if step >= 50:
+            grad[:, ::2] = 0
+
+    outcome = replay(setup, alter, 400)
+    outcome.assert_follows()
+    [state] = outcome.optimizer.dense_state_dict()["state"].values()
+    momentum = state["exp_avg" if setup.is_adam else "momentum_buffer"]
+    assert not momentum[:, ::2].any()
+    assert momentum[:, 1::2].any()
+
+
+@over()
+@pytest.mark.parametrize("factor", [1e-20, 1e15])
+def test_tiny_and_huge_gradients(setup, factor, flush_denormal):
+    replay(setup, lambda grad, _: grad.mul_(factor), 30).assert_follows()
+
+
+@over()
+def test_zero_blocks_do_not_move(setup, flush_denormal):
+    outcome = replay(setup, lambda grad, _: grad[::2].zero_(), 10)
+    assert not outcome.ours[::2].any()
+    outcome.assert_follows()
+    [state] = outcome.optimizer.dense_state_dict()["state"].values()
+    assert not any(slot[::2].any() for key, slot in state.items() if key != "step")
+
+
+@over(formats=["auto8"], backends=["cpu"])
+def test_state_decays_to_nothing_without_nan(setup, flush_denormal):
+    outcome = replay(setup, lambda grad, step: grad.mul_(step < 5), 1500)
+    outcome.assert_follows()
+
+
+@over(formats=["auto8"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_half_precision_weights_take_small_steps(setup, dtype):
+    ours = torch.nn.Parameter(torch.ones(SHAPE, dtype=dtype))
+    theirs = torch.nn.Parameter(torch.ones(SHAPE))
+    optimizers = setup.ours([ours], lr=1e-5), setup.torchs([theirs], lr=1e-5)
+    for _ in range(1000):
+        ours.grad = (torch.randn(SHAPE) + 0.3).to(dtype)
+        theirs.grad = ours.grad.float()
+        for optimizer in optimizers:
+            optimizer.step()
+    moved = [(1 - p.detach().double()).mean().item() for p in (ours, theirs)]
+    assert moved[0] == pytest.approx(moved[1], rel=0.1)
+
+
+@over(formats=["fp32", "auto8"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("size", [1.0, -300.0, 3e-6], ids=str)  # the last is subnormal in fp16
+def test_half_precision_weights_are_rounded_once_without_bias(setup, dtype, size):
+    ours = torch.nn.Parameter(torch.full((64, 512), size, dtype=dtype))
+    theirs = torch.nn.Parameter(ours.detach().float())
+    ours.grad, theirs.grad = torch.ones_like(ours), torch.ones_like(theirs)
+    arguments = {"lr": abs(size) * 0.0123, "weight_decay": 1e-3}
+    setup.ours([ours], **arguments).step()
+    setup.torchs([theirs], **arguments).step()
+    low, high = ours.detach().unique()
+    assert high.cpu() == torch.nextafter(low.cpu(), high.cpu())
+    truth, gap = theirs[0, 0].item(), high.item() - low.item()
+    assert low.item() < truth < high.item()
+    assert abs(ours.detach().double().mean().item() - truth) < 0.01 * gap
+
+
+@over(formats=QUANTIZED)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_half_precision_weights_keep_nan_and_infinity(setup, dtype):
+    param = torch.nn.Parameter(torch.ones(SHAPE, dtype=dtype))
+    param.grad = torch.ones_like(param)
+    param.grad[0].view(torch.int16).fill_(0x7FFF)  # the NaN that is one carry from zero
+    param.grad[1] = math.inf
+    setup.ours([param]).step()
+    assert param[0].isnan().all()
+    assert not param[1].isfinite().any()
+    assert param[2:].isfinite().all()
