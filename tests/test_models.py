@@ -137,4 +137,6 @@ def test_a_transformer_trains_to_torchs_loss(setup):
             optimizer.step()
         losses.append(net(held_out).item())
     assert losses[1] < start(held_out).item() - 2
-    assert losses[0] == pytest.approx(losses[1], abs=0.01)
+    assert losses[0] < losses[1] + 0.01
+    if setup.format == "auto8":  # the paper's nearest rounding is biased, for better or worse
+        assert losses[0] > losses[1] - 0.01

@@ -148,9 +148,9 @@ class Storage:
         return eps
 
     def encode(
-        self, values: Mapping[str, Expr], inflow: Expr | None, stochastic: bool
+        self, values: Mapping[str, Expr], grad: Expr | None, stochastic: bool
     ) -> dict[Buffer, Expr]:
-        """What to store for these values. With no `inflow`, each value stands for its own."""
+        """What to store for these values. `grad` is None outside a step."""
         stores = {}
         for stream, slot in enumerate(self.slots):
             value = values[slot.name]
@@ -160,7 +160,7 @@ class Storage:
                     noise=uniform(stream) if stochastic else NEAREST,
                     eps=self.eps(),
                     squared=slot.squared,
-                    inflow=value if inflow is None else inflow,
+                    grad=value if grad is None else grad,
                     divisor=values[slot.over] if slot.over else None,
                 )
                 parts = self.encoding.format_for(slot).encode(value, context)

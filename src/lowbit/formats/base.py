@@ -44,7 +44,7 @@ class Context(NamedTuple):
     noise: Expr  # see lowbit.noise
     eps: Expr  # what the rule adds to the root of a squared slot
     squared: bool  # of the slot
-    inflow: Expr  # what each step adds to the slot, give or take a factor
+    grad: Expr  # the value itself, where there is no gradient
     divisor: Expr | None  # the new value of the slot that this one is `over`
 
 

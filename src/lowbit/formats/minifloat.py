@@ -1,9 +1,9 @@
 """A signed slot with no divisor: a tiny float whose exponent width each block chooses.
 
 With no exponent bits the grid is linear, which has the least error for an ordinary block. A
-block takes more of them only when its finest step would be too coarse for what flows into
-the slot. So the neighbours of an outlier keep their momentum, while values that are merely
-decaying widen nothing, and reach zero.
+block takes more of them only when its finest step would be too coarse for a typical value
+that still gets a gradient. So the neighbours of an outlier keep their momentum, while values
+that are merely decaying widen nothing, and reach zero.
 """
 
 import torch
@@ -21,7 +21,7 @@ from lowbit.noise import below
 
 _SMALLEST, LARGEST = 2.0**-120, 2.0**126
 _ONE = pattern(1.0)
-_MARGIN = 2  # octaves from the finest step up to a typical inflow
+_MARGIN = 3  # octaves from the finest step up to a typical value
 
 
 class Minifloat(Format):
@@ -50,7 +50,7 @@ class Minifloat(Format):
         size = where(abs(value) < LARGEST, abs(value), 0.0)
         largest = maximum(largest_below(size.bits(), LARGEST), pattern(_SMALLEST))
         scale = bfloat16_above(largest)
-        exponent_bits = self._exponent_bits(largest, context.inflow)
+        exponent_bits = self._exponent_bits(largest, where(context.grad.equals(0.0), 0.0, size))
         shift = self._shift(exponent_bits)
         level = size * (1.0 / scale) * _level(self._top, shift)
         x = level + maximum(level, 1.0)
@@ -69,9 +69,9 @@ class Minifloat(Format):
     def _shift(self, exponent_bits: Expr) -> Expr:
         return exponent_bits + (MANTISSA_BITS - (self.bits - 1))
 
-    def _exponent_bits(self, largest: Expr, inflow: Expr) -> Expr:
-        """The fewest that reach from the largest value down to the inflow's geometric mean."""
-        exponent = abs(inflow).bits() >> MANTISSA_BITS
+    def _exponent_bits(self, largest: Expr, live: Expr) -> Expr:
+        """The fewest that reach from the largest value to the geometric mean of the live ones."""
+        exponent = live.bits() >> MANTISSA_BITS
         count = block_sum(minimum(exponent, 1))
         typical = block_sum(exponent).to_float() / maximum(count, 1).to_float()
         needed = where(count > 0, (largest >> MANTISSA_BITS).to_float() - typical + _MARGIN, 0.0)

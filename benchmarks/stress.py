@@ -1,0 +1,62 @@
+"""The error of each format on gradients that are hard for low-bit state.
+
+Each cell is the relative L2 error of the total movement against torch.optim, over the
+elements at risk, and then their largest step as a multiple of torch's largest. The weight is
+16 x 512, and gradients are N(0.3, 1) before each case changes them.
+"""
+
+import math
+
+import torch
+from rich.console import Console
+from rich.table import Table
+
+import lowbit
+
+SHAPE = (16, 512)
+COLUMNS = torch.arange(SHAPE[1])
+OPTIMIZERS = {"AdamW": {"weight_decay": 0}, "SGD": {"momentum": 0.9}}
+SCHEMES = ("auto", "dynamic")
+
+
+def outlier(size):
+    def factor(step):
+        return torch.where(COLUMNS == 0, size if step == 20 else 1.0, 1.0)
+
+    return factor, 300, (COLUMNS > 0) & (COLUMNS < 128)
+
+
+def fall(step):
+    return torch.where(COLUMNS % 2 == 0, 0.1 if step >= 200 else 1.0, 1.0)
+
+
+#: The factor on each column's gradient at a step, the steps, and the columns at risk.
+CASES = {
+    "ordinary": (lambda step: 1.0, 300, COLUMNS >= 0),
+    **{f"beside one times {size:.0e}": outlier(size) for size in (1e4, 1e8, 1e18, 1e21, math.nan)},
+    "spread over 4 decades": (lambda step: 10 ** (COLUMNS * 37 % 512 / -128), 500, COLUMNS >= 0),
+    "half fall tenfold": (fall, 4000, COLUMNS % 2 == 0),
+}
+
+
+def measure(name, scheme, factor, steps, at_risk):
+    torch.manual_seed(0)
+    params = [torch.nn.Parameter(torch.zeros(SHAPE)) for _ in range(2)]
+    ours = getattr(lowbit, name)(params[:1], scheme=scheme, **OPTIMIZERS[name])
+    theirs = getattr(torch.optim, name)(params[1:], **OPTIMIZERS[name])
+    moved, largest = torch.zeros(2, *SHAPE)[..., at_risk], torch.zeros(2)
+    for step in range(steps):
+        params[0].grad = params[1].grad = (torch.randn(SHAPE) + 0.3) * factor(step)
+        ours.step()
+        theirs.step()
+        before, moved = moved, torch.stack(params).detach()[..., at_risk]
+        largest = torch.maximum(largest, (moved - before).abs().amax((1, 2)))
+    return f"{(moved[0] - moved[1]).norm() / moved[1].norm():.3f} / {largest[0] / largest[1]:.1f}"
+
+
+if __name__ == "__main__":
+    columns = [(name, scheme) for name in OPTIMIZERS for scheme in SCHEMES]
+    table = Table("gradients", *map(" ".join, columns))
+    for label, case in CASES.items():
+        table.add_row(label, *(measure(*column, *case) for column in columns))
+    Console().print(table)
