@@ -33,10 +33,3 @@ def peers():
     # torchao compiles once for each shape, and gives up at torch's default limit of eight.
     torch._dynamo.config.cache_size_limit = 1000
     return found
-
-
-def report(checks):
-    """Print each (text, met) pair, and exit with 1 if a target was missed."""
-    for text, met in checks:
-        print(f"{'met   ' if met else 'MISSED'} {text}")
-    sys.exit(0 if all(met for _, met in checks) else 1)

@@ -17,10 +17,9 @@ from collections import Counter
 from pathlib import Path
 
 import contenders
+import report
 import torch
-from rich.console import Console
 from rich.progress import track
-from rich.table import Table
 
 from lowbit.cli.errors import UserError
 from lowbit.cli.text import built_in_text, read_text
@@ -94,22 +93,22 @@ def main():
         parser.error(str(error))
     tokens, makers = tokenize(text), contenders.ours() | contenders.peers()
 
-    table, checks = Table("beta2", "AdamW", "step error", "drift", "worst, lr"), []
+    rows, checks = [], []
     for beta2 in (0.999, 0.95):
         betas = (0.9, beta2)
         trace = record(tokens, args.steps, betas)
         results = {name: replay(name, make, trace, betas) for name, make in makers.items()}
         del trace
         for name, (error, drift, worst) in results.items():
-            table.add_row(str(beta2), name, f"{error:.2%}", f"{drift:.2%}", f"{worst:.3f}")
+            rows.append([beta2, name, f"{error:.2%}", f"{drift:.2%}", f"{worst:.3f}"])
         error, _, worst = results["lowbit"]
         share = error / results["bitsandbytes"][0] if "bitsandbytes" in results else float("nan")
         checks += [
             (f"beta2 {beta2}: at most half of bitsandbytes' step error: {share:.2f}", share <= 0.5),
             (f"beta2 {beta2}: no element off by more than 1 lr: {worst:.2f}", worst <= 1),
         ]
-    Console().print(table)
-    contenders.report(checks)
+    report.print_table(["beta2", "AdamW", "step error", "drift", "worst, lr"], rows)
+    report.finish(checks)
 
 
 if __name__ == "__main__":

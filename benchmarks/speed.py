@@ -1,7 +1,9 @@
-"""AdamW's step time on the CPU, beside torch and the peers, on the same tensors.
+"""AdamW's step time beside torch and the peers, on the same tensors.
 
 The optimizers take turns, and each speed is the median over rounds of fused torch's time
-divided by the optimizer's own. Run it with nothing else running.
+divided by the optimizer's own. Bandwidth is the bytes that a step must move (the weight and
+the state in and out, the gradient in) per second, as a share of that of a plain copy. Run it
+with nothing else running.
 """
 
 import argparse
@@ -10,48 +12,81 @@ import time
 from functools import partial
 
 import contenders
+import report
 import torch
-from rich.console import Console
-from rich.table import Table
 
-from lowbit.backends.cpu.jit import host
 from lowbit.memory import state_bytes
 
 BASELINE = "torch fused"
 
 
-def gpt2_shapes(width=768, layers=12):
+def gpt2_shapes(width, layers):
     matrices = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
     layer = [*matrices, *[(out,) for _, out in matrices], *[(width,)] * 4]
     return [(50257, width), (1024, width), *layer * layers, (width,), (width,)]
 
 
 WORKLOADS = {
-    "gpt2": gpt2_shapes(),
+    "gpt2": gpt2_shapes(768, 12),
+    "1b": gpt2_shapes(2048, 18),
     "lora": [(16, 2048), (2048, 16)] * 112,
     "ragged": [(1001, 1001), (4096, 300), (256, 256, 3, 3), (512, 100)] * 16,
 }
 
 
-def timed(optimizer):
+def seconds(work, device, repeats=1):
+    """Wall time per call. Repeats let a GPU's work overlap the host's, as it does in training."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
     start = time.perf_counter()
-    optimizer.step()
-    return time.perf_counter() - start
+    for _ in range(repeats):
+        work()
+    synchronize()
+    return (time.perf_counter() - start) / repeats
+
+
+def parameters(shapes, dtype, device):
+    params = [torch.nn.Parameter(torch.randn(s, dtype=dtype, device=device)) for s in shapes]
+    for param in params:
+        param.grad = torch.randn_like(param) * 1e-3
+    return params
+
+
+def describe(device):
+    if device.type != "cpu":
+        return torch.get_device_module(device).get_device_name(device)
+    vectors = torch.backends.cpu.get_cpu_capability()
+    return f"CPU with {vectors}, {torch.get_num_threads()} threads"
+
+
+def targets(args, compilation, speed, bandwidth, size):
+    """Each target that applies, with the measured value, and whether it was met."""
+    on_cpu = args.device.type == "cpu"
+    checks = [(f"compilation under 1 s: {compilation:.2f}", compilation < 1)] if on_cpu else []
+    if args.workload in ("gpt2", "1b") and args.dtype == "float32":
+        checks.append((f"at most 2.06 bytes: {size:.3f}", size <= 2.06))
+        if not on_cpu:
+            checks.append((f"speed at least 1.5: {speed:.2f}", speed >= 1.5))
+            checks.append((f"85% of copy bandwidth: {bandwidth:.0%}", bandwidth >= 0.85))
+        elif torch.backends.cpu.get_cpu_capability() == "AVX512":
+            checks.append((f"speed at least 1.25: {speed:.2f}", speed >= 1.25))
+        else:
+            print("The speed target of 1.25 is for AVX-512, which this processor lacks.")
+    return checks
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", choices=WORKLOADS, default="gpt2")
+    parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--no-peers", action="store_true", help="skip their slow steps")
     args = parser.parse_args()
+    device, dtype = args.device, getattr(torch, args.dtype)
 
     torch.manual_seed(0)
-    dtype = getattr(torch, args.dtype)
-    params = [torch.nn.Parameter(torch.randn(s).to(dtype)) for s in WORKLOADS[args.workload]]
-    for param in params:
-        param.grad = torch.randn_like(param) * 1e-3
+    params = parameters(WORKLOADS[args.workload], dtype, device)
     count = sum(param.numel() for param in params)
     peers = {} if args.no_peers else contenders.peers()
     makers = {
@@ -61,44 +96,36 @@ def main():
         **peers,
     }
     optimizers = {name: make(params) for name, make in makers.items()}
-
     # A first step on one row of each kind of tensor is all compilation, and fills the cache.
-    samples = [torch.nn.Parameter(torch.zeros(shape, dtype=dtype)) for shape in [(1, 4096), (1,)]]
-    for sample in samples:
-        sample.grad = torch.ones_like(sample)
-    compilation = timed(makers["lowbit"](samples))
+    compilation = seconds(
+        makers["lowbit"](parameters([(1, 4096), (1,)], dtype, device)).step, device
+    )
+    first = {name: seconds(optimizer.step, device) for name, optimizer in optimizers.items()}
 
-    first = {name: timed(optimizer) for name, optimizer in optimizers.items()}
-    times = {name: {} for name in optimizers}
+    source, target = torch.ones(2, 1 << 28, dtype=torch.int16, device=device)  # beyond any cache
+    works = {name: optimizer.step for name, optimizer in optimizers.items()}
+    works["copy"] = partial(target.copy_, source)
+    times = {name: {} for name in works}
     for turn in range(args.rounds):
-        for name, optimizer in optimizers.items():
-            if name not in peers or turn % 7 == 0:  # their steps take seconds
-                times[name][turn] = timed(optimizer)
+        for name, work in works.items():
+            if name not in peers or turn % 7 == 0:  # their steps can take seconds
+                times[name][turn] = seconds(work, device, 1 if device.type == "cpu" else 10)
+    copy_rate = 2 * source.nbytes / statistics.median(times["copy"].values())
 
-    table = Table("AdamW", "step, ms", "speed", "quartiles", "first step, s", "bytes/param")
-    speeds, sizes = {}, {}
+    rows, results = [], {}
     for name, optimizer in optimizers.items():
         ratios = torch.tensor([times[BASELINE][turn] / t for turn, t in times[name].items()])
-        low, speeds[name], high = ratios.quantile(torch.tensor([0.25, 0.5, 0.75])).tolist()
-        sizes[name] = state_bytes(optimizer) / count
-        step = statistics.median(times[name].values()) * 1e3
-        cells = [f"{step:.1f}", f"{speeds[name]:.2f}", f"{low:.2f}-{high:.2f}"]
-        table.add_row(name, *cells, f"{first[name]:.2f}", f"{sizes[name]:.3f}")
-    vectors = f"{host().register_lanes * 32}-bit vectors"
+        low, speed, high = ratios.quantile(torch.tensor([0.25, 0.5, 0.75])).tolist()
+        size, step = state_bytes(optimizer) / count, statistics.median(times[name].values())
+        bandwidth = count * (3 * dtype.itemsize + 2 * size) / step / copy_rate
+        results[name] = speed, bandwidth, size
+        cells = [f"{step * 1e3:.2f}", f"{speed:.2f} ({low:.2f}-{high:.2f})", f"{bandwidth:.0%}"]
+        rows.append([name, *cells, f"{first[name]:.2f}", f"{size:.3f}"])
     print(f"{args.workload}: {count / 1e6:.1f}M {args.dtype} parameters, torch {torch.__version__}")
-    print(f"{host().cpu}, {vectors}, {torch.get_num_threads()} threads")
-    Console().print(table)
-
-    checks = [(f"compilation under 1 s: {compilation:.2f}", compilation < 1)]
-    if (args.workload, args.dtype) == ("gpt2", "float32"):
-        checks.append((f"at most 2.06 bytes: {sizes['lowbit']:.3f}", sizes["lowbit"] <= 2.06))
-        if host().has("avx512f"):
-            checks.append(
-                (f"speed at least 1.25: {speeds['lowbit']:.2f}", speeds["lowbit"] >= 1.25)
-            )
-        else:
-            print("The speed target of 1.25 is for AVX-512, which this processor lacks.")
-    contenders.report(checks)
+    print(f"{describe(device)}; a copy moves {copy_rate / 1e9:.0f} GB/s")
+    headings = ["step, ms", "speed (quartiles)", "bandwidth", "first step, s", "bytes/param"]
+    report.print_table(["AdamW", *headings], rows)
+    report.finish(targets(args, compilation, *results["lowbit"]))
 
 
 if __name__ == "__main__":

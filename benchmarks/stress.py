@@ -7,9 +7,8 @@ elements at risk, and then their largest step as a multiple of torch's largest. 
 
 import math
 
+import report
 import torch
-from rich.console import Console
-from rich.table import Table
 
 import lowbit
 
@@ -56,7 +55,5 @@ def measure(name, scheme, factor, steps, at_risk):
 
 if __name__ == "__main__":
     columns = [(name, scheme) for name in OPTIMIZERS for scheme in SCHEMES]
-    table = Table("gradients", *map(" ".join, columns))
-    for label, case in CASES.items():
-        table.add_row(label, *(measure(*column, *case) for column in columns))
-    Console().print(table)
+    rows = [[label, *(measure(*c, *case) for c in columns)] for label, case in CASES.items()]
+    report.print_table(["Gradients", *map(" ".join, columns)], rows)

@@ -1,7 +1,16 @@
+"""Tensors are made on LOWBIT_TEST_DEVICE, so that the same tests run on the CPU and on a GPU."""
+
+import os
+
 import pytest
 import torch
 
 pytest.register_assert_rewrite("table")
+
+if (device := os.environ.get("LOWBIT_TEST_DEVICE", "cpu")) == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+else:
+    torch.set_default_device(device)
 
 
 @pytest.fixture(autouse=True)

@@ -2,13 +2,19 @@
 
 import copy
 import io
+import os
+import subprocess
+import sys
+import textwrap
 from dataclasses import dataclass
+from importlib.util import find_spec
 from itertools import product
 
 import pytest
 import torch
 
 import lowbit
+from lowbit.backends import COMPILED
 
 #: The class in both lowbit and torch.optim, and arguments that make it use its slots.
 OPTIMIZERS = {
@@ -27,7 +33,15 @@ FORMATS = {
 }
 QUANTIZED = [name for name in FORMATS if name != "fp32"]
 
-BACKENDS = ["cpu", "torch"]
+#: With LOWBIT_TEST_DEVICE=cuda, the table runs there. See conftest.py.
+DEVICE = os.environ.get("LOWBIT_TEST_DEVICE", "cpu")
+NATIVE = [os.environ.get("LOWBIT_TEST_BACKEND", COMPILED[DEVICE])]
+BACKENDS = [*NATIVE, "torch"]
+#: On the CPU this adds Triton's interpreter, which is too slow for tests of many steps.
+EVERY_BACKEND = list(dict.fromkeys([*BACKENDS, *(["triton"] if find_spec("triton") else [])]))
+EVERY_COMPILED = [name for name in EVERY_BACKEND if name != "torch"]
+
+needs_llvm = pytest.mark.skipif(NATIVE != ["cpu"], reason="tests the cpu back end")
 
 
 @dataclass(frozen=True)
@@ -54,7 +68,7 @@ class Setup:
 
     def torchs(self, params, **extra):
         name, arguments = OPTIMIZERS[self.optimizer]
-        return getattr(torch.optim, name)(params, **(arguments | extra))
+        return getattr(torch.optim, name)(params, **({"foreach": False} | arguments | extra))
 
 
 def over(optimizers=OPTIMIZERS, formats=FORMATS, backends=BACKENDS):
@@ -124,3 +138,23 @@ def through_file(value):
     torch.save(value, file)
     file.seek(0)
     return torch.load(file, weights_only=True)
+
+
+def run_python(script, **environment):
+    """What the script prints in a new process, where `step(**options)` takes a checked step."""
+    prelude = """
+        import sys, warnings, torch
+        def step(**options):
+            import lowbit
+            params = [torch.nn.Parameter(torch.zeros(s)) for s in [(600, 512), (3,)]]
+            for param in params:
+                param.grad = torch.ones_like(param)
+            lowbit.AdamW(params, **options).step()
+            assert all(abs(param + 1e-3).max() < 1e-5 for param in params)
+    """
+    command = [sys.executable, "-c", textwrap.dedent(prelude) + textwrap.dedent(script)]
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=120, env=os.environ | environment
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout

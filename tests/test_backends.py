@@ -1,16 +1,16 @@
 """The back ends agree, and fail in a way that users can act on."""
 
+import copy
+import functools
+import importlib
 import math
-import os
-import subprocess
-import sys
-import textwrap
 from dataclasses import replace
 
 import pytest
 import torch
 from table import (
-    BACKENDS,
+    EVERY_COMPILED,
+    NATIVE,
     QUANTIZED,
     assert_identical,
     over,
@@ -22,9 +22,14 @@ from table import (
 )
 
 import lowbit
-from lowbit.backends.cpu import threads
+from lowbit import backends
+from lowbit.backends import table as tables
+from lowbit.backends.base import Job
+from lowbit.expr import Buffer, Graph, Level, block_max, element_index, load
+from lowbit.layout import Layout
+from lowbit.optim.plan import Planner
 
-SHAPES = [(16, 512), (301, 16), (67, 101), (3, 2049), (9, 7, 5, 3), (500, 1), (4099,), (5,)]
+SHAPES = [(7, 512), (301, 16), (67, 101), (3, 2049), (9, 7, 5, 3), (500, 1), (4099,), (5,)]
 
 
 def assert_within_a_level(ours, theirs):
@@ -48,14 +53,14 @@ def assert_within_a_level(ours, theirs):
             torch.testing.assert_close(a, b, rtol=1e-5 if a.itemsize == 4 else 2**-7, atol=0)
 
 
-@over(backends=[name for name in BACKENDS if name != "torch"])
+@over(backends=EVERY_COMPILED)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_one_step_from_the_same_state_agrees_with_the_torch_backend(setup, dtype):
     options = {"min_size": 64, "weight_decay": 0.1}
-    compiled = setup.ours(weights(*SHAPES, dtype=dtype), **options)
-    train(compiled, steps=3)
-    eager = replace(setup, backend="torch").ours(twins(params_of(compiled)), **options)
-    eager.load_state_dict(compiled.state_dict())
+    eager = replace(setup, backend="torch").ours(weights(*SHAPES, dtype=dtype), **options)
+    train(eager, steps=3)
+    compiled = setup.ours(twins(params_of(eager)), **options)
+    compiled.load_state_dict(eager.state_dict())
     train(compiled, eager, steps=1)
     dense = [optimizer.dense_state_dict()["state"] for optimizer in (compiled, eager)]
     for i, (a, b) in enumerate(zip(params_of(compiled), params_of(eager), strict=True)):
@@ -66,7 +71,7 @@ def test_one_step_from_the_same_state_agrees_with_the_torch_backend(setup, dtype
             assert (values - dense[1][i][key]).abs().max() <= 0.15 * values.abs().max()
 
 
-@over(formats=QUANTIZED, backends=[name for name in BACKENDS if name != "torch"])
+@over(formats=QUANTIZED, backends=EVERY_COMPILED)
 def test_agreement_around_broken_gradients(setup):
     compiled = setup.ours(weights((67, 101)))
     eager = replace(setup, backend="torch").ours(twins(params_of(compiled)))
@@ -83,123 +88,6 @@ def test_agreement_around_broken_gradients(setup):
     assert_within_a_level(compiled.state[a], eager.state[b])
 
 
-@over(formats=["auto8", "dynamic2048sr", "fp32"])
-@pytest.mark.parametrize("pool", ["torch", "python"])
-def test_threads_do_not_change_results(setup, pool, set_threads, monkeypatch, flush_denormal):
-    if pool == "python":
-        monkeypatch.setattr(threads, "_torch_parallel_for", lambda: None)
-    start, results = weights((700, 301), (5,), (300, 512), dtype=torch.bfloat16), []
-    for count in (1, 3):
-        set_threads(count)
-        torch.manual_seed(1)
-        optimizer = setup.ours(twins(start))
-        train(optimizer, steps=1)
-        if setup.backend != "torch":  # torch's own threads do not share flush-to-zero
-            for param in params_of(optimizer):
-                param.grad *= 1e-20
-            optimizer.state.clear()
-        optimizer.step()
-        results.append(snapshot(optimizer))
-    assert_identical(*results)
-
-
-def test_torchs_own_threads_are_found():
-    assert threads._torch_parallel_for() is not None or torch.__version__ < "2.10"
-
-
-@pytest.mark.parametrize(
-    ("triple", "cpu", "features", "register"),
-    [
-        ("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512f,+avx2", "%zmm"),
-        ("x86_64-pc-windows-msvc", "haswell", "+avx2", "%ymm"),
-        ("aarch64-unknown-linux-gnu", "generic", "+neon", ".4s"),
-    ],
-)
-def test_the_kernel_compiles_to_full_vectors_elsewhere(triple, cpu, features, register):
-    from llvmlite import binding
-
-    from lowbit.backends.cpu import jit, tasks
-
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
-    optimizer = lowbit.AdamW(weights((16, 512)), backend="torch")
-    train(optimizer, steps=1)
-    [kernel] = optimizer._prepare(list(optimizer._numbered()))[0]
-    target = jit.Target(triple, cpu, features)
-    module, machine = jit.optimise(tasks.write_module(kernel.graph, target), target)
-    roots = [line for line in machine.emit_assembly(module).splitlines() if "sqrt" in line]
-    assert roots
-    assert all(register in line for line in roots)
-
-
-def run_python(script, **environment):
-    prelude = """
-        import sys, warnings, torch
-        def step(**options):
-            import lowbit
-            params = [torch.nn.Parameter(torch.zeros(s)) for s in [(600, 512), (3,)]]
-            for param in params:
-                param.grad = torch.ones_like(param)
-            lowbit.AdamW(params, **options).step()
-            assert all(abs(param + 1e-3).max() < 1e-5 for param in params)
-    """
-    command = [sys.executable, "-c", textwrap.dedent(prelude) + textwrap.dedent(script)]
-    done = subprocess.run(
-        command, capture_output=True, text=True, timeout=120, env=os.environ | environment
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-@pytest.mark.parametrize(
-    "sabotage",
-    [
-        "sys.modules['llvmlite'] = None",
-        "import llvmlite.binding; llvmlite.binding.create_mcjit_compiler = None",
-    ],
-)
-def test_without_llvmlite_auto_warns_once_and_cpu_raises(sabotage):
-    printed = run_python(f"""
-        {sabotage}
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            step()
-            step(bits=16)
-        print([str(warning.message) for warning in caught])
-        try:
-            step(backend="cpu")
-        except RuntimeError as error:
-            print("raised", error)
-    """)
-    assert printed.count("Using the slower 'torch' back end") == 1
-    assert "raised lowbit's 'cpu' back end is not available" in printed
-
-
-def test_needs_no_compiler_no_home_and_no_command_line_packages(tmp_path):
-    script = "step(backend='cpu'); print(*sys.modules)"
-    modules = run_python(script, PATH="", HOME=str(tmp_path / "absent")).split()
-    assert "llvmlite" in modules
-    assert not {"typer", "matplotlib"} & set(modules)
-    assert not (tmp_path / "absent").exists()
-
-
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_forked_child_can_step():
-    printed = run_python("""
-        import lowbit, os, signal
-        param = torch.nn.Parameter(torch.zeros(600, 512))
-        param.grad = torch.ones_like(param)
-        optimizer = lowbit.AdamW([param])
-        optimizer.step()
-        if os.fork() == 0:
-            signal.alarm(30)
-            optimizer.step()
-            os._exit(0 if abs(param[-1, -1].item() + 2e-3) < 1e-4 else 1)
-        print(os.wait()[1])
-    """)
-    assert printed.strip() == "0"
-
-
 def test_other_devices_take_the_torch_backend():
     param = torch.nn.Parameter(torch.empty(16, 500, device="meta"))
     param.grad = torch.empty_like(param)
@@ -207,5 +95,138 @@ def test_other_devices_take_the_torch_backend():
     optimizer.param_groups[0]["lr"] = torch.tensor(1e-3, device="meta")  # it cannot be read back
     optimizer.step()
     assert optimizer.state[param]["exp_avg:ratio8:128:codes"].is_meta
-    with pytest.raises(RuntimeError, match="runs on the CPU, and this tensor is on meta"):
-        lowbit.AdamW([param], backend="cpu").step()
+    for backend in EVERY_COMPILED:
+        with pytest.raises(RuntimeError, match="is on meta"):
+            lowbit.AdamW([param], backend=backend).step()
+
+
+@over(formats=["auto8"], backends=NATIVE)
+def test_one_optimizer_spans_devices(setup):
+    [here] = weights((16, 512))
+    [alone], elsewhere = twins([here]), torch.nn.Parameter(torch.empty(16, 512, device="meta"))
+    mixed, single = (
+        setup.ours([here, elsewhere], backend="auto"),
+        setup.ours([alone], backend="auto"),
+    )
+    for param in (here, elsewhere, alone):
+        param.grad = torch.ones_like(param)
+    mixed.step()
+    single.step()
+    assert_identical(here, alone)
+    assert all(v.is_meta for key, v in mixed.state[elsewhere].items() if ":" in key)
+
+
+@over(formats=["auto8", "fp32"], backends=EVERY_COMPILED)
+def test_scalars_that_are_tensors_reach_the_kernel(setup, monkeypatch):
+    """As those on a GPU do, with a different step count for each parameter."""
+    plain = setup.ours(weights((16, 512), (16, 512)), lr=0.25, weight_decay=0.5)
+    params_of(plain)[0].grad = torch.ones(16, 512)
+    plain.step()
+    held = copy.deepcopy(plain)
+    scalars = held._scalars
+
+    def as_tensors(*args):
+        return {name: torch.tensor([x], dtype=torch.float64) for name, x in scalars(*args).items()}
+
+    monkeypatch.setattr(held, "_scalars", as_tensors)
+    train(plain, held, steps=1)
+    assert_identical(snapshot(held), snapshot(plain))
+
+
+@pytest.mark.parametrize("backend", EVERY_COMPILED)
+def test_offsets_beyond_32_bits(backend, monkeypatch):
+    """Only the last task runs, so nearly all of the memory is never touched."""
+    codes, tops = Buffer("codes", torch.uint8), Buffer("tops", torch.int32, Level.BLOCK)
+    index = element_index()
+    graph = Graph({codes: (load(codes) + index) & 255, tops: block_max(index)}, 4096)
+    layout = Layout((2**20 + 5,), (4100,))
+    tensors = [torch.empty(layout.shape_of(b.level, 4096), dtype=b.dtype) for b in (codes, tops)]
+    tensors[0][-1] = 1
+    kernel, pack = backends.kernel_for(graph, tensors[0].device, backend, 4100), tables.pack
+
+    def last_task(graph, jobs, block_size, task_blocks, header_size=0):
+        whole = pack(graph, jobs, block_size, task_blocks, header_size)
+        whole.words[header_size + tables.Field.FIRST_TASK] = 1 - whole.tasks
+        whole.words[header_size + tables.Field.STOP_TASK] = 1
+        return whole._replace(tasks=1)
+
+    monkeypatch.setattr(tables, "pack", last_task)
+    kernel.run([Job(tensors, layout, {}, 0)])
+    assert layout.size > 2**32
+    assert tensors[0][-1, -1] == layout.size % 256
+    assert tensors[1][-1, -1] == (layout.size - 1) % 2**32
+
+
+@pytest.fixture
+def fresh_kernels(monkeypatch):
+    monkeypatch.setattr(backends, "_build", functools.cache(backends._build.__wrapped__))
+    monkeypatch.setattr(backends, "_warned_about", set())
+    monkeypatch.setattr("lowbit.optim.base.planner_for", functools.cache(Planner))
+
+
+def crash(graph, jobs):
+    raise OSError("no driver")
+
+
+def damage(position, change):
+    def fault(graph, jobs):
+        tensor = jobs[-1].tensors[graph.written[position]]
+        change(tensor.as_strided((len(tensor) + 1,), (1,)))
+
+    return fault
+
+
+@pytest.mark.parametrize("backend", EVERY_COMPILED)
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (crash, "no driver"),
+        (damage(0, lambda t: t[-2].add_(1e-3)), "self-check failed: 1 of .*'weight'"),
+        (damage(0, lambda t: t[-1].add_(1)), "self-check failed: 1 of .*'weight'"),  # past the end
+        (damage(1, lambda t: t[7].add_(3)), "self-check failed: 1 of .*codes"),
+        (damage(-1, lambda t: t[0].add_(1)), "self-check failed: 1 of .*grids"),
+    ],
+)
+def test_a_faulty_kernel_never_sees_a_weight(backend, fault, cause, fresh_kernels, monkeypatch):
+    module = importlib.import_module(f"lowbit.backends.{backend}")
+    build = module.build
+
+    def build_faulty(graph, device, width):
+        kernel = build(graph, device, width)
+        launch = kernel.launch
+        kernel.launch = lambda jobs: (launch(jobs), fault(graph, jobs))
+        return kernel
+
+    monkeypatch.setattr(module, "build", build_faulty)
+    params = weights((16, 512), (300, 16))
+    monkeypatch.setitem(backends.COMPILED, params[0].device.type, backend)
+    named, before = lowbit.AdamW(params, backend=backend), twins(params)
+    with pytest.raises(RuntimeError, match=f"'{backend}' back end is not available.*{cause}"):
+        train(named, steps=1)
+    assert_identical(params, before)
+    with pytest.warns(UserWarning, match=cause) as caught:
+        train(lowbit.AdamW(params), lowbit.AdamW(before, backend="torch"), steps=2)
+    assert len(caught) == 1
+    assert_identical(params, before)
+
+
+@over(formats=["auto8"], backends=EVERY_COMPILED)
+@pytest.mark.filterwarnings("ignore:.*(non-leaf|Dynamo|Profiler)")
+def test_a_step_inside_torch_compile(setup):
+    torch.compiler.reset()
+    models = [torch.nn.Linear(128, 32)]
+    models.append(copy.deepcopy(models[0]))
+    optimizers = [setup.ours(model.parameters()) for model in models]
+
+    def iteration(model, optimizer, batch):
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.param_groups[0]["lr"] *= 0.5
+        optimizer.step()
+
+    compiled = torch.compile(iteration, backend="aot_eager")
+    for batch in torch.randn(3, 8, 128):
+        iteration(models[0], optimizers[0], batch)
+        compiled(models[1], optimizers[1], batch)
+    torch.testing.assert_close(params_of(optimizers[1]), params_of(optimizers[0]))
+    optimizers[1].load_state_dict(optimizers[1].state_dict())

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from table import (
+    NATIVE,
     QUANTIZED,
     assert_identical,
     error,
@@ -118,7 +119,7 @@ def test_torch_continues_from_the_dense_state(setup):
     straight = setup.torchs(twins(params_of(ours)), lr=0.01)
     train(ours, straight)
     before, dense, truth = snapshot(ours), ours.dense_state_dict(), straight.state_dict()
-    assert dense["param_groups"] == truth["param_groups"]
+    assert dense["param_groups"] == [truth["param_groups"][0] | {"foreach": None}]
     for i, state in truth["state"].items():
         assert dense["state"][i].keys() == state.keys()
         for key, value in state.items():
@@ -179,7 +180,7 @@ def assert_refused(optimizer, saved, message):
     assert_identical(snapshot(optimizer), before)
 
 
-@over(backends=["cpu"])
+@over(backends=NATIVE)
 def test_every_key_is_checked(setup):
     optimizer, good = trained(setup.ours), trained(setup.ours, lr=0.5).state_dict()
     for key, value in good["state"][2].items():
@@ -196,7 +197,7 @@ def test_every_key_is_checked(setup):
             assert_refused(optimizer, saved, f"parameter 2 of group 0.*{key.split(':')[0]}")
 
 
-@over(formats=QUANTIZED, backends=["cpu"])
+@over(formats=QUANTIZED, backends=NATIVE)
 def test_impossible_scales_are_refused(setup):
     optimizer = trained(setup.ours)
     good = optimizer.state_dict()
@@ -207,7 +208,7 @@ def test_impossible_scales_are_refused(setup):
         assert_refused(optimizer, saved, f"{key}.*impossible")
 
 
-@over(backends=["cpu"])
+@over(backends=NATIVE)
 def test_a_lost_slot_is_refused(setup):
     optimizer = trained(setup.ours)
     for slot in optimizer.dense_state_dict()["state"][0].keys() - {"step"}:
@@ -216,7 +217,7 @@ def test_a_lost_slot_is_refused(setup):
         assert_refused(optimizer, saved, f"lacks '{slot}'")
 
 
-@over(backends=["cpu"])
+@over(backends=NATIVE)
 @pytest.mark.parametrize("shape", [(16, 4, 129), (4, 16, 128), (16, 4, 2, 64), (8192,)], ids=str)
 def test_state_of_another_shape_is_refused(setup, shape):
     for make in (setup.ours, setup.torchs):
@@ -225,7 +226,7 @@ def test_state_of_another_shape_is_refused(setup, shape):
         assert_refused(trained(setup.ours), other.state_dict(), "parameter 2 of group 0.*shape")
 
 
-@over(formats=["auto8", "fp32"], backends=["cpu"])
+@over(formats=["auto8", "fp32"], backends=NATIVE)
 def test_state_of_another_optimizer_is_refused(setup):
     optimizer = trained(setup.ours)
     rival = replace(setup, optimizer="sgd" if setup.is_adam else "adamw")
@@ -242,7 +243,7 @@ def test_coupled_decay_does_not_turn_into_adamws():
     assert optimizer.param_groups[0]["decoupled_weight_decay"]
 
 
-@over(formats=["auto8"], backends=["cpu"])
+@over(formats=["auto8"], backends=NATIVE)
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [

@@ -1,13 +1,18 @@
+import json
 import re
 import sys
 
 import pytest
+import torch
+from table import needs_llvm, run_python
 
 pytest.importorskip("typer")
 pytest.importorskip("matplotlib")
 
-from lowbit.cli import main
+from lowbit.cli.main import main
 from lowbit.cli.text import read_text
+
+pytestmark = needs_llvm
 
 TEXT = "Zwölf Boxkämpfer jagen Viktor quer über den großen Sylter Deich.\n" * 40
 
@@ -71,3 +76,26 @@ def test_errors_are_one_line(lowbit, tmp_path, content, args, message):
     code, out, err = lowbit("compare", *args)
     assert (code, out, err.count("\n")) == (1, "", 1)
     assert message in err
+
+
+def test_doctor(lowbit):
+    code, out, _ = lowbit("doctor", "--json")
+    report = json.loads(out)
+    assert (code, report["versions"]["torch"]) == (0, torch.__version__)
+    cpu = report["devices"][0]
+    assert (cpu["device"], cpu["backend"], cpu["self_check"]) == ("cpu", "cpu", "passed")
+    code, out, _ = lowbit("doctor")
+    assert code == 0
+    assert f"llvmlite {report['versions']['llvmlite']}" in " ".join(out.split())
+    assert "passed" in out
+
+
+def test_doctor_says_why_a_device_falls_back():
+    printed = run_python("""
+        sys.modules["llvmlite"] = None
+        from lowbit.cli.doctor import doctor
+        doctor(as_json=True)
+    """)
+    cpu = json.loads(printed)["devices"][0]
+    assert (cpu["backend"], cpu["self_check"]) == ("torch", "failed")
+    assert "llvmlite" in cpu["why"]

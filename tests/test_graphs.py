@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from table import BACKENDS
+from table import EVERY_BACKEND
 
 from lowbit import expr, noise
 from lowbit.backends import kernel_for
@@ -18,10 +18,10 @@ OUT = Buffer("out", torch.int32)
 
 def run(graph, backend, *tensors, key=0, first=0):
     job = Job(tensors, Layout.of(tensors[0].shape), {}, key, first)
-    kernel_for(graph, tensors[0].device, backend).run([job])
+    kernel_for(graph, tensors[0].device, backend, job.layout.row_length).run([job])
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", EVERY_BACKEND)
 @pytest.mark.parametrize(
     ("traced", "plain"),
     [
@@ -44,7 +44,7 @@ def test_integer_operations(backend, traced, plain):
     assert out.tolist() == [wrap((plain or traced)(*pair)) for pair in pairs]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", EVERY_BACKEND)
 @pytest.mark.parametrize("length", [1, 15, 32, 47, 200])
 def test_chained_reductions_in_place_over_ragged_rows(backend, length):
     a, sums = load(A), Buffer("sums", torch.int32, Level.BLOCK)
@@ -88,7 +88,7 @@ def draw(backend, stream, key, first=0, count=1 << 14):
     return out / 65536
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", EVERY_BACKEND)
 def test_noise_is_uniform_and_uncorrelated(backend):
     keys = [noise.key_for(*x) for x in [(0, 0, 1), (0, 0, 2), (0, 1, 1), (1, 0, 1)]]
     rows = [draw(backend, stream, key) for stream in (-1, 0, 1, 2) for key in keys]
@@ -98,7 +98,7 @@ def test_noise_is_uniform_and_uncorrelated(backend):
     assert (torch.stack(rows).corrcoef() - torch.eye(len(rows))).abs().max() < 0.05
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", EVERY_BACKEND)
 def test_noise_follows_the_global_index(backend):
     start = 2**31 - 100
     whole = draw(backend, 1, 2**32 - 1, start, 300)

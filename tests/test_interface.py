@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from table import (
+    EVERY_BACKEND,
     OPTIMIZERS,
     assert_identical,
     error,
@@ -19,7 +20,7 @@ from table import (
 )
 
 import lowbit
-from lowbit.backends import kernel_for
+from lowbit.backends import _build
 
 one_of_each = over(formats=["auto8"], backends=["torch"])
 
@@ -61,7 +62,7 @@ def test_bad_options_are_refused(setup, bad, message):
         (lowbit.Adam, {"betas": 0.9}, "pair"),
         (lowbit.Adam, {"eps": -1}, "eps"),
         (lowbit.Adam, {"capturable": True}, "capturable=True is not supported"),
-        (lowbit.Adam, {"backend": "cuda"}, "one of 'auto', 'cpu'"),
+        (lowbit.Adam, {"backend": "cuda"}, "one of 'auto', 'cpu', 'triton'"),
         (lowbit.AdamW, {"decoupled_weight_decay": False}, "belongs to Adam"),
         (lowbit.SGD, {"nesterov": True}, "needs a momentum"),
         (lowbit.SGD, {"momentum": -0.1}, "momentum"),
@@ -94,7 +95,7 @@ def test_other_group_keys_pass_quietly(setup):
 @one_of_each
 def test_backend_is_not_a_group_option(setup):
     with pytest.raises(ValueError, match="whole optimizer"):
-        setup.ours([{"params": weights((4,)), "backend": "cpu"}])
+        setup.ours([{"params": weights((4,)), "backend": "auto"}])
 
 
 @over(formats=["auto8"])
@@ -193,7 +194,7 @@ def test_state_spoiled_in_place_never_reaches_a_kernel(setup):
         optimizer.step()
 
 
-@over()
+@over(backends=EVERY_BACKEND)
 def test_autograd_sees_the_write(setup):
     [param] = weights((16, 512))
     loss = param.square().sum()
@@ -202,7 +203,7 @@ def test_autograd_sees_the_write(setup):
         loss.backward()
 
 
-@over()
+@over(backends=EVERY_BACKEND)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_a_step_at_lr_zero_leaves_weights_identical(setup, dtype):
     """Distributed checkpointing makes state with such a step."""
@@ -220,14 +221,14 @@ def test_schedulers_and_shapes_compile_nothing_new(setup):
     both = [make([p], weight_decay=0.1) for make, p in ((setup.ours, a), (setup.torchs, b))]
     cycles = [torch.optim.lr_scheduler.OneCycleLR(o, 0.01, total_steps=12) for o in both]
     train(*both, steps=1)
-    compiled = kernel_for.cache_info().currsize
+    compiled = _build.cache_info().currsize
     for _ in range(10):
         for cycle in cycles:
             cycle.step()
         train(*both, steps=1)
     assert error(a, b, start) < setup.tolerance
-    train(setup.ours(weights((33, 7, 91)), lr=torch.tensor(0.5), weight_decay=0), steps=1)
-    assert kernel_for.cache_info().currsize == compiled
+    train(setup.ours(weights((33, 7, 391)), lr=torch.tensor(0.5), weight_decay=0), steps=1)
+    assert _build.cache_info().currsize == compiled
 
 
 @over(formats=["auto8"])

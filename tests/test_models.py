@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from table import assert_identical, is_quantized, over, snapshot, train
+from table import DEVICE, NATIVE, assert_identical, is_quantized, over, snapshot, train
 
 import lowbit
 from lowbit.cli.text import built_in_text
@@ -120,9 +120,9 @@ def test_param_groups():
         lowbit.param_groups(net, embedding_bits=3)
 
 
-@over(formats=["auto8", "dynamic"], backends=["cpu"])
+@over(formats=["auto8", "dynamic"], backends=NATIVE)
 def test_a_transformer_trains_to_torchs_loss(setup):
-    tokens = torch.frombuffer(bytearray(built_in_text()), dtype=torch.uint8)
+    tokens = torch.frombuffer(bytearray(built_in_text()), dtype=torch.uint8).to(DEVICE)
     start, steps, lr = Transformer(256, width=64, layers=1), 150, 1e-3 if setup.is_adam else 0.03
     held_out = sample_windows(tokens[-40000:], 64, torch.Generator().manual_seed(0))
     losses = []

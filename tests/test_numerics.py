@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from table import QUANTIZED, error, over
+from table import EVERY_BACKEND, NATIVE, QUANTIZED, error, over
 
 AUTO = ["auto8", "auto16"]
 SHAPE = (16, 512)
@@ -146,7 +146,7 @@ def test_zero_blocks_do_not_move(setup, flush_denormal):
     assert not any(slot[::2].any() for key, slot in state.items() if key != "step")
 
 
-@over(formats=["auto8"], backends=["cpu"])
+@over(formats=["auto8"], backends=NATIVE)
 def test_state_decays_to_nothing_without_nan(setup, flush_denormal):
     outcome = replay(setup, lambda grad, step: grad.mul_(step < 5), 1500)
     outcome.assert_follows()
@@ -184,7 +184,7 @@ def test_half_precision_weights_are_rounded_once_without_bias(setup, dtype, size
     assert abs(ours.detach().double().mean().item() - truth) < 0.01 * gap
 
 
-@over(formats=QUANTIZED)
+@over(formats=QUANTIZED, backends=EVERY_BACKEND)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision_weights_keep_nan_and_infinity(setup, dtype):
     param = torch.nn.Parameter(torch.ones(SHAPE, dtype=dtype))

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from table import QUANTIZED, over, params_of, train
+from table import NATIVE, QUANTIZED, over, params_of, train
 
 import lowbit
 from lowbit.layout import Layout
@@ -46,7 +46,7 @@ def guarded(tensor):
     return inside, [raw[:256], raw[-256:]]
 
 
-@over(formats=["auto8", "auto16", "dynamic2048sr", "fp32"], backends=["cpu"])
+@over(formats=["auto8", "auto16", "dynamic2048sr", "fp32"], backends=NATIVE)
 @quick(15)
 @given(shape=shapes)
 def test_a_step_writes_only_inside_its_tensors(setup, shape):

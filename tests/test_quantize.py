@@ -20,8 +20,9 @@ def papers_levels(signed):
 def test_levels_are_the_papers_and_bitsandbytes(signed):
     ours = torch.tensor(levels(signed))
     torch.testing.assert_close(ours.double(), papers_levels(signed), rtol=3e-7, atol=0)
-    functional = pytest.importorskip("bitsandbytes.functional")
-    assert torch.equal(ours, functional.create_dynamic_map(signed))
+    with torch.device("cpu"):
+        theirs = pytest.importorskip("bitsandbytes.functional").create_dynamic_map(signed)
+    assert torch.equal(ours.cpu(), theirs)
 
 
 @pytest.mark.parametrize("signed", [True, False])

@@ -1,6 +1,7 @@
 """With 32-bit state, each optimizer is its torch namesake."""
 
 import inspect
+from functools import partial
 
 import pytest
 import torch
@@ -57,7 +58,11 @@ def movement(make, dtype=torch.float32):
 @pytest.mark.parametrize(("name", "option"), CASES, ids=str)
 @pytest.mark.parametrize(("bits", "bound"), [(32, 2e-5), (16, 2e-3)])
 def test_each_option_acts_as_in_torch(name, option, backend, bits, bound):
-    ours, torchs, base = getattr(lowbit, name), getattr(torch.optim, name), BASES[name]
+    ours, torchs, base = (
+        getattr(lowbit, name),
+        partial(getattr(torch.optim, name), foreach=False),
+        BASES[name],
+    )
     truth = movement(lambda p: torchs([p], **(base | option)))
     assert error(movement(lambda p: torchs([p], **base)), truth) > 0.02, "the option must matter"
     chosen = {"bits": bits, "backend": backend}

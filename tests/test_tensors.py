@@ -3,6 +3,8 @@
 import pytest
 import torch
 from table import (
+    DEVICE,
+    EVERY_BACKEND,
     QUANTIZED,
     assert_identical,
     error,
@@ -85,7 +87,7 @@ def test_min_size(setup):
     assert [is_quantized(optimizer, p) for p in params] == [False, True, False, True]
 
 
-@over()
+@over(backends=EVERY_BACKEND)
 @pytest.mark.parametrize("min_size", [0, 4096])
 def test_empty_scalar_frozen_and_idle_parameters(setup, min_size):
     ours = weights((0,), (5, 0), (0, 5000), (), (1, 1), (8, 600), (8, 600))
@@ -120,7 +122,7 @@ def test_tied_weights_step_once_for_each_listing(setup, tie):
     assert error(a, b, start) < setup.tolerance
 
 
-@over()
+@over(backends=EVERY_BACKEND)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
 def test_double_precision_stays_double(setup, dtype):
     [a] = weights((16, 300), dtype=dtype)
@@ -195,7 +197,9 @@ def test_an_unfit_parameter_stops_the_step_before_anything_changes(setup, spoil,
 @over(formats=["auto8", "dynamic", "fp32"])
 @pytest.mark.parametrize("shape", [(2048, 2048), (2, 1 << 21)], ids=str)
 @pytest.mark.parametrize("strided", [False, True])
-def test_a_steps_extra_memory_is_bounded(setup, shape, strided):
+def test_a_steps_extra_memory_is_bounded(setup, shape, strided, monkeypatch):
+    if DEVICE != "cpu":  # a GPU's own pieces are as large as this tensor
+        monkeypatch.setattr(Kernel, "piece_size", 1 << 17)
     [param] = weights(shape)
     if strided:
         param.data = torch.randn(shape[::-1]).t()

@@ -1,4 +1,4 @@
-from lowbit.cli import main
+from lowbit.cli.main import main
 
 if __name__ == "__main__":
     main()

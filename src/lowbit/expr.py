@@ -23,7 +23,8 @@ import torch
 Kind: TypeAlias = Literal["float", "int", "bool"]
 Operand: TypeAlias = "Expr | float"
 
-REDUCTIONS = ("block_max", "block_min", "block_sum")
+#: The reductions, each with the value that leaves its result unchanged.
+REDUCTIONS = {"block_max": -(2**31), "block_min": 2**31 - 1, "block_sum": 0}
 
 
 class Level(IntEnum):

@@ -26,7 +26,7 @@ class Options(TypedDict, total=False):
         rounding: of state: "nearest", "stochastic", or "auto" for the scheme's own.
         min_size: smaller tensors keep 32-bit state, and so do 1-D ones under 16 times this.
         seed: of the rounding noise. It is saved with the state.
-        backend: "cpu", "torch", or "auto" for the fastest that works on each device.
+        backend: "cpu", "triton", "torch", or "auto" for the fastest that works on each device.
     """
 
     bits: int

@@ -44,7 +44,8 @@ def recode(
         {EPS: eps},
         noise_key or 0,
     )
-    kernel_for(recode_graph(source, target, noise_key is not None), device, backend).run([job])
+    graph = recode_graph(source, target, noise_key is not None)
+    kernel_for(graph, device, backend, job.layout.row_length).run([job])
     return outputs
 
 

@@ -3,51 +3,60 @@
 import warnings
 from functools import cache
 from importlib import import_module
-from typing import NamedTuple
 
 import torch
 
+from lowbit.backends import selfcheck
 from lowbit.backends.base import Kernel
 from lowbit.backends.eager import EagerKernel
 from lowbit.expr import Graph
 
+BACKENDS = ("auto", "cpu", "triton", "torch")
 
-class _Compiled(NamedTuple):
-    """A back end that is imported on first use. Its module has `build(graph, device)`."""
+#: The compiled back end for each type of device. AMD's GPUs are "cuda" too. Each is a module
+#: of this package with `build(graph, device, width)`, and is imported on first use.
+COMPILED = {"cpu": "cpu", "cuda": "triton", "xpu": "triton"}
 
-    module: str
-    device_type: str
-
-
-_COMPILED = {"cpu": _Compiled("lowbit.backends.cpu", "cpu")}
-
-BACKENDS = ("auto", *_COMPILED, "torch")
+_NARROWEST = 8
+_WITHOUT_BLOCKS = 128
 
 _warned_about: set[str] = set()
 
 
-@cache
-def kernel_for(graph: Graph, device: torch.device, backend: str) -> Kernel:
+class BackendError(RuntimeError):
+    """A compiled back end is missing, broken, or not for this device."""
+
+
+def kernel_for(graph: Graph, device: torch.device, backend: str, row_length: int) -> Kernel:
     """A named back end works or raises. "auto" takes the fastest one that works."""
-    if backend == "torch":
-        return EagerKernel(graph, device)
+    name = COMPILED.get(device.type, "torch") if backend == "auto" else backend
+    width = graph.block_size or _WITHOUT_BLOCKS
+    if name == "triton" and graph.block_size:
+        # A GPU gives each block a fixed number of lanes, so short rows need narrower kernels.
+        width = min(width, max(1 << (row_length - 1).bit_length(), _NARROWEST))
+    kernel = _build(graph, device, name, width)
+    if isinstance(kernel, Kernel):
+        return kernel
+    lines = str(kernel).strip().splitlines() or [""]
+    message = f"lowbit's '{name}' back end is not available ({type(kernel).__name__}: {lines[-1]})"
     if backend != "auto":
-        return _compile(graph, device, backend)
-    for name, compiled in _COMPILED.items():
-        if compiled.device_type == device.type:
-            try:
-                return kernel_for(graph, device, name)
-            except RuntimeError as error:
-                if name not in _warned_about:
-                    _warned_about.add(name)
-                    warnings.warn(f"{error}. Using the slower 'torch' back end.", stacklevel=2)
-    return kernel_for(graph, device, "torch")
+        raise BackendError(message) from kernel
+    if name not in _warned_about:
+        _warned_about.add(name)
+        warnings.warn(f"{message}. Using the slower 'torch' back end.", stacklevel=2)
+    return kernel_for(graph, device, "torch", row_length)
 
 
-def _compile(graph: Graph, device: torch.device, name: str) -> Kernel:
+@cache
+def _build(graph: Graph, device: torch.device, name: str, width: int) -> Kernel | Exception:
+    """A checked kernel, or why there is none. Either answer is worked out only once."""
+    if name == "torch":
+        return EagerKernel(graph, device)
     try:
-        kernel: Kernel = import_module(_COMPILED[name].module).build(graph, device)
+        kernel: Kernel = import_module(f"{__name__}.{name}").build(graph, device, width)
+        selfcheck.check(kernel, width)
+    except (MemoryError, torch.OutOfMemoryError):
+        raise  # no fault of the back end, and worth another try
     except Exception as error:  # a broken install can fail in any way at all
-        cause = f"{type(error).__name__}: {error}"
-        raise RuntimeError(f"lowbit's '{name}' back end is not available ({cause})") from error
+        return error
     return kernel

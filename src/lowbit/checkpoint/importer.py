@@ -15,8 +15,8 @@ from lowbit.options import FORMAT_OPTIONS, SAVED_OPTIONS, Precision
 if TYPE_CHECKING:
     from lowbit.optim.base import Group, Optimizer
 
-#: These say how a step is run here, not what was trained, so the live values stay.
-_LIVE_KEYS = ("capturable", "differentiable")
+#: These say how a step was run, not what was trained. torch.compile may switch the first on.
+_SWITCHED_OFF = ("capturable", "differentiable")
 
 
 def read_checkpoint(
@@ -73,8 +73,9 @@ def _read_group(optimizer: Optimizer, live: Group, saved: Any) -> Group:
         raise ValueError(f"it lacks {missing}; was it saved by {type(optimizer).__name__}?")
 
     group = {key: live[key] for key in optimizer.defaults if key in live} | dict(saved)
-    kept = (*_LIVE_KEYS, *(() if ours else SAVED_OPTIONS))
-    group |= {key: live[key] for key in kept if key in live} | {VERSION_KEY: VERSION}
+    group |= {key: False for key in _SWITCHED_OFF if key in group} | {VERSION_KEY: VERSION}
+    if not ours:
+        group |= {key: live[key] for key in SAVED_OPTIONS}
     group.pop("backend", None)
     optimizer._check_group(group, resumed=True)
     return group

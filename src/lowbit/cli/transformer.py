@@ -50,8 +50,8 @@ class Transformer(nn.Module):
 
 
 def sample_windows(tokens: Tensor, count: int, generator: torch.Generator) -> Tensor:
-    starts = torch.randint(len(tokens) - CONTEXT, (count, 1), generator=generator)
-    return tokens[starts + torch.arange(CONTEXT + 1)].long()
+    starts = torch.randint(len(tokens) - CONTEXT, (count,), generator=generator, device="cpu")
+    return tokens.unfold(0, CONTEXT + 1, 1)[starts].long()
 
 
 def lr_factor(step: int, steps: int) -> float:

@@ -28,6 +28,12 @@ from lowbit.storage import EPS, Storage
 
 Group: TypeAlias = dict[str, Any]
 
+_UNSUPPORTED = {
+    "capturable": "a replay would repeat one step's bias correction and rounding noise. "
+    "Capture forward and backward, and call step() outside the graph",
+    "differentiable": "rounding has no gradient",
+}
+
 
 class _Batch(NamedTuple):
     """One kernel's share of a step, checked and ready to run."""
@@ -75,9 +81,9 @@ class Optimizer(torch.optim.Optimizer):
         # A schedule that ends at zero can overshoot it by a rounding error.
         check_range("lr", group["lr"], slack=1e-9 if resumed else 0)
         self._check_hyperparameters(group)
-        for key in ("capturable", "differentiable"):
+        for key, reason in _UNSUPPORTED.items():
             if group.get(key):
-                raise ValueError(f"{key}=True is not supported; the only valid value is False")
+                raise ValueError(f"{key}=True is not supported, only False: {reason}")
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
@@ -102,6 +108,10 @@ class Optimizer(torch.optim.Optimizer):
     @_disable_dynamo  # the step is compiled already
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Take one step. If any parameter is unfit, raise before any weight has changed."""
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                f"step() cannot be captured in a CUDA graph: {_UNSUPPORTED['capturable']}"
+            )
         loss = None
         if closure is not None:
             with torch.enable_grad():

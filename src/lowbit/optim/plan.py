@@ -71,8 +71,8 @@ class Planner:
         stochastic = self._precision.stochastic and storage.block_size is not None
         real = (param.dtype.to_real(), grad.dtype.to_real())
         graph = step_graph(self._rule, storage.simplest(), stochastic, *real)
-        kernel = kernel_for(graph, param.device, self._backend)
         layout = Layout.of(param.shape, param.is_complex())
+        kernel = kernel_for(graph, param.device, self._backend, layout.row_length)
         return Plan(kernel, storage, layout, storage.specs(param.shape))
 
 

@@ -31,7 +31,8 @@ class CpuKernel(Kernel):
         threads.run(self._work, table.buffer_info()[0], worthwhile)
 
 
-def build(graph: Graph, device: torch.device) -> Kernel:
+def build(graph: Graph, device: torch.device, width: int) -> Kernel:
+    """One kernel serves rows of every width."""
     if device.type != "cpu":
         raise ValueError(f"it runs on the CPU, and this tensor is on {device}")
     return CpuKernel(graph, device, jit.host())

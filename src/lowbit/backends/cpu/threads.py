@@ -7,7 +7,6 @@ runs on Python threads, without the GIL.
 """
 
 import ctypes
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -15,19 +14,10 @@ from pathlib import Path
 
 import torch
 
+from lowbit.backends import fork
+
 #: The signature that `torch_parallel_for` calls. Ours ignores the range, and reads the table.
 Worker = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
-
-_forked = False
-
-
-def _note_fork() -> None:
-    global _forked
-    _forked = True  # OpenMP's threads did not come along, and waiting for them would hang
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
 
 
 @cache
@@ -47,7 +37,7 @@ def _torch_parallel_for() -> Callable[..., int] | None:
 
 def run(worker: Callable[[int, int, int], None], table: int, most: int) -> None:
     """Call the worker on up to `most` threads, and return when every call has."""
-    count = 1 if _forked else min(most, torch.get_num_threads())
+    count = 1 if fork.in_child else min(most, torch.get_num_threads())
     if count == 1:
         worker(0, 1, table)
     elif parallel_for := _torch_parallel_for():

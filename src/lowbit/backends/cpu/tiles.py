@@ -19,12 +19,7 @@ LANES = 16  # one AVX-512 register, two of AVX2 or four of NEON
 _TILE_SIZE = 1024  # elements
 _CACHE_LINE = 64  # bytes
 
-#: Each reduction's LLVM name and neutral value.
-_REDUCERS = {
-    "block_max": ("smax", -(2**31)),
-    "block_min": ("smin", 2**31 - 1),
-    "block_sum": ("add", 0),
-}
+_LLVM_NAMES = {"block_max": "smax", "block_min": "smin", "block_sum": "add"}
 
 
 def loop_size(graph: Graph) -> int:
@@ -134,7 +129,7 @@ class TileWriter:
             if node.level == Level.BLOCK and phase_of[node] <= phase
         }
         totals = {
-            node: b.variable(b.splat(I32(_REDUCERS[node.op][1]), self.register_lanes))
+            node: b.variable(b.splat(I32(REDUCTIONS[node.op]), self.register_lanes))
             for node in self.scratch
             if node.op in REDUCTIONS and phase_of[node] == phase + 1
         }
@@ -147,7 +142,7 @@ class TileWriter:
             self._vector(block, whole, b.first_lanes(b.sub(length, whole), LANES))
         for node, total in totals.items():
             vector = b.read(total, I32, self.register_lanes)
-            name = f"vector.reduce.{_REDUCERS[node.op][0]}"
+            name = f"vector.reduce.{_LLVM_NAMES[node.op]}"
             b.put(b.intrinsic(name, [vector.type], I32, vector), self.scratch[node], position)
 
     def _vector(self, block: _Block, offset: Value, mask: Value) -> None:
@@ -187,9 +182,9 @@ class TileWriter:
 
     def _accumulate(self, op: str, total: Value, new: Value, mask: Value) -> None:
         """Fold into one register's worth: wider totals would push other values out to memory."""
-        b, (name, neutral), width = self.b, _REDUCERS[op], self.register_lanes
+        b, name, width = self.b, _LLVM_NAMES[op], self.register_lanes
         if mask is not None:
-            new = b.select(mask, new, b.splat(I32(neutral), LANES))
+            new = b.select(mask, new, b.splat(I32(REDUCTIONS[op]), LANES))
         so_far = b.read(total, I32, width)
         for start in range(0, LANES, width):
             part = b.shuffle_vector(new, new, b.iota(width, start))

@@ -1,0 +1,133 @@
+"""Compile the Triton kernel for AdamW ahead of time, with no GPU, and read the result.
+
+For each target this prints the registers, the spilled bytes, the widest loads, and the
+instructions in the kernel divided by the elements that one thread handles. That is a static
+count: it includes the search for the tensor and, on NVIDIA, the rare slow paths of sqrt and
+division.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import tempfile
+
+import torch
+import triton
+from report import print_table
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from lowbit.backends.triton.program import Program
+from lowbit.expr import Level
+from lowbit.optim.adam import AdamRule
+from lowbit.optim.sgd import SGDRule
+from lowbit.step import step_graph
+from lowbit.storage import Encoding, Storage
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+ADAMW = AdamRule(decoupled=True, amsgrad=False, maximize=False)
+AUTO = Encoding("auto", 8, 128)
+
+
+def variant(rule=ADAMW, encoding=AUTO, dtype=torch.float32, width=None, wide=True):
+    storage = Storage(rule.slots, encoding, torch.promote_types(dtype, torch.float32))
+    graph = step_graph(rule, storage, encoding is not None, dtype, dtype)
+    return Program(graph, width or graph.block_size or 128), graph, wide
+
+
+VARIANTS = {
+    "fp32": {},
+    "bf16": {"dtype": torch.bfloat16},
+    **{f"rows of {width}": {"width": width} for width in (8, 16, 64)},
+    "unaligned": {"wide": False},
+    "fp16, 16-bit": {"dtype": torch.float16, "encoding": Encoding("auto", 16, 128)},
+    "32-bit": {"encoding": None},
+    "bf16, 32-bit": {"encoding": None, "dtype": torch.bfloat16},
+    "float64": {"encoding": None, "dtype": torch.float64},
+    "dynamic": {"encoding": Encoding("dynamic", 8, 256)},
+    "amsgrad, 4096": {"rule": AdamRule(False, True, True), "encoding": Encoding("auto", 8, 4096)},
+    "SGD": {"rule": SGDRule(True, True, False)},
+}
+
+
+def read_nvidia(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
+        text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    ops = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\d\s+)?([A-Z][\w.]*)", text)
+    return {
+        "registers": int(re.search(r"REG:(\d+)", text)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", text)[1]),
+        "wide_loads": sum(op.startswith("LDG") and ".128" in op for op in ops),
+        "instructions": sum(op != "NOP" for op in ops),
+    }
+
+
+def read_amd(kernel):
+    text = kernel.asm["amdgcn"]
+    ops = re.findall(r"^\s+((?:[sv]|ds|global|buffer|flat|scratch)_\w+)", text, re.MULTILINE)
+    return {
+        "registers": int(re.search(r"\.vgpr_count:\s+(\d+)", text)[1]),
+        "spilled": int(re.search(r"\.private_segment_fixed_size:\s+(\d+)", text)[1]),
+        "wide_loads": sum(bool(re.match(r"(global|buffer)_load_dwordx4", op)) for op in ops),
+        "instructions": sum(op != "s_nop" for op in ops),
+    }
+
+
+def compile_for(target, program, graph, wide):
+    constants = program.constants(wide)
+    levels = "*fp64" if graph.float_dtype == torch.float64 else "*fp32"
+    signature = {"table": "*i64", "jobs": "i32", "levels": levels}
+    source = ASTSource(
+        program.function, signature | dict.fromkeys(constants, "constexpr"), constants
+    )
+    return triton.compile(source, target=target, options=program.options(target.warp_size))
+
+
+def measure(target, program, graph, wide):
+    kernel = compile_for(target, program, graph, wide)
+    found = (read_nvidia if target.backend == "cuda" else read_amd)(kernel)
+    per_thread = (
+        program.tile_blocks * program.width / (kernel.metadata.num_warps * target.warp_size)
+    )
+    return {
+        "registers": found["registers"],
+        "spilled bytes": found["spilled"],
+        # Per element, the bytes that 128-bit loads bring in, and all that are read and written.
+        "bytes in wide loads": found["wide_loads"] * 16 / per_thread,
+        "bytes": round(traffic(graph, program.width), 2),
+        "instructions": round(found["instructions"] / per_thread, 1),
+    }
+
+
+def traffic(graph, width):
+    moved = [node.detail for node in graph.nodes if node.op == "load"] + list(graph.stores)
+    return sum(b.dtype.itemsize / (1 if b.level == Level.ELEMENT else width) for b in moved)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--targets", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument("--json", action="store_true")
+    args = parser.parse_args()
+    rows = [
+        {"target": target, "kernel": name, **measure(TARGETS[target], *variant(**VARIANTS[name]))}
+        for name in args.variants
+        for target in args.targets
+    ]
+    if args.json:
+        print(json.dumps(rows))
+    else:
+        print_table(list(rows[0]), [row.values() for row in rows])
+
+
+if __name__ == "__main__":
+    main()

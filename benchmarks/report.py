@@ -1,0 +1,19 @@
+"""The benchmarks' output. It needs no package, since a GPU machine may have only torch."""
+
+import sys
+
+
+def print_table(headings, rows):
+    """As Markdown, ready for the docs."""
+    lines = [[str(cell) for cell in row] for row in (headings, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    for line in lines:
+        print("|", " | ".join(map(str.ljust, line, widths)), "|")
+
+
+def finish(checks):
+    """Print each (text, met) pair, and exit with 1 if a target was missed."""
+    for text, met in checks:
+        print(f"{'met   ' if met else 'MISSED'} {text}")
+    sys.exit(0 if all(met for _, met in checks) else 1)

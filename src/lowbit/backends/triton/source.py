@@ -1,0 +1,173 @@
+"""A graph, printed as a Triton kernel.
+
+One program does one task of the launch's `table`: a tile of BLOCKS blocks. It loads
+everything, computes in registers, and stores, so memory is read and written once.
+
+A tile has the shape (CHUNKS, BLOCKS, LANES): each block is CHUNKS runs of LANES elements.
+Triton spreads the last dimensions over threads first, so a thread's elements all come from one
+block, and it works out only that block's scales.
+"""
+
+import math
+import textwrap
+from typing import NamedTuple
+
+import torch
+
+from lowbit.backends.table import Field, record_size
+from lowbit.expr import REDUCTIONS, Buffer, Expr, Graph, Level
+
+NAME = "lowbit_step"
+
+#: How a buffer's values lie in memory.
+_STORED = {
+    torch.float64: "tl.float64",
+    torch.float32: "tl.float32",
+    torch.float16: "tl.float16",
+    torch.bfloat16: "tl.int16",  # widened and narrowed by shifts, which keep every bit
+    torch.int32: "tl.int32",
+    torch.int16: "tl.int16",
+    torch.int8: "tl.int8",
+    torch.uint8: "tl.uint8",
+}
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "lt": "<", "le": "<=", "eq": "=="}
+_INFIX |= {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
+
+_TEMPLATES = {
+    **{op: f"{{0}} {symbol} {{1}}" for op, symbol in _INFIX.items()},
+    "neg": "{0} * -1",  # Triton's own minus is 0 - x, which loses the sign of zero
+    "abs": "tl.abs({0})",
+    "fma": "tl.fma({0}, {1}, {2})",
+    "where": "tl.where({0}, {1}, {2})",
+    "min": "tl.minimum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
+    "max": "tl.maximum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
+    "logical_shr": "({0}.to(tl.uint32) >> {1}.to(tl.uint32)).to(tl.int32)",
+    "to_int": "{0}.to(tl.int32)",
+    "bits": "{0}.to(tl.int32, bitcast=True)",
+    "from_bits": "{0}.to(tl.float32, bitcast=True)",
+    "key": f"tl.load(record + {Field.KEY:d}).to(tl.int32)",
+    "index": f"(tl.load(record + {Field.FIRST_ELEMENT:d}) + start).to(tl.int32) + offsets",
+}
+# In fp32 the plain forms are estimates, which would not agree with the other back ends.
+_BY_PRECISION = {
+    torch.float32: {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"},
+    torch.float64: {"div": "{0} / {1}", "sqrt": "tl.sqrt({0})"},
+}
+
+# Only a tile's start needs 64 bits. Offsets and lengths are multiplied by VECTOR last, so that
+# the compiler can see that every VECTOR elements are aligned, and share one mask.
+_PROLOGUE = """\
+task = tl.program_id(0)
+low = task * 0
+high = jobs - 1
+while low < high:
+    middle = (low + high) >> 1
+    beyond = tl.load(table + middle * {record_size} + {STOP_TASK}) <= task
+    low = tl.where(beyond, middle + 1, low)
+    high = tl.where(beyond, high, middle)
+record = table + low * {record_size}
+scalars = table + tl.load(record + {SCALARS})
+
+row_length = tl.load(record + {ROW_LENGTH})
+per_row = (row_length + ({size} - 1)) >> {log_size}
+missing = (per_row * {size} - row_length).to(tl.int32) // VECTOR
+first_block = (task - tl.load(record + {FIRST_TASK})) * BLOCKS
+first_row = first_block // per_row
+first_column = first_block - first_row * per_row
+start = first_row * row_length + first_column * {size}
+
+lines = tl.arange(0, BLOCKS)[None, :, None]
+columns = first_column.to(tl.uint32) + lines.to(tl.uint32)
+rows = columns // per_row.to(tl.uint32)
+ends_row = columns + 1 == (rows + 1) * per_row.to(tl.uint32)
+in_job = lines < tl.minimum(tl.load(record + {BLOCKS}) - first_block, BLOCKS).to(tl.int32)
+lengths = tl.where(in_job, {size} // VECTOR - tl.where(ends_row, missing, 0), 0) * VECTOR
+lanes = tl.arange(0, CHUNKS)[:, None, None] * LANES + tl.arange(0, LANES)[None, None, :]
+offsets = (lines * ({size} // VECTOR) - rows.to(tl.int32) * missing) * VECTOR + lanes
+in_block = lanes < lengths
+"""
+
+
+class Source(NamedTuple):
+    text: str
+    levels: tuple[float, ...]  # the graph's lookup tables, end to end, to pass as `levels`
+
+
+def print_kernel(graph: Graph, block_size: int) -> Source:
+    fields = {field.name: int(field) for field in Field}
+    sizes = {"size": block_size, "log_size": block_size.bit_length() - 1}
+    lines = _PROLOGUE.format(record_size=record_size(graph), **sizes, **fields).splitlines()
+    for i, buffer in enumerate(graph.buffers):
+        pointer = f"tl.load(record + {len(Field) + i}).to(tl.pointer_type({_STORED[buffer.dtype]}))"
+        if buffer.level == Level.BLOCK:
+            lines.append(f"p{i} = {pointer} + first_block + lines")
+        else:
+            aligned = f"tl.multiple_of({pointer} + start, VECTOR * {buffer.dtype.itemsize})"
+            lines.append(f"p{i} = {aligned} + offsets")
+
+    printer = _Printer(graph)
+    # Loads first, so that they are all in flight together.
+    for node in sorted(graph.nodes, key=lambda node: node.op != "load"):
+        lines.append(f"{printer.names[node]} = {printer.value(node)}")
+    if any(buffer.level == Level.BLOCK for buffer in graph.stores):
+        lines.append("tl.debug_barrier()  # another warp may not have read its block's scale yet")
+    lines += [printer.store(buffer, node) for buffer, node in graph.stores.items()]
+    constants = ", ".join(
+        f"{name}: tl.constexpr" for name in ("CHUNKS", "BLOCKS", "LANES", "VECTOR")
+    )
+    body = textwrap.indent("\n".join(lines), "    ")
+    return Source(f"def {NAME}(table, jobs, levels, {constants}):\n{body}\n", printer.levels)
+
+
+class _Printer:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._types = {"float": _STORED[graph.float_dtype], "int": "tl.int32"}
+        self._templates = _TEMPLATES | _BY_PRECISION[graph.float_dtype]
+        self.names = {node: f"v{i}" for i, node in enumerate(graph.nodes)}
+        self.levels: tuple[float, ...] = ()
+
+    def value(self, node: Expr) -> str:
+        args = [self.names[arg] for arg in node.args]
+        match node.op:
+            case "const":
+                return self._constant(node)
+            case "scalar":
+                word = f"tl.load(scalars + {self._graph.scalars.index(node.detail)})"
+                return f"{word}.to(tl.float64, bitcast=True).to({self._types['float']})"
+            case "load":
+                pointer, mask = self._place(node.detail)
+                loaded = f"tl.load({pointer}, {mask}, other=0)"
+                if node.detail.dtype == torch.bfloat16:
+                    loaded = f"({loaded}.to(tl.int32) << 16).to(tl.float32, bitcast=True)"
+                return f"{loaded}.to({self._types[node.kind]})"
+            case "lookup":
+                first, self.levels = len(self.levels), self.levels + node.detail
+                return f"tl.load(levels + {first} + {args[0]})"
+            case "to_float":
+                return f"{args[0]}.to({self._types['float']})"
+            case op if op in REDUCTIONS:
+                inside = f"tl.where(in_block, {args[0]}, tl.full((), {REDUCTIONS[op]}, tl.int32))"
+                reduce = "tl." + op.removeprefix("block_")
+                return f"{reduce}({reduce}({inside}, 0, keep_dims=True), 2, keep_dims=True)"
+            case "fma":  # unlike the operators, it does not broadcast in every version
+                shape = {Level.BLOCK: "(1, BLOCKS, 1)", Level.ELEMENT: "(CHUNKS, BLOCKS, LANES)"}
+                if node.level in shape:
+                    args = [f"tl.broadcast_to({arg}, {shape[node.level]})" for arg in args]
+        return self._templates[node.op].format(*args)
+
+    def store(self, buffer: Buffer, node: Expr) -> str:
+        value = self.names[node]
+        if buffer.dtype == torch.bfloat16:
+            value = f"({value}.to(tl.float32).to(tl.int32, bitcast=True) >> 16)"
+        pointer, mask = self._place(buffer)
+        return f"tl.store({pointer}, {value}.to({_STORED[buffer.dtype]}), {mask})"
+
+    def _constant(self, node: Expr) -> str:
+        literal = repr(node.detail) if math.isfinite(node.detail) else f"float('{node.detail}')"
+        return f"tl.full((), {literal}, {self._types[node.kind]})"
+
+    def _place(self, buffer: Buffer) -> tuple[str, str]:
+        mask = "in_job" if buffer.level == Level.BLOCK else "in_block"
+        return f"p{self._graph.buffers.index(buffer)}", mask

@@ -1,0 +1,26 @@
+"""The `lowbit` command."""
+
+import sys
+
+import typer
+
+from lowbit.cli.compare import compare
+from lowbit.cli.doctor import doctor
+from lowbit.cli.errors import UserError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(compare)
+app.command()(doctor)
+
+
+@app.callback()
+def _about() -> None:
+    """PyTorch optimizers with low-bit state."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="lowbit")
+    except UserError as error:
+        print(f"lowbit: {error}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,122 @@
+"""The cpu back end's threads, code and failures."""
+
+import os
+
+import pytest
+import torch
+from table import (
+    assert_identical,
+    needs_llvm,
+    over,
+    params_of,
+    run_python,
+    snapshot,
+    train,
+    twins,
+    weights,
+)
+
+import lowbit
+
+pytestmark = needs_llvm
+
+
+@over(formats=["auto8", "dynamic2048sr", "fp32"])
+@pytest.mark.parametrize("pool", ["torch", "python"])
+def test_threads_do_not_change_results(setup, pool, set_threads, monkeypatch, flush_denormal):
+    if pool == "python":
+        monkeypatch.setattr("lowbit.backends.cpu.threads._torch_parallel_for", lambda: None)
+    start, results = weights((700, 301), (5,), (300, 512), dtype=torch.bfloat16), []
+    for count in (1, 3):
+        set_threads(count)
+        torch.manual_seed(1)
+        optimizer = setup.ours(twins(start))
+        train(optimizer, steps=1)
+        if setup.backend != "torch":  # torch's own threads do not share flush-to-zero
+            for param in params_of(optimizer):
+                param.grad *= 1e-20
+            optimizer.state.clear()
+        optimizer.step()
+        results.append(snapshot(optimizer))
+    assert_identical(*results)
+
+
+def test_torchs_own_threads_are_found():
+    from lowbit.backends.cpu import threads
+
+    assert threads._torch_parallel_for() is not None or torch.__version__ < "2.10"
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu", "features", "register"),
+    [
+        ("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512f,+avx2", "%zmm"),
+        ("x86_64-pc-windows-msvc", "haswell", "+avx2", "%ymm"),
+        ("aarch64-unknown-linux-gnu", "generic", "+neon", ".4s"),
+    ],
+)
+def test_the_kernel_compiles_to_full_vectors_elsewhere(triple, cpu, features, register):
+    from llvmlite import binding
+
+    from lowbit.backends.cpu import jit, tasks
+
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    optimizer = lowbit.AdamW(weights((16, 512)), backend="torch")
+    train(optimizer, steps=1)
+    [kernel] = optimizer._prepare(list(optimizer._numbered()))[0]
+    target = jit.Target(triple, cpu, features)
+    module, machine = jit.optimise(tasks.write_module(kernel.graph, target), target)
+    roots = [line for line in machine.emit_assembly(module).splitlines() if "sqrt" in line]
+    assert roots
+    assert all(register in line for line in roots)
+
+
+@pytest.mark.parametrize(
+    "sabotage",
+    [
+        "sys.modules['llvmlite'] = None",
+        "import llvmlite.binding; llvmlite.binding.create_mcjit_compiler = None",
+    ],
+)
+def test_without_llvmlite_auto_warns_once_and_cpu_raises(sabotage):
+    printed = run_python(f"""
+        {sabotage}
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            step()
+            step(bits=16)
+        print([str(warning.message) for warning in caught])
+        try:
+            step(backend="cpu")
+        except RuntimeError as error:
+            print("raised", error)
+    """)
+    assert printed.count("Using the slower 'torch' back end") == 1
+    assert "raised lowbit's 'cpu' back end is not available" in printed
+
+
+def test_needs_no_compiler_no_home_and_no_command_line_packages(tmp_path):
+    script = "step(backend='cpu'); print(*sys.modules)"
+    modules = run_python(script, PATH="", HOME=str(tmp_path / "absent")).split()
+    assert "llvmlite" in modules
+    assert not {"typer", "matplotlib"} & set(modules)
+    assert not (tmp_path / "absent").exists()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_can_step():
+    printed = run_python("""
+        import lowbit, os, signal
+        param = torch.nn.Parameter(torch.zeros(600, 512))
+        param.grad = torch.ones_like(param)
+        optimizer = lowbit.AdamW([param])
+        optimizer.step()
+        if os.fork() == 0:
+            signal.alarm(30)
+            optimizer.param_groups[0]["maximize"] = True  # a new kernel, and so a self-check
+            optimizer.step()
+            os._exit(0 if abs(param[-1, -1].item() + 0.95e-3) < 1e-5 else 1)
+        print(os.wait()[1])
+    """)
+    assert printed.strip() == "0"
