@@ -14,15 +14,19 @@ import lowbit
 
 SHAPE = (16, 512)
 COLUMNS = torch.arange(SHAPE[1])
-OPTIMIZERS = {"AdamW": {"weight_decay": 0}, "SGD": {"momentum": 0.9}}
+OPTIMIZERS = {
+    "AdamW": ("AdamW", {"weight_decay": 0}),
+    "amsgrad": ("Adam", {"amsgrad": True}),
+    "SGD": ("SGD", {"momentum": 0.9}),
+}
 SCHEMES = ("auto", "dynamic")
 
 
-def outlier(size):
+def outlier(size, steps=300):
     def factor(step):
         return torch.where(COLUMNS == 0, size if step == 20 else 1.0, 1.0)
 
-    return factor, 300, (COLUMNS > 0) & (COLUMNS < 128)
+    return factor, steps, (COLUMNS > 0) & (COLUMNS < 128)
 
 
 def fall(step):
@@ -33,16 +37,18 @@ def fall(step):
 CASES = {
     "ordinary": (lambda step: 1.0, 300, COLUMNS >= 0),
     **{f"beside one times {size:.0e}": outlier(size) for size in (1e4, 1e8, 1e18, 1e21, math.nan)},
+    "beside one times 1e+08, 10,000 steps": outlier(1e8, 10000),
     "spread over 4 decades": (lambda step: 10 ** (COLUMNS * 37 % 512 / -128), 500, COLUMNS >= 0),
     "half fall tenfold": (fall, 4000, COLUMNS % 2 == 0),
 }
 
 
-def measure(name, scheme, factor, steps, at_risk):
+def measure(optimizer, scheme, factor, steps, at_risk):
+    name, arguments = OPTIMIZERS[optimizer]
     torch.manual_seed(0)
     params = [torch.nn.Parameter(torch.zeros(SHAPE)) for _ in range(2)]
-    ours = getattr(lowbit, name)(params[:1], scheme=scheme, **OPTIMIZERS[name])
-    theirs = getattr(torch.optim, name)(params[1:], **OPTIMIZERS[name])
+    ours = getattr(lowbit, name)(params[:1], scheme=scheme, **arguments)
+    theirs = getattr(torch.optim, name)(params[1:], **arguments)
     moved, largest = torch.zeros(2, *SHAPE)[..., at_risk], torch.zeros(2)
     for step in range(steps):
         params[0].grad = params[1].grad = (torch.randn(SHAPE) + 0.3) * factor(step)

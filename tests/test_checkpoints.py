@@ -11,6 +11,7 @@ from table import (
     assert_identical,
     error,
     is_quantized,
+    needs_llvm,
     over,
     params_of,
     snapshot,
@@ -22,6 +23,7 @@ from table import (
 from torch.distributed.checkpoint import state_dict as distributed
 
 import lowbit
+from lowbit.memory import state_bytes
 
 SHAPES = [(16, 500), (7,), (16, 4, 128)]
 
@@ -173,6 +175,78 @@ def test_torchs_distributed_checkpoint_in_one_process(setup, flatten, tmp_path):
     assert_identical(snapshot(second), snapshot(first))
 
 
+@over(formats=["auto8"], backends=NATIVE)
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_torchs_distributed_checkpoint_loads_at_32_bits_and_then_switches(setup, tmp_path):
+    model = torch.nn.Linear(500, 16)
+    other = copy.deepcopy(model)
+    theirs, ours = (
+        setup.torchs(model.parameters(), lr=0.01),
+        setup.ours(other.parameters(), bits=32),
+    )
+    train(theirs)
+    other.load_state_dict(model.state_dict())
+    dcp = torch.distributed.checkpoint
+    dcp.save(distributed.get_optimizer_state_dict(model, theirs), checkpoint_id=tmp_path)
+    target = distributed.get_optimizer_state_dict(other, ours)
+    dcp.load(
+        target, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True)
+    )
+    distributed.set_optimizer_state_dict(other, ours, target)
+    ours.param_groups[0]["bits"] = 8
+    [start] = twins([model.weight])
+    train(ours, theirs)
+    assert is_quantized(ours, other.weight)
+    assert error(other.weight, model.weight, start) < setup.tolerance
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@needs_llvm
+@over(formats=["auto8"], backends=NATIVE)
+def test_zero_redundancy_optimizer_resumes(setup, one_rank):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def wrap(params):
+        plain = setup.ours(params)
+        return ZeroRedundancyOptimizer(params, type(plain), **plain.defaults)
+
+    first = trained(wrap)
+    first.consolidate_state_dict()
+    second = wrap(twins(params_of(first)))
+    second.load_state_dict(through_file(first.state_dict()))
+    second.state.clear()  # the wrapper's own float copy of the codes
+    train(first, second)
+    assert_identical(snapshot(second.optim), snapshot(first.optim))
+    assert state_bytes(second) + state_bytes(second.optim) == state_bytes(first.optim)
+
+
+def zero_all_state(optimizer):
+    for state in optimizer.state.values():
+        for tensor in filter(torch.is_tensor, state.values()):
+            tensor.zero_()
+
+
+@over(formats=["auto8", "dynamic", "fp32"], backends=NATIVE)
+@pytest.mark.parametrize("meddle", [zero_all_state, lambda o: o.param_groups[0].update(lr=-1e-4)])
+def test_whatever_steps_also_resumes(setup, meddle):
+    first = trained(setup.ours)
+    meddle(first)
+    train(first, steps=1)
+    second = setup.ours(twins(params_of(first)))
+    with torch.inference_mode():
+        second.load_state_dict(first.state_dict())
+    train(first, second, steps=1)
+    assert_identical(snapshot(second), snapshot(first))
+
+
 def assert_refused(optimizer, saved, message):
     before = snapshot(optimizer)
     with pytest.raises(ValueError, match=message):
@@ -249,7 +323,7 @@ def test_coupled_decay_does_not_turn_into_adamws():
     [
         (lambda s: s["param_groups"][0].update(lowbit_format=2), "version is 2.*upgrade"),
         (lambda s: s["param_groups"][0].update(bits=5), "group 0: bits must be"),
-        (lambda s: s["param_groups"][0].update(lr=-1.0), "group 0: lr must be"),
+        (lambda s: s["param_groups"][0].update(lr=float("nan")), "group 0: lr must be"),
         (lambda s: s["param_groups"][0].pop("seed"), "lacks .'seed'"),
         (lambda s: s["param_groups"][0]["params"].pop(), "has 2 parameters"),
         (lambda s: s["param_groups"].append({}), "has 2 parameter groups"),

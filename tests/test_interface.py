@@ -76,13 +76,26 @@ def test_bad_hyperparameters_are_refused(make, bad, message):
 @one_of_each
 @pytest.mark.parametrize(
     ("key", "meant"),
-    [("optim_bits", "bits"), ("bit", "bits"), ("blocksize", "block_size"), ("Scheme", "scheme")],
+    [
+        ("optim_bits", "bits"),
+        ("bit", "bits"),
+        ("num_bits", "bits"),
+        ("blocksize", "block_size"),
+        ("Scheme", "scheme"),
+    ],
 )
 def test_near_misses_name_the_right_key(setup, key, meant):
     with pytest.warns(UserWarning, match=f"{key!r}.*did you mean {meant!r}"):
         setup.ours([{"params": weights((4,)), key: 32}])
     with pytest.raises(TypeError, match=f"{key!r}.*did you mean {meant!r}"):
         setup.ours(weights((4,)), **{key: 32})
+
+
+def test_betas_that_unbound_the_ratio_get_a_warning():
+    with pytest.warns(UserWarning, match="use scheme='dynamic' or bits=32"):
+        lowbit.AdamW([{"params": weights((4,)), "betas": (0.99, 0.95)}])
+    lowbit.AdamW(weights((4,)), betas=(0.99, 0.95), scheme="dynamic")
+    lowbit.AdamW(weights((4,)), betas=(0.95, 0.95))
 
 
 @one_of_each
@@ -96,6 +109,10 @@ def test_other_group_keys_pass_quietly(setup):
 def test_backend_is_not_a_group_option(setup):
     with pytest.raises(ValueError, match="whole optimizer"):
         setup.ours([{"params": weights((4,)), "backend": "auto"}])
+    optimizer = setup.ours(weights((4,)))
+    optimizer.param_groups[0]["backend"] = "auto"
+    with pytest.raises(ValueError, match="whole optimizer"):
+        optimizer.step()
 
 
 @over(formats=["auto8"])

@@ -108,6 +108,12 @@ def test_scales_over_four_decades(setup):
         outcome.assert_follows(scales < 1e-3)
 
 
+@over(optimizers=["adamw", "amsgrad"], formats=["auto8"], backends=NATIVE)
+def test_rounding_noise_does_not_build_up(setup):
+    scales = 10 ** (-4 * torch.rand(8, 512))
+    replay(setup, lambda grad, _: grad.mul_(scales), 10000, (8, 512)).assert_follows()
+
+
 @over(formats=["auto8"])
 def test_second_moment_decays_when_gradients_fall(setup):
     def alter(grad, step):

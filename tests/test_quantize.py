@@ -81,6 +81,11 @@ def test_shape_and_dtype_come_back(dtype, shape, options):
     torch.testing.assert_close(packed.dequantize(), before, rtol=0, atol=0.05)
 
 
+def test_the_largest_fp16_values_stay_finite():
+    values = torch.tensor([65504.0, 0.0, -65504.0], dtype=torch.float16)
+    assert torch.equal(lowbit.quantize(values, scheme="auto").dequantize(), values)
+
+
 def test_nbytes():
     assert lowbit.quantize(torch.randn(10, 300)).nbytes == 3000 + 10 * 2 * 4
     assert lowbit.quantize(torch.randn(4096), block_size=2048).nbytes == 4096 + 2 * 4

@@ -5,6 +5,7 @@ import torch
 from table import (
     DEVICE,
     EVERY_BACKEND,
+    NATIVE,
     QUANTIZED,
     assert_identical,
     error,
@@ -167,6 +168,37 @@ def test_sparse_gradients(setup):
             optimizer.step()
     assert error(tables[0].weight, tables[1].weight, start) < max(setup.tolerance, 1e-4)
     optimizers[0].load_state_dict(optimizers[1].state_dict())  # torch's momentum is sparse too
+
+
+@over(formats=["auto8", "fp32"])
+def test_autograds_zero_gradient_without_memory(setup):
+    [a] = weights((64, 128))
+    [b] = twins([a])
+    torch.sgn(a).sum().backward()
+    b.grad = torch.zeros_like(b)
+    for param in (a, b):
+        setup.ours([param], weight_decay=0.5).step()
+    assert_identical(a, b)
+
+
+@over(formats=["auto8"], backends=NATIVE)
+def test_freed_memory_is_an_error(setup):
+    [param] = weights((16, 512))
+    optimizer = setup.ours([param])
+    train(optimizer, steps=1)
+    for tensor in (list(optimizer.state[param].values())[4], param.grad):
+        tensor.untyped_storage().resize_(0)
+        with pytest.raises(RuntimeError, match="memory"):
+            optimizer.step()
+
+
+@over()
+def test_infinite_weights_stay_as_masks(setup):
+    [param] = weights((16, 512))
+    param.data[:, 7] = -torch.inf
+    train(setup.ours([param]), steps=2)
+    assert (param[:, 7] == -torch.inf).all()
+    assert param.isfinite().sum() == 16 * 511
 
 
 def rebind(param, data):

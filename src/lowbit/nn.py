@@ -46,7 +46,8 @@ class StableEmbedding(nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         # The norm may be kept in higher precision than the table, as bitsandbytes keeps it.
-        rows = super().forward(input)
+        lookup = (self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq)
+        rows = nn.functional.embedding(input, self.weight, *lookup, self.sparse)
         normed: Tensor = self.norm(rows.to(self.norm.weight.dtype))
         return normed.to(rows.dtype)
 

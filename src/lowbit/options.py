@@ -52,7 +52,7 @@ DEFAULTS: Options = {
 FORMAT_OPTIONS = ("bits", "scheme", "block_size", "rounding", "min_size")
 SAVED_OPTIONS = (*FORMAT_OPTIONS, "seed")
 
-_OTHER_LIBRARIES = {"optim_bits": "bits", "min_8bit_size": "min_size", "quant_type": "scheme"}
+_OTHER_LIBRARIES = {"min_8bit_size": "min_size", "quant_type": "scheme"}
 _PINNED = "_lowbit_32_bit_state"
 
 
@@ -107,6 +107,8 @@ def check(options: Mapping[str, Any]) -> None:
 
 def intended_option(key: Any) -> str | None:
     """The option that an unknown key was probably meant to be."""
+    if str(key).endswith("bits"):
+        return "bits"
     close = difflib.get_close_matches(str(key).lower(), DEFAULTS, n=1, cutoff=0.72)
     return _OTHER_LIBRARIES.get(key) or next(iter(close), None)
 
@@ -114,7 +116,7 @@ def intended_option(key: Any) -> str | None:
 def _choice(options: Mapping[str, Any], name: str, valid: Collection[Any]) -> Any:
     value = options[name]
     for candidate in valid:
-        if not isinstance(value, float | torch.Tensor) and candidate == value:
+        if type(candidate) is type(value) and candidate == value:  # groups must stay plain
             return candidate
     raise ValueError(f"{name} must be one of {', '.join(map(repr, valid))}, not {value!r}")
 

@@ -32,6 +32,8 @@ class Quantized:
         """A new tensor with the shape, dtype and device of the original."""
         dense = replace(self._storage, encoding=None)
         [values] = recode(self._tensors, self._storage, dense, self.shape, self.device).values()
+        if self.dtype.itemsize < 4:  # a scale that was rounded up may lie beyond the dtype
+            values.clamp_(torch.finfo(self.dtype).min, torch.finfo(self.dtype).max)
         return values.to(self.dtype)
 
     def __repr__(self) -> str:

@@ -14,6 +14,7 @@ from lowbit.storage import EPS, Storage
 _SINGLE = {False: torch.float32, True: torch.complex64}
 
 
+@torch.inference_mode(False)
 @torch.no_grad()
 def recode(
     tensors: Mapping[str, torch.Tensor],

@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from lowbit.expr import Buffer, Expr, Graph, load
+from lowbit.expr import Buffer, Expr, Graph, fma, load, scalar, where
 from lowbit.formats.base import Slot
 from lowbit.formats.floats import round_weight
 from lowbit.noise import WEIGHT_STREAM, uniform
@@ -34,6 +34,12 @@ class Rule(ABC):
     @abstractmethod
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
         """Return the new weight, and put each slot's new value in `state`."""
+
+
+def with_decay(grad: Expr, weight: Expr) -> Expr:
+    """grad + weight_decay * weight. With no decay, an infinite weight (a mask) adds no NaN."""
+    decay = scalar("weight_decay")
+    return where(decay.equals(0.0), grad, fma(weight, decay, grad))
 
 
 @cache

@@ -107,6 +107,7 @@ class Storage:
             TensorSpec(b.name, b.dtype, layout.shape_of(b.level, size)) for b in self.buffers
         )
 
+    @torch.inference_mode(False)  # state must stay writable outside it
     def zeros(self, shape: tuple[int, ...], device: torch.device) -> dict[str, torch.Tensor]:
         return {
             spec.key: torch.zeros(spec.shape, dtype=spec.dtype, device=device)
@@ -157,7 +158,7 @@ class Storage:
             parts: Parts = {"values": value}
             if self.encoding:
                 context = Context(
-                    noise=uniform(stream) if stochastic else NEAREST,
+                    noise=uniform(stream) if stochastic and slot.accumulates else NEAREST,
                     eps=self.eps(),
                     squared=slot.squared,
                     grad=value if grad is None else grad,

@@ -66,7 +66,10 @@ def pack(
         blocks = rows * ceil_div(length, block_size)
         first, tasks = tasks, tasks + ceil_div(blocks, task_blocks)
         words += (first, tasks, blocks, length, job.first_element, wrap(job.noise_key), scalars)
-        words += map(torch.Tensor.data_ptr, job.tensors)
+        pointers = list(map(torch.Tensor.data_ptr, job.tensors))
+        if not all(pointers):
+            raise RuntimeError(f"{graph.buffers[pointers.index(0)].name!r} has no memory")
+        words += pointers
     table = array("q", words)
     table.frombytes(struct.pack(f"{len(doubles)}d", *doubles))
     return Table(table, tasks, pending)

@@ -25,14 +25,25 @@ class Entry(NamedTuple):
     step: int
     number: int
 
+    @torch.inference_mode(False)
     def to_state(self, param: torch.Tensor) -> dict[str, Any]:
         return {
             "step": torch.tensor(self.step, dtype=torch.int64, device="cpu"),
             "number": self.number,
-            "shape": torch.tensor(param.shape, dtype=torch.int64, device="cpu"),
+            "shape": _shape_tensor(param),
             "slots": len(self.storage.slots),
             **self.tensors,
         }
+
+
+def refresh_shape(state: dict[str, Any], param: torch.Tensor) -> None:
+    """Live state belongs to its parameter, even after a reshape or zeroing every tensor."""
+    if "shape" in state and _shape(state["shape"]) != param.shape:
+        state["shape"] = _shape_tensor(param)
+
+
+def _shape_tensor(param: torch.Tensor) -> torch.Tensor:
+    return torch.tensor(param.shape, dtype=torch.int64, device="cpu")
 
 
 def read_entry(

@@ -70,7 +70,8 @@ def _read_group(optimizer: Optimizer, live: Group, saved: Any) -> Group:
         )
     required = (*optimizer._signature_keys, *(SAVED_OPTIONS if ours else ()))
     if missing := [key for key in required if key not in saved]:
-        raise ValueError(f"it lacks {missing}; was it saved by {type(optimizer).__name__}?")
+        name = type(optimizer).__name__
+        raise ValueError(f"it lacks {missing}; was it saved by lowbit's or torch.optim's {name}?")
 
     group = {key: live[key] for key in optimizer.defaults if key in live} | dict(saved)
     group |= {key: False for key in _SWITCHED_OFF if key in group} | {VERSION_KEY: VERSION}

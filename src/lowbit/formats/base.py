@@ -30,12 +30,15 @@ class Slot:
         signed: False promises that it is never negative.
         squared: it accumulates squares, and its root divides the update.
         over: the squared slot whose root divides this one in the update, if there is one.
+        accumulates: False for a running maximum, which is always rounded to nearest. It would
+            draw stochastic rounding again at every step, and keep the first draw that went up.
     """
 
     name: str
     signed: bool = True
     squared: bool = False
     over: str | None = None
+    accumulates: bool = True
 
 
 class Context(NamedTuple):

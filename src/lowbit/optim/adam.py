@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,7 @@ from lowbit.expr import Expr, fma, maximum, scalar
 from lowbit.formats.base import Slot
 from lowbit.optim.base import Group, Optimizer, check_range, number_of
 from lowbit.options import Options
-from lowbit.step import Rule, State
+from lowbit.step import Rule, State, with_decay
 from lowbit.storage import EPS
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 _SLOTS = (
     Slot("exp_avg", over="exp_avg_sq"),
     Slot("exp_avg_sq", signed=False, squared=True),
-    Slot("max_exp_avg_sq", signed=False, squared=True),
+    Slot("max_exp_avg_sq", signed=False, squared=True, accumulates=False),
 )
 
 
@@ -42,7 +43,7 @@ class AdamRule(Rule):
         if self.decoupled:
             weight = weight * scalar("1 - lr * weight_decay")
         else:
-            grad = fma(weight, scalar("weight_decay"), grad)
+            grad = with_decay(grad, weight)
         m = fma(scalar("1 - beta1"), grad, scalar("beta1") * state["exp_avg"])
         v = fma(scalar("1 - beta2") * grad, grad, scalar("beta2") * state["exp_avg_sq"])
         state["exp_avg"], state["exp_avg_sq"] = m, v
@@ -105,6 +106,16 @@ class Adam(Optimizer):
             check_range(f"betas[{i}]", beta, below=1)
         check_range("eps", group["eps"])
         check_range("weight_decay", group["weight_decay"])
+        # Where gradients stop, m / sqrt(v) is multiplied by beta1 / sqrt(beta2) at each step
+        # until v reaches eps. From here on that comes to more than about 16 times.
+        beta1, beta2 = map(float, betas)
+        if beta1**2.5 > beta2 and group["scheme"] == "auto" and group["bits"] != 32:
+            warnings.warn(
+                f"with betas=({beta1:g}, {beta2:g}), m / sqrt(v) grows without bound where "
+                "gradients stop, and scheme='auto' then loses the other momenta of that block; "
+                "use scheme='dynamic' or bits=32",
+                stacklevel=2,
+            )
 
     def _rule(self, group: Group) -> Rule:
         switches = ("decoupled_weight_decay", "amsgrad", "maximize")

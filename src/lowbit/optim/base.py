@@ -15,7 +15,7 @@ from torch.optim.optimizer import ParamsT
 from lowbit import options
 from lowbit.backends.base import Job, Kernel, Scalars
 from lowbit.checkpoint import VERSION, VERSION_KEY
-from lowbit.checkpoint.entry import Entry, read_entry
+from lowbit.checkpoint.entry import Entry, read_entry, refresh_shape
 from lowbit.checkpoint.exporter import dense_state_dict
 from lowbit.checkpoint.importer import read_checkpoint
 from lowbit.formats.base import Slot
@@ -78,8 +78,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def _check_group(self, group: Group, resumed: bool = False) -> None:
         options.check(group)
-        # A schedule that ends at zero can overshoot it by a rounding error.
-        check_range("lr", group["lr"], slack=1e-9 if resumed else 0)
+        # A schedule can overshoot zero, and what a run saved must load.
+        check_range("lr", group["lr"], signed=resumed)
         self._check_hyperparameters(group)
         for key, reason in _UNSUPPORTED.items():
             if group.get(key):
@@ -87,17 +87,20 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
-            backend = self.defaults["backend"]
-            if param_group.get("backend", backend) != backend:
-                raise ValueError("backend is an option of the whole optimizer, not of a group")
+            self._drop_backend(param_group)
             for key in param_group.keys() - self.defaults.keys():
                 if meant := options.intended_option(key):
                     message = f"the group key {key!r} has no effect; did you mean {meant!r}?"
                     warnings.warn(message, stacklevel=2)
             self._check_group(self.defaults | param_group)
         super().add_param_group(param_group)
-        del param_group["backend"]
+        self._drop_backend(param_group)
         param_group[VERSION_KEY] = VERSION
+
+    def _drop_backend(self, group: Group) -> None:
+        """torch and wrappers copy every default into groups, but this one must not be saved."""
+        if group.pop("backend", self.defaults["backend"]) != self.defaults["backend"]:
+            raise ValueError("backend is an option of the whole optimizer, not of a group")
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -136,6 +139,8 @@ class Optimizer(torch.optim.Optimizer):
     ) -> tuple[dict[Kernel, _Batch], list[tuple[int, int, torch.Tensor]]]:
         """Batch the parameters by kernel. One listed twice steps twice, as in torch: later."""
         backend = self.defaults["backend"]
+        for group in self.param_groups:
+            self._drop_backend(group)
         planners = [planner_for(self._rule(g), Precision.of(g), backend) for g in self.param_groups]
         scalars: dict[tuple[int, int, bool], Scalars] = {}
         batches: dict[Kernel, _Batch] = {}
@@ -181,6 +186,7 @@ class Optimizer(torch.optim.Optimizer):
         """State that fits the plan, made from what there is, and whether a slot is new in it."""
         entry = Entry(replace(plan.storage, slots=()), {}, 0, number)
         if self.state.get(param):
+            refresh_shape(self.state[param], param)
             entry = self._read(self.state[param], param, number, group)
             target = replace(plan.storage, slots=entry.storage.slots)
             entry = self._converted(entry, target, param, group)
@@ -211,6 +217,13 @@ class Optimizer(torch.optim.Optimizer):
         names = self.param_groups[i].get("param_names")
         label = repr(names[position]) if names else f"{position} of group {i}"
         return f"parameter {label} with shape {tuple(param.shape)}"
+
+    def state_dict(self) -> dict[str, Any]:
+        for param, state in self.state.items():
+            refresh_shape(state, param)
+        for group in self.param_groups:
+            self._drop_backend(group)
+        return super().state_dict()
 
     def dense_state_dict(self) -> dict[str, Any]:
         """A copy of the state in full precision, under torch's keys. `torch.optim` loads it."""
@@ -254,12 +267,13 @@ def _is_counter(step: Any) -> bool:
     return type(step) is torch.Tensor and step.dtype is torch.int64 and step.is_cpu
 
 
-def check_range(name: str, value: Any, below: float = math.inf, slack: float = 0) -> None:
+def check_range(name: str, value: Any, below: float = math.inf, signed: bool = False) -> None:
     """A hyperparameter is one number, as such or in a tensor."""
     one = value.numel() == 1 if isinstance(value, torch.Tensor) else hasattr(value, "__float__")
-    if not one or not -slack <= float(value) < below:
-        limit = f" and below {below}" if below < math.inf else ""
-        raise ValueError(f"{name} must be a number of at least 0{limit}, not {value!r}")
+    if not one or not (abs(float(value)) < below and (signed or float(value) >= 0)):
+        limits = "" if signed else " of at least 0"
+        limits += f" and below {below}" if below < math.inf else ""
+        raise ValueError(f"{name} must be a number{limits}, not {value!r}")
 
 
 def number_of(value: float | torch.Tensor) -> float | torch.Tensor:

@@ -94,6 +94,11 @@ def usable_gradient(param: torch.Tensor, grad: torch.Tensor, takes_sparse: bool)
                 "use sparse=False, or SGD"
             )
         grad = grad.to_dense()
+    if grad._is_zerotensor():  # autograd's stand-in for zeros, which has no memory
+        grad = torch.zeros((), dtype=grad.dtype, device=grad.device).expand(grad.shape)
+    for tensor in (param, grad):
+        if not tensor.untyped_storage().nbytes() and tensor.numel():
+            raise ValueError("its memory, or its gradient's, has been freed")
     if grad.shape != param.shape or grad.device != param.device:
         raise ValueError(
             f"its gradient has shape {tuple(grad.shape)} on {grad.device}, "

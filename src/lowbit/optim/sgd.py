@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -14,7 +13,7 @@ from lowbit.expr import Expr, fma, scalar
 from lowbit.formats.base import Slot
 from lowbit.optim.base import Group, Optimizer, check_range, number_of
 from lowbit.options import Options
-from lowbit.step import Rule, State
+from lowbit.step import Rule, State, with_decay
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -33,7 +32,7 @@ class SGDRule(Rule):
         return _SLOTS if self.has_momentum else ()
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
-        direction = fma(weight, scalar("weight_decay"), -grad if self.maximize else grad)
+        direction = with_decay(-grad if self.maximize else grad, weight)
         if self.has_momentum:
             momentum = scalar("momentum")
             buffer = fma(scalar("1 - dampening"), direction, momentum * state["momentum_buffer"])
@@ -97,7 +96,7 @@ class SGD(Optimizer):
 
     def _check_hyperparameters(self, group: Group) -> None:
         check_range("momentum", group["momentum"])
-        check_range("dampening", group["dampening"], slack=math.inf)
+        check_range("dampening", group["dampening"], signed=True)
         check_range("weight_decay", group["weight_decay"])
 
     def _rule(self, group: Group) -> Rule:
