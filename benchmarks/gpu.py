@@ -47,7 +47,8 @@ def main():
             sys.exit(failed)  # the speed of a wrong kernel means nothing
     if args.only != "tests":
         speed = ["benchmarks/speed.py", "--device", device, "--workload"]
-        sys.exit(max([run(*speed, workload) for workload in args.workloads]))
+        codes = [run(*speed, workload) for workload in args.workloads]
+        sys.exit(1 if any(codes) else 0)
 
 
 if __name__ == "__main__":

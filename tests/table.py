@@ -36,6 +36,7 @@ QUANTIZED = [name for name in FORMATS if name != "fp32"]
 #: With LOWBIT_TEST_DEVICE=cuda, the table runs there. See conftest.py.
 DEVICE = os.environ.get("LOWBIT_TEST_DEVICE", "cpu")
 NATIVE = [os.environ.get("LOWBIT_TEST_BACKEND", COMPILED[DEVICE])]
+COMPILED[DEVICE] = NATIVE[0]  # so that "auto" follows
 BACKENDS = [*NATIVE, "torch"]
 #: On the CPU this adds Triton's interpreter, which is too slow for tests of many steps.
 EVERY_BACKEND = list(dict.fromkeys([*BACKENDS, *(["triton"] if find_spec("triton") else [])]))

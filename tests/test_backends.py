@@ -50,7 +50,9 @@ def assert_within_a_level(ours, theirs):
             assert same_grid.float().mean() > 0.9
             assert ((a.int() - b.int() + 1) % 65536)[same_grid].max() <= 2
         elif a.is_floating_point():
-            torch.testing.assert_close(a, b, rtol=1e-5 if a.itemsize == 4 else 2**-7, atol=0)
+            # An fp32 scale is one of the values, and carries its cancellation.
+            rtol, atol = (1e-5, 1e-7) if a.itemsize == 4 else (2**-7, 0)
+            torch.testing.assert_close(a, b, rtol=rtol, atol=atol)
 
 
 @over(backends=EVERY_COMPILED)

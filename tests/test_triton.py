@@ -115,11 +115,13 @@ def test_kernels_compile_ahead_of_time_with_wide_loads_and_no_spills(target, tmp
     # Every byte of the weight and the gradient.
     for name, size in {"fp32": 8, "bf16": 4, "rows of 16": 8, "dynamic": 8, "SGD": 8}.items():
         assert kernels[name]["bytes in wide loads"] >= size
-    assert kernels["unaligned"]["bytes in wide loads"] == 0
+    assert kernels["unaligned"]["bytes in wide loads"] <= 1  # at most one, from the table
+    assert kernels["fp32"]["instructions"] < 125  # the wrong order of axes takes 140
 
 
 @needs_gpu
 @over(formats=["auto8", "dynamic", "fp32"])
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_a_step_never_waits_for_the_device(setup):
     lr = torch.tensor(1e-3)
     params = weights((64, 512), (300, 16), (67, 101), (7,))
@@ -128,8 +130,8 @@ def test_a_step_never_waits_for_the_device(setup):
     train(optimizer, plain, steps=1)
     lr.mul_(4)
     plain.param_groups[0]["lr"] *= 4
-    torch.cuda.set_sync_debug_mode("error")
     try:
+        torch.cuda.set_sync_debug_mode("error")
         optimizer.step()
     finally:
         torch.cuda.set_sync_debug_mode("default")

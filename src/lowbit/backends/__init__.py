@@ -37,10 +37,9 @@ def kernel_for(graph: Graph, device: torch.device, backend: str, row_length: int
     kernel = _build(graph, device, name, width)
     if isinstance(kernel, Kernel):
         return kernel
-    lines = str(kernel).strip().splitlines() or [""]
-    message = f"lowbit's '{name}' back end is not available ({type(kernel).__name__}: {lines[-1]})"
+    message = f"lowbit's '{name}' back end is not available ({kernel})"
     if backend != "auto":
-        raise BackendError(message) from kernel
+        raise BackendError(message)
     if name not in _warned_about:
         _warned_about.add(name)
         warnings.warn(f"{message}. Using the slower 'torch' back end.", stacklevel=2)
@@ -48,15 +47,17 @@ def kernel_for(graph: Graph, device: torch.device, backend: str, row_length: int
 
 
 @cache
-def _build(graph: Graph, device: torch.device, name: str, width: int) -> Kernel | Exception:
+def _build(graph: Graph, device: torch.device, name: str, width: int) -> Kernel | str:
     """A checked kernel, or why there is none. Either answer is worked out only once."""
     if name == "torch":
         return EagerKernel(graph, device)
     try:
         kernel: Kernel = import_module(f"{__name__}.{name}").build(graph, device, width)
         selfcheck.check(kernel, width)
-    except (MemoryError, torch.OutOfMemoryError):
-        raise  # no fault of the back end, and worth another try
     except Exception as error:  # a broken install can fail in any way at all
-        return error
+        if isinstance(error, MemoryError) or "out of memory" in str(error):
+            raise  # no fault of the back end, and worth another try
+        # Only text is kept: the error's frames would keep the caller's tensors alive for good.
+        last_line = str(error).strip().rpartition("\n")[2]
+        return f"{type(error).__name__}: {last_line}"
     return kernel

@@ -15,6 +15,9 @@ _TILE_SIZE = 2048  # elements, or one block if that is larger
 _PER_THREAD = 16
 _FEWEST_LANES = 32  # so that neighbouring threads cover whole cache lines of the weight
 _LOAD_BYTES = 16
+# After the lanes, older versions spread the first axis over threads, and newer ones the second.
+# The wrong order computes the same, with a quarter more instructions.
+_BLOCKS_FIRST = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 7)
 
 
 class Program:
@@ -30,7 +33,7 @@ class Program:
         self.tile_blocks = max(_TILE_SIZE // width, 1)
         first = next(buffer for buffer in graph.buffers if buffer.level == Level.ELEMENT)
         self.vector = min(_LOAD_BYTES // first.dtype.itemsize, 8)
-        source = print_kernel(graph, self.block_size)
+        source = print_kernel(graph, self.block_size, _BLOCKS_FIRST)
         self.levels = source.levels
         self.function = triton.jit(_define(source.text), do_not_specialize=["jobs"])
 

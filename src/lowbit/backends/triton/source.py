@@ -3,9 +3,9 @@
 One program does one task of the launch's `table`: a tile of BLOCKS blocks. It loads
 everything, computes in registers, and stores, so memory is read and written once.
 
-A tile has the shape (CHUNKS, BLOCKS, LANES): each block is CHUNKS runs of LANES elements.
-Triton spreads the last dimensions over threads first, so a thread's elements all come from one
-block, and it works out only that block's scales.
+A tile has the axes CHUNKS and BLOCKS, then LANES: each block is CHUNKS runs of LANES elements.
+Triton spreads the lanes over threads, and then one of the other axes. If that one is BLOCKS, a
+thread's elements all come from one block, and it works out only that block's scales.
 """
 
 import math
@@ -77,13 +77,13 @@ first_row = first_block // per_row
 first_column = first_block - first_row * per_row
 start = first_row * row_length + first_column * {size}
 
-lines = tl.arange(0, BLOCKS)[None, :, None]
+lines = tl.reshape(tl.arange(0, BLOCKS), {per_block})
 columns = first_column.to(tl.uint32) + lines.to(tl.uint32)
 rows = columns // per_row.to(tl.uint32)
 ends_row = columns + 1 == (rows + 1) * per_row.to(tl.uint32)
 in_job = lines < tl.minimum(tl.load(record + {BLOCKS}) - first_block, BLOCKS).to(tl.int32)
 lengths = tl.where(in_job, {size} // VECTOR - tl.where(ends_row, missing, 0), 0) * VECTOR
-lanes = tl.arange(0, CHUNKS)[:, None, None] * LANES + tl.arange(0, LANES)[None, None, :]
+lanes = tl.reshape(tl.arange(0, CHUNKS), {per_chunk}) * LANES + tl.arange(0, LANES)[None, None, :]
 offsets = (lines * ({size} // VECTOR) - rows.to(tl.int32) * missing) * VECTOR + lanes
 in_block = lanes < lengths
 """
@@ -94,10 +94,14 @@ class Source(NamedTuple):
     levels: tuple[float, ...]  # the graph's lookup tables, end to end, to pass as `levels`
 
 
-def print_kernel(graph: Graph, block_size: int) -> Source:
+def print_kernel(graph: Graph, block_size: int, blocks_first: bool) -> Source:
+    axes = ("BLOCKS", "CHUNKS", "LANES") if blocks_first else ("CHUNKS", "BLOCKS", "LANES")
+    shapes = {"per_block": _shape(axes, "BLOCKS"), "per_chunk": _shape(axes, "CHUNKS")}
     fields = {field.name: int(field) for field in Field}
     sizes = {"size": block_size, "log_size": block_size.bit_length() - 1}
-    lines = _PROLOGUE.format(record_size=record_size(graph), **sizes, **fields).splitlines()
+    lines = _PROLOGUE.format(
+        record_size=record_size(graph), **sizes, **shapes, **fields
+    ).splitlines()
     for i, buffer in enumerate(graph.buffers):
         pointer = f"tl.load(record + {len(Field) + i}).to(tl.pointer_type({_STORED[buffer.dtype]}))"
         if buffer.level == Level.BLOCK:
@@ -106,7 +110,7 @@ def print_kernel(graph: Graph, block_size: int) -> Source:
             aligned = f"tl.multiple_of({pointer} + start, VECTOR * {buffer.dtype.itemsize})"
             lines.append(f"p{i} = {aligned} + offsets")
 
-    printer = _Printer(graph)
+    printer = _Printer(graph, axes)
     # Loads first, so that they are all in flight together.
     for node in sorted(graph.nodes, key=lambda node: node.op != "load"):
         lines.append(f"{printer.names[node]} = {printer.value(node)}")
@@ -120,9 +124,13 @@ def print_kernel(graph: Graph, block_size: int) -> Source:
     return Source(f"def {NAME}(table, jobs, levels, {constants}):\n{body}\n", printer.levels)
 
 
+def _shape(axes: tuple[str, ...], *kept: str) -> str:
+    return f"({', '.join(axis if axis in kept else '1' for axis in axes)})"
+
+
 class _Printer:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, axes: tuple[str, ...]) -> None:
+        self._graph, self._axes = graph, axes
         self._types = {"float": _STORED[graph.float_dtype], "int": "tl.int32"}
         self._templates = _TEMPLATES | _BY_PRECISION[graph.float_dtype]
         self.names = {node: f"v{i}" for i, node in enumerate(graph.nodes)}
@@ -149,12 +157,12 @@ class _Printer:
                 return f"{args[0]}.to({self._types['float']})"
             case op if op in REDUCTIONS:
                 inside = f"tl.where(in_block, {args[0]}, tl.full((), {REDUCTIONS[op]}, tl.int32))"
-                reduce = "tl." + op.removeprefix("block_")
-                return f"{reduce}({reduce}({inside}, 0, keep_dims=True), 2, keep_dims=True)"
+                reduce, chunks = "tl." + op.removeprefix("block_"), self._axes.index("CHUNKS")
+                return f"{reduce}({reduce}({inside}, {chunks}, keep_dims=True), 2, keep_dims=True)"
             case "fma":  # unlike the operators, it does not broadcast in every version
-                shape = {Level.BLOCK: "(1, BLOCKS, 1)", Level.ELEMENT: "(CHUNKS, BLOCKS, LANES)"}
-                if node.level in shape:
-                    args = [f"tl.broadcast_to({arg}, {shape[node.level]})" for arg in args]
+                if node.level != Level.TENSOR:
+                    kept = self._axes if node.level == Level.ELEMENT else ("BLOCKS",)
+                    args = [f"tl.broadcast_to({arg}, {_shape(self._axes, *kept)})" for arg in args]
         return self._templates[node.op].format(*args)
 
     def store(self, buffer: Buffer, node: Expr) -> str:
