@@ -52,9 +52,8 @@ def write_module(graph: Graph, target: Target) -> ir.Module:
             record = b.get(current, POINTER)
             searching(b.icmp_signed(">=", task, b.get(record, I64, Field.STOP_TASK)))
             b.put(b.at(record, I64, tables.record_size(graph)), current)
-        TileWriter(
-            b, graph, _read_record(b, graph, table, record, task), target.register_lanes
-        ).write()
+        run = _read_record(b, graph, table, record, task)
+        TileWriter(b, graph, run, target.register_lanes).write()
     _set_float_mode(b, target, own_mode)
     b.ret_void()
     return module

@@ -18,12 +18,13 @@ class TritonKernel(Kernel):
         super().__init__(graph, device)
         self._program = Program(graph, width)
         # Pointers travel inside the table, so Triton cannot see that they are on the wrong side.
-        if self._program.is_interpreted and device.type != "cpu":
-            raise ValueError(f"TRITON_INTERPRET=1 needs CPU tensors, and this one is on {device}")
-        if not self._program.is_interpreted and device.type not in ("cuda", "xpu"):
+        if self._program.is_interpreted:
+            if device.type != "cpu":
+                raise ValueError(f"TRITON_INTERPRET=1 needs the CPU; this tensor is on {device}")
+            warp_size = 32  # any will do
+        elif device.type not in ("cuda", "xpu"):
             raise ValueError(f"it needs a GPU, or TRITON_INTERPRET=1; this tensor is on {device}")
-        warp_size = 32
-        if not self._program.is_interpreted:
+        else:
             with self._on_device():
                 warp_size = triton.runtime.driver.active.get_current_target().warp_size
         self._options = self._program.options(warp_size)
