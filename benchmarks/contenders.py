@@ -1,4 +1,4 @@
-"""The AdamW implementations that the benchmarks compare."""
+"""The optimizers that the benchmarks compare."""
 
 import importlib
 import sys
@@ -11,6 +11,7 @@ import lowbit
 _PEERS = {
     "bitsandbytes": ("bitsandbytes.optim", "AdamW8bit"),
     "torchao": ("torchao.optim", "AdamW8bit"),
+    "torchao 4-bit": ("torchao.optim", "AdamW4bit"),
 }
 
 
@@ -18,14 +19,16 @@ def ours():
     return {
         "lowbit": lowbit.AdamW,
         "lowbit dynamic": partial(lowbit.AdamW, scheme="dynamic"),
+        "lowbit 4-bit": partial(lowbit.AdamW, bits=4),
         "lowbit 16-bit": partial(lowbit.AdamW, bits=16),
     }
 
 
-def peers():
-    """The 8-bit optimizers of the peers that are installed."""
+def peers(names=("bitsandbytes", "torchao")):
+    """The AdamW of each of these peers that is installed."""
     found = {}
-    for name, (module, attribute) in _PEERS.items():
+    for name in names:
+        module, attribute = _PEERS[name]
         try:
             found[name] = getattr(importlib.import_module(module), attribute)
         except ImportError:

@@ -1,113 +1,155 @@
-"""How closely each low-bit AdamW follows fp32 AdamW on a real model's gradients.
+"""How closely each low-bit optimizer follows fp32 on a real model's gradients.
 
-A small word-level GPT trains with torch's AdamW. The gradients of four of its tensors are
-recorded, and every optimizer is then given that same record. With u for its updates, and U
-for those of fp32:
+A model trains with torch's AdamW. The gradients of four of its tensors are recorded, and every
+optimizer is then given that same record. With u for its updates, and U for those of fp32:
 
     step error   |u - U| / |U| over all steps: how wrong a single update is
     drift        |sum u - sum U| / |sum U|: how much of that adds up
     worst        the largest |u - U| of any element at any step, in units of lr
 
-The first two are means over the tensors.
+The first two are means over the tensors. For SGD, "worst" is a share of the largest |U|.
 """
 
-import argparse
-import re
-from collections import Counter
-from pathlib import Path
+from functools import partial
+from typing import NamedTuple
 
+import command
 import contenders
 import report
 import torch
-from rich.progress import track
+from tasks.base import progress, training_steps
+from tasks.finetuning import Finetuning
+from tasks.language import Language
 
-from lowbit.cli.errors import UserError
-from lowbit.cli.text import built_in_text, read_text
-from lowbit.cli.transformer import Transformer, lr_factor, sample_windows
+import lowbit
 
-VOCABULARY = 4096
-TENSORS = ("tokens.weight", "layers.0.qkv.weight", "layers.1.up.weight", "layers.1.down.weight")
-LR = 2e-3
+# Each tensor, tied embedding first, with the stride at which its rows are kept. Rows of a
+# tensor do not affect each other, except under block_size="tensor".
+SMALL = {"tokens": 2, "layers.0.qkv": 1, "layers.1.up": 1, "layers.1.down": 1}
+GPT2 = {"wte": 32, "h.0.attn.c_attn": 16, "h.3.mlp.c_fc": 16, "h.5.mlp.c_proj": 16}
+GPT2 = {f"transformer.{name}": stride for name, stride in GPT2.items()}
+
+TRACES = {
+    "0.999": (Language, SMALL),
+    "0.95": (partial(Language, beta2=0.95), SMALL),
+    "distilgpt2": (Finetuning, GPT2),
+}
 
 
-def tokenize(data):
-    words = re.findall(rb"\w+|\S", data)
-    common = Counter(words).most_common(VOCABULARY - 1)
-    numbers = {word: number for number, (word, _) in enumerate(common, start=1)}
-    return torch.tensor([numbers.get(word, 0) for word in words])
+class Errors(NamedTuple):
+    """Each with one value per tensor."""
+
+    step: torch.Tensor
+    drift: torch.Tensor
+    worst: torch.Tensor
+
+    def cell(self, which=slice(None)):
+        shares = (f"{100 * x[which].mean():.3g}%" for x in (self.step, self.drift))
+        return f"{' / '.join(shares)} / {float(f'{self.worst[which].max():.2g}'):g}"
 
 
-def record(tokens, steps, betas):
+def record(task, tensors):
     torch.manual_seed(0)
-    model, generator = Transformer(VOCABULARY, width=128, layers=2), torch.Generator()
-    optimizer = torch.optim.AdamW(model.parameters(), betas=betas)
-    trace = []
-    for step in track(range(steps), f"Recording at beta2 {betas[1]}"):
-        optimizer.param_groups[0]["lr"] = LR * lr_factor(step, steps)
-        optimizer.zero_grad()
-        model(sample_windows(tokens, 8, generator)).backward()
-        trace.append([model.get_parameter(name).grad.clone() for name in TENSORS])
-        optimizer.step()
-    return trace
+    model = task.model()
+    optimizer = torch.optim.AdamW(model.parameters(), task.lr, fused=True, **task.hyperparameters)
+    kept = [(model.get_submodule(name).weight, stride) for name, stride in tensors.items()]
+    steps = training_steps(task, model, optimizer, 0, "Recording")
+    return [[param.grad[::stride].clone() for param, stride in kept] for _ in steps]
 
 
-def updates(make, trace, betas):
+def updates(make, trace):
     """Each step's updates in units of lr. Starting each from zero weights reads them exactly."""
     params = [torch.nn.Parameter(torch.zeros_like(grad)) for grad in trace[0]]
-    optimizer = make(params, lr=1.0, betas=betas, eps=1e-8, weight_decay=0.0)
+    optimizer = make(params, lr=1.0, weight_decay=0.0)
     for grads in trace:
         for param, grad in zip(params, grads, strict=True):
             param.data.zero_()
             param.grad = grad.clone()
         optimizer.step()
-        yield [param.detach().double() for param in params]
+        yield [param.detach().clone() for param in params]
 
 
-def replay(name, make, trace, betas):
-    errors, sizes, worst = torch.zeros(len(TENSORS)), torch.zeros(len(TENSORS)), torch.zeros(())
-    drifts, totals = [0] * len(TENSORS), [0] * len(TENSORS)
-    both = zip(updates(make, trace, betas), updates(torch.optim.AdamW, trace, betas), strict=True)
-    for found, truths in track(both, f"Replaying {name}", total=len(trace)):
-        for i, (update, truth) in enumerate(zip(found, truths, strict=True)):
-            error = update - truth
-            errors[i] += error.square().sum()
-            sizes[i] += truth.square().sum()
-            drifts[i], totals[i] = drifts[i] + error, totals[i] + truth
-            worst = torch.maximum(worst, error.abs().max())
+def replay(name, make, trace, truth):
+    errors, sizes, worst = torch.zeros(3, len(trace[0]), dtype=torch.float64)
+    drifts, totals = [0] * len(errors), [0] * len(errors)
+    both = zip(updates(make, trace), truth, strict=True)
+    for found, right in progress(both, f"Replaying {name}", len(trace)):
+        for i, (update, true) in enumerate(zip(found, right, strict=True)):
+            error = update - true
+            errors[i] += error.norm() ** 2
+            sizes[i] += true.norm() ** 2
+            drifts[i] += error
+            totals[i] += true
+            worst[i] = torch.maximum(worst[i], error.abs().max())
     drift = torch.stack([d.norm() / t.norm() for d, t in zip(drifts, totals, strict=True)])
-    return (errors / sizes).sqrt().mean().item(), drift.mean().item(), worst.item()
+    return Errors((errors / sizes).sqrt(), drift, worst)
+
+
+def every_scheme(samples):
+    """Options by name. The codebooks are fitted to the samples."""
+    found = {"lowbit 16-bit": {"bits": 16}}
+    for bits, width in ((8, ""), (4, " 4-bit")):
+        learned = lowbit.fit_codebook(samples, bits)
+        schemes = {"": "auto", " codebook": learned} | {
+            f" {s}": s for s in ("dynamic", "linear", "affine")
+        }
+        found |= {
+            f"lowbit{name}{width}": {"bits": bits, "scheme": s} for name, s in schemes.items()
+        }
+    return found | {"lowbit dynamic, one scale": {"scheme": "dynamic", "block_size": "tensor"}}
+
+
+def compare(algorithm, trace, peers, **arguments):
+    truth = list(updates(partial(getattr(torch.optim, algorithm), **arguments), trace))
+    schemes = every_scheme(truth[len(truth) // 10])
+    makers = {name: partial(getattr(lowbit, algorithm), **x) for name, x in schemes.items()} | peers
+    results = {
+        name: replay(name, partial(m, **arguments), trace, truth) for name, m in makers.items()
+    }
+    if algorithm == "SGD":
+        largest = torch.tensor([[u.abs().max() for u in step] for step in truth]).amax(0)
+        return {name: x._replace(worst=x.worst / largest) for name, x in results.items()}
+    return results
+
+
+def targets(trace, results):
+    checks = [("no element off by more than 1 lr", results["lowbit"].worst.max(), 1)]
+    if peer := results.get("bitsandbytes"):
+        share = results["lowbit"].step.mean() / peer.step.mean()
+        checks.append(("at most half of bitsandbytes' step error", share, 0.5))
+    if peer := results.get("torchao 4-bit"):
+        share = results["lowbit 4-bit"].drift.mean() / peer.drift.mean()
+        checks.append(("at 4 bits, at most 0.6 of torchao's drift", share, 0.6))
+    return [(f"beta2 {trace}: {text}: {value:.2f}", value <= most) for text, value, most in checks]
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument(
-        "--data", type=Path, help="a folder with wikitext-2/valid.txt (default: Python's manual)"
-    )
-    parser.add_argument("--steps", type=int, default=1200)
+    parser = command.parser(__doc__)
+    parser.add_argument("--traces", nargs="+", choices=TRACES, default=list(TRACES))
+    parser.add_argument("--steps", type=command.at_least(1), help="default: each task's own")
     args = parser.parse_args()
-    try:
-        text = read_text(args.data / "wikitext-2" / "valid.txt") if args.data else built_in_text()
-    except UserError as error:
-        parser.error(str(error))
-    tokens, makers = tokenize(text), contenders.ours() | contenders.peers()
+    tasks = {name: TRACES[name][0](args.data) for name in args.traces}
+    command.check_data(parser, tasks.values())
+    peers = contenders.peers(("bitsandbytes", "torchao", "torchao 4-bit"))
 
-    rows, checks = [], []
-    for beta2 in (0.999, 0.95):
-        betas = (0.9, beta2)
-        trace = record(tokens, args.steps, betas)
-        results = {name: replay(name, make, trace, betas) for name, make in makers.items()}
+    columns, checks = {}, []
+    for name, task in tasks.items():
+        task.steps = args.steps or task.steps
+        trace = record(task, TRACES[name][1])
+        results = compare("AdamW", trace, peers, betas=task.hyperparameters["betas"])
+        heading = name if name == "distilgpt2" else f"beta2 {name}"
+        columns[heading] = {key: errors.cell() for key, errors in results.items()}
+        if name == "distilgpt2":
+            columns["its embedding"] = {key: errors.cell(0) for key, errors in results.items()}
+        else:
+            checks += targets(name, results)
+        if name == "0.999":
+            results = compare("SGD", trace, {}, momentum=0.9)
+            columns["SGD"] = {key: errors.cell() for key, errors in results.items()}
         del trace
-        for name, (error, drift, worst) in results.items():
-            rows.append([beta2, name, f"{error:.2%}", f"{drift:.2%}", f"{worst:.3f}"])
-        error, _, worst = results["lowbit"]
-        share = error / results["bitsandbytes"][0] if "bitsandbytes" in results else float("nan")
-        checks += [
-            (f"beta2 {beta2}: at most half of bitsandbytes' step error: {share:.2f}", share <= 0.5),
-            (f"beta2 {beta2}: no element off by more than 1 lr: {worst:.2f}", worst <= 1),
-        ]
-    report.print_table(["beta2", "AdamW", "step error", "drift", "worst, lr"], rows)
+    names = next(iter(columns.values()))
+    rows = [[name, *(column.get(name, "") for column in columns.values())] for name in names]
+    report.print_table(["Step error / drift / worst", *columns], rows)
     report.finish(checks)
 
 

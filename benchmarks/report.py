@@ -1,5 +1,6 @@
 """The benchmarks' output. It needs no package, since a GPU machine may have only torch."""
 
+import math
 import sys
 
 
@@ -10,6 +11,16 @@ def print_table(headings, rows):
     lines.insert(1, ["-" * width for width in widths])
     for line in lines:
         print("|", " | ".join(map(str.ljust, line, widths)), "|")
+
+
+def deviation(values):
+    """The sample standard deviation. Unlike the library's, it takes a diverged run's infinity."""
+    mean = sum(values) / len(values)
+    return math.sqrt(sum((value - mean) ** 2 for value in values) / (len(values) - 1))
+
+
+def mean_and_deviation(values, digits, sign=""):
+    return f"{sum(values) / len(values):{sign}.{digits}f} ± {deviation(values):.{digits}f}"
 
 
 def finish(checks):

@@ -26,6 +26,9 @@ Operand: TypeAlias = "Expr | float"
 #: The reductions, each with the value that leaves its result unchanged.
 REDUCTIONS = {"block_max": -(2**31), "block_min": 2**31 - 1, "block_sum": 0}
 
+#: The block size that makes a whole tensor one block, across its rows.
+WHOLE_TENSOR = 2**62
+
 
 class Level(IntEnum):
     TENSOR = 0
@@ -39,15 +42,23 @@ class Buffer:
 
     Loads widen to float or int. A stored value must be exactly representable in `dtype`:
     rounding and clamping are the graph's job, so that every back end does them alike.
+
+    A `packed` buffer holds two 4-bit ints in each byte, signed if `dtype` is. The earlier one
+    has the low bits. Each row starts a new byte, and a row of odd length ends in a zero.
     """
 
     name: str
     dtype: torch.dtype
     level: Level = Level.ELEMENT
+    packed: bool = False
 
     @property
     def kind(self) -> Kind:
         return "float" if self.dtype.is_floating_point else "int"
+
+    def span(self, block_size: int | None) -> int:
+        """How many elements each entry of the tensor stands for."""
+        return block_size if block_size and self.level == Level.BLOCK else 1 + self.packed
 
 
 def _operator(
@@ -266,3 +277,5 @@ class Graph:
                 raise TypeError(f"{buffer.name} cannot hold a {value.kind} per {value.level.name}")
         if block_size is None and any(node.level == Level.BLOCK for node in self.nodes):
             raise TypeError("a graph with values per block needs a block size")
+        if block_size is None and any(buffer.packed for buffer in self.buffers):
+            raise TypeError("a graph with packed buffers needs a block size, to have rows")

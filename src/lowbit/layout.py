@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import torch
 
-from lowbit.expr import Level
+from lowbit.expr import WHOLE_TENSOR
 
 _MIN_ROW = 128
 
@@ -27,7 +27,6 @@ class Piece(NamedTuple):
     rows: int
     row_length: int
     first_element: int
-    first_block: int
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Layout:
 
     >>> Layout.of((64, 32, 3, 3))
     Layout(leading=(64,), trailing=(32, 3, 3))
-    >>> Layout.of((1001, 300)).shape_of(Level.BLOCK, 128)
+    >>> Layout.of((1001, 300)).shape_of(128)
     (1001, 3)
     """
 
@@ -67,16 +66,23 @@ class Layout:
     def size(self) -> int:
         return self.rows * self.row_length
 
-    def shape_of(self, level: Level, block_size: int) -> tuple[int, ...]:
-        """The shape of a tensor with one value per element, or per block."""
-        per_row = self.row_length
-        return (*self.leading, ceil_div(per_row, block_size) if level == Level.BLOCK else per_row)
+    def shape_of(self, span: int) -> tuple[int, ...]:
+        """The shape of a tensor with one entry for every `span` elements of each row."""
+        return (1,) if span == WHOLE_TENSOR else (*self.leading, ceil_div(self.row_length, span))
+
+    def entries_of(self, piece: Piece, span: int) -> slice:
+        """Where a piece lies in such a tensor, once flattened."""
+        if span == WHOLE_TENSOR:
+            return slice(0, 1)
+        row, column = divmod(piece.first_element, self.row_length)
+        first = row * ceil_div(self.row_length, span) + column // span
+        return slice(first, first + piece.rows * ceil_div(piece.row_length, span))
 
     def pieces(self, limit: int, block_size: int) -> Iterator[Piece]:
         """Cover the tensor with pieces of about `limit` elements, cut between blocks."""
         dims = self.leading + self.trailing
         if self.size <= limit:
-            yield Piece((), self.rows, self.row_length, 0, 0)
+            yield Piece((), self.rows, self.row_length, 0)
             return
         # Slice the first dimension whose entries are small enough, and loop over earlier ones.
         in_row = len(self.leading)
@@ -85,16 +91,13 @@ class Layout:
         stride = limit // entry
         if axis == in_row:
             stride = max(stride // block_size, 1) * block_size
-        blocks_per_row = ceil_div(self.row_length, block_size)
         first = 0
         for outer in itertools.product(*map(range, dims[:axis])):
             for start in range(0, dims[axis], stride):
                 size = min(stride, dims[axis] - start) * entry
                 length = min(size, self.row_length)
-                row, column = divmod(first, self.row_length)
-                first_block = row * blocks_per_row + column // block_size
                 where: tuple[int | slice, ...] = (*outer, slice(start, start + stride))
-                yield Piece(where, size // length, length, first, first_block)
+                yield Piece(where, size // length, length, first)
                 first += size
 
 

@@ -41,5 +41,11 @@ def below(noise: Expr, shift: Expr | int) -> Expr:
     return noise.logical_shift(32 - shift)
 
 
+def round_down(position: Expr, noise: Expr, bits: int) -> Expr:
+    """Add noise in [0, 1) to a float of at most 2**bits in size, and round down to an int."""
+    fraction = min(16, 30 - bits)  # fixed point, with room for the noise
+    return ((position * float(1 << fraction)).to_int() + below(noise, fraction)) >> fraction
+
+
 def _fold(x: Expr) -> Expr:
     return x ^ x.logical_shift(16)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import difflib
 import math
 from collections.abc import Collection, Mapping
+from functools import cache
 from typing import Any, NamedTuple, TypedDict
 
 import torch
 
-from lowbit.backends import BACKENDS
-from lowbit.formats import BLOCK_SIZES, SCHEMES
+from lowbit.backends import BACKENDS, FOR_WHOLE_TENSORS
+from lowbit.formats import BLOCK_SIZES, SCHEMES, register
+from lowbit.formats.codebook import Codebook
 from lowbit.layout import Layout
 from lowbit.storage import Encoding, full_precision
 
@@ -19,10 +21,11 @@ class Options(TypedDict, total=False):
     """Keyword arguments of every optimizer. All but `backend` can also be set per group.
 
     Attributes:
-        bits: per value of state: 8, 16 or 32.
-        scheme: "auto" for the best format for each slot, or "dynamic" for the paper's codes.
-        block_size: values that share a scale: a power of two from 32 to 4096, or None for the
-            scheme's own.
+        bits: per value of state: 4, 8, 16 or 32.
+        scheme: "auto" for the best format for each slot, "dynamic" for the paper's codes,
+            "linear", "affine", or a result of `fit_codebook` or its name.
+        block_size: values that share a scale: a power of two from 32 to 4096, "tensor" for
+            all of them (slow), or None for the scheme's own.
         rounding: of state: "nearest", "stochastic", or "auto" for the scheme's own.
         min_size: smaller tensors keep 32-bit state, and so do 1-D ones under 16 times this.
         seed: of the rounding noise. It is saved with the state.
@@ -30,8 +33,8 @@ class Options(TypedDict, total=False):
     """
 
     bits: int
-    scheme: str
-    block_size: int | None
+    scheme: str | Codebook
+    block_size: int | str | None
     rounding: str
     min_size: int
     seed: int
@@ -51,6 +54,8 @@ DEFAULTS: Options = {
 #: The options that describe state. `backend` describes the machine, so groups never hold it.
 FORMAT_OPTIONS = ("bits", "scheme", "block_size", "rounding", "min_size")
 SAVED_OPTIONS = (*FORMAT_OPTIONS, "seed")
+#: A group that has used codebooks holds their levels under this key.
+CODEBOOKS = "codebooks"
 
 _OTHER_LIBRARIES = {"min_8bit_size": "min_size", "quant_type": "scheme"}
 _PINNED = "_lowbit_32_bit_state"
@@ -65,11 +70,11 @@ class Precision(NamedTuple):
 
     @staticmethod
     def of(options: Mapping[str, Any]) -> Precision:
-        bits = _choice(options, "bits", (8, 16, 32))
-        name = _choice(options, "scheme", SCHEMES)
+        bits = choice(options, "bits", (4, 8, 16, 32))
+        name = choice({"scheme": scheme_name(options["scheme"])}, "scheme", SCHEMES)
         scheme = SCHEMES[name]
-        block_size = _choice(options, "block_size", (None, *BLOCK_SIZES)) or scheme.block_size
-        rounding = _choice(options, "rounding", ("auto", "nearest", "stochastic"))
+        block_size = choice(options, "block_size", (None, *BLOCK_SIZES)) or scheme.block_size
+        rounding = choice(options, "rounding", ("auto", "nearest", "stochastic"))
         min_size = _count(options, "min_size")
         if bits == 32:
             return Precision(None, False, min_size)
@@ -88,6 +93,34 @@ class Precision(NamedTuple):
         return None if small or double or is_pinned(param) else self.encoding
 
 
+def scheme_name(scheme: Any) -> Any:
+    return register(scheme) if isinstance(scheme, Codebook) else scheme
+
+
+def keep_codebooks(group: dict[str, Any]) -> None:
+    """Leave the group with its codebook's name and levels, and make all that it holds usable.
+
+    So a table goes wherever its group goes, as plain values. Earlier ones stay, because state
+    is only converted when its parameter next steps.
+    """
+    try:
+        held = tuple(map(_registered, map(tuple, group.get(CODEBOOKS, ()))))
+    except TypeError:
+        raise ValueError(f"{CODEBOOKS!r} must be a list of tables of levels") from None
+    name = group["scheme"] = scheme_name(group["scheme"])
+    scheme = SCHEMES.get(name) if isinstance(name, str) else None
+    if scheme and scheme.codebook and scheme.codebook.levels not in held:
+        held += (scheme.codebook.levels,)
+    if held:
+        group[CODEBOOKS] = held
+
+
+@cache
+def _registered(levels: tuple[float, ...]) -> tuple[float, ...]:
+    register(Codebook(levels))
+    return levels
+
+
 def pin(param: torch.Tensor) -> None:
     """Make every optimizer keep 32-bit state for this parameter, whatever its group says."""
     setattr(param, _PINNED, True)
@@ -102,7 +135,11 @@ def check(options: Mapping[str, Any]) -> None:
     Precision.of(options)
     _count(options, "seed", least=-math.inf)
     if "backend" in options:
-        _choice(options, "backend", BACKENDS)
+        backend = choice(options, "backend", BACKENDS)
+        if options["block_size"] == "tensor" and backend not in FOR_WHOLE_TENSORS:
+            raise ValueError(
+                f"block_size='tensor' needs backend 'auto' or 'torch', not {backend!r}"
+            )
 
 
 def intended_option(key: Any) -> str | None:
@@ -113,7 +150,7 @@ def intended_option(key: Any) -> str | None:
     return _OTHER_LIBRARIES.get(key) or next(iter(close), None)
 
 
-def _choice(options: Mapping[str, Any], name: str, valid: Collection[Any]) -> Any:
+def choice(options: Mapping[str, Any], name: str, valid: Collection[Any]) -> Any:
     value = options[name]
     for candidate in valid:
         if type(candidate) is type(value) and candidate == value:  # groups must stay plain

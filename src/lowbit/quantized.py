@@ -6,7 +6,8 @@ import torch
 
 from lowbit.checkpoint.entry import is_plain
 from lowbit.formats.base import Slot
-from lowbit.formats.minifloat import LARGEST
+from lowbit.formats.codebook import Codebook
+from lowbit.formats.floats import LARGEST
 from lowbit.layout import real_view
 from lowbit.options import Precision
 from lowbit.recode import recode
@@ -43,14 +44,14 @@ class Quantized:
 def quantize(
     t: torch.Tensor,
     bits: int = 8,
-    scheme: str = "dynamic",
-    block_size: int | None = None,
+    scheme: str | Codebook = "dynamic",
+    block_size: int | str | None = None,
     rounding: str = "nearest",
 ) -> Quantized:
     """Quantize a tensor in blocks, which run along its rows. The options are the optimizers'.
 
-    With "dynamic", a tensor that has no negative value gets the unsigned codes, which are
-    twice as fine. Stochastic rounding draws one number from torch's generator, as dropout does.
+    With "dynamic" and "linear", a tensor that has no negative value gets unsigned codes, which
+    are twice as fine. Stochastic rounding draws one number from torch's generator, like dropout.
 
     Raises:
         ValueError: for a bad option, or a tensor with infinite or NaN values.
@@ -61,17 +62,23 @@ def quantize(
     """
     chosen = {"bits": bits, "scheme": scheme, "block_size": block_size, "rounding": rounding}
     precision = Precision.of({**chosen, "min_size": 0})
-    if not isinstance(t, torch.Tensor) or not is_plain(t):
-        raise TypeError(f"quantize takes a plain tensor, not a {type(t).__name__}")
-    if not (t.is_floating_point() or t.is_complex()):
-        raise TypeError(f"quantize takes floating-point values, not {t.dtype}")
-    single = torch.complex64 if t.is_complex() else torch.float32
-    values = t.detach().to_dense().resolve_conj().to(single)
-    extremes = torch.stack(real_view(values).aminmax()) if t.numel() else torch.zeros(2)
-    if not bool((extremes.abs() < LARGEST).all()):
-        raise ValueError(f"quantize takes finite values under {LARGEST:.1e}, and no NaN")
-    slot = Slot("values", signed=bool(extremes[0] < 0))
-    source, target = Storage((slot,), None, single), Storage((slot,), precision.encoding, single)
+    values = finite_values(t, "quantize")
+    slot = Slot("values", signed=bool(t.numel() and real_view(values).min() < 0))
+    source = Storage((slot,), None, values.dtype)
+    target = replace(source, encoding=precision.encoding)
     key = int(torch.randint(2**32, (), device="cpu")) if precision.stochastic else None
     tensors = recode({slot.name: values}, source, target, t.shape, t.device, noise_key=key)
     return Quantized(t.shape, t.dtype, t.device, target, tensors)
+
+
+def finite_values(t: torch.Tensor, caller: str) -> torch.Tensor:
+    """The tensor's values, dense and in single precision. Raises unless formats can hold them."""
+    if not isinstance(t, torch.Tensor) or not is_plain(t):
+        raise TypeError(f"{caller} takes a plain tensor, not a {type(t).__name__}")
+    if not (t.is_floating_point() or t.is_complex()):
+        raise TypeError(f"{caller} takes floating-point values, not {t.dtype}")
+    single = torch.complex64 if t.is_complex() else torch.float32
+    values = t.detach().to_dense().resolve_conj().to(single)
+    if t.numel() and not bool((torch.stack(real_view(values).aminmax()).abs() < LARGEST).all()):
+        raise ValueError(f"{caller} takes finite values under {LARGEST:.1e}, and no NaN")
+    return values

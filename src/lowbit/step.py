@@ -1,6 +1,7 @@
 """Decode, rule and encode, traced as one graph."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from functools import cache
 
 import torch
@@ -35,6 +36,14 @@ class Rule(ABC):
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
         """Return the new weight, and put each slot's new value in `state`."""
 
+    def compensate(self, weight: Expr, lost: Mapping[str, Expr], state: State) -> Expr:
+        """Move the new weight now, as what was rounded away would have over later steps.
+
+        `lost` has that part of each signed slot; for a slot that is `over` another, divided
+        by that one's root + eps. It is given only where codes are coarse.
+        """
+        return weight
+
 
 def with_decay(grad: Expr, weight: Expr) -> Expr:
     """grad + weight_decay * weight. With no decay, an infinite weight (a mask) adds no NaN."""
@@ -54,6 +63,8 @@ def step_graph(
     weight, grad = Buffer("weight", weight_dtype), Buffer("grad", grad_dtype)
     state = State(storage)
     updated = rule.update(load(weight), load(grad), state)
+    if lost := storage.lost(state, load(grad), stochastic):
+        updated = rule.compensate(updated, lost, state)
     stores = {
         weight: round_weight(updated, weight_dtype, uniform(WEIGHT_STREAM)),
         **storage.encode(state, load(grad), stochastic),

@@ -30,10 +30,14 @@ class Encoding(NamedTuple):
 
     scheme: str
     bits: int
-    block_size: int
+    block_size: int | str
 
     def format_for(self, slot: Slot) -> Format:
-        return SCHEMES[self.scheme].format_for(slot)(self.bits, self.block_size)
+        return SCHEMES[self.scheme].format_for(slot, self.bits, BLOCK_SIZES[self.block_size])
+
+    @property
+    def is_compensated(self) -> bool:
+        return self.bits in SCHEMES[self.scheme].compensated_bits
 
 
 class TensorSpec(NamedTuple):
@@ -67,6 +71,7 @@ class Storage:
             for size in BLOCK_SIZES
             if str(size) in sizes
             for name, scheme in SCHEMES.items()
+            if not scheme.codebook or (scheme.codebook.signed and any(name in k for k in keys))
             for bits in scheme.bits
         ]
         return max([best, *candidates], key=lambda s: sum(b.name in keys for b in s.buffers))
@@ -77,7 +82,7 @@ class Storage:
 
     @property
     def block_size(self) -> int | None:
-        return self.encoding.block_size if self.encoding and self.slots else None
+        return BLOCK_SIZES[self.encoding.block_size] if self.encoding and self.slots else None
 
     @cached_property
     def _parts(self) -> dict[str, dict[str, Buffer]]:
@@ -87,7 +92,7 @@ class Storage:
         found = {}
         for slot in self.slots:
             form = self.encoding.format_for(slot)
-            prefix = f"{slot.name}:{form.name}:{form.block_size}"
+            prefix = f"{slot.name}:{form.name}:{self.encoding.block_size}"
             found[slot.name] = {
                 name: Buffer(f"{prefix}:{name}", *part) for name, part in form.parts.items()
             }
@@ -102,9 +107,9 @@ class Storage:
         """The tensors that hold these slots for a parameter of this shape."""
         if self.encoding is None:
             return tuple(TensorSpec(b.name, self.dtype, tuple(shape)) for b in self.buffers)
-        layout, size = Layout.of(shape, self.dtype.is_complex), self.encoding.block_size
+        layout, size = Layout.of(shape, self.dtype.is_complex), self.block_size
         return tuple(
-            TensorSpec(b.name, b.dtype, layout.shape_of(b.level, size)) for b in self.buffers
+            TensorSpec(b.name, b.dtype, layout.shape_of(b.span(size))) for b in self.buffers
         )
 
     @torch.inference_mode(False)  # state must stay writable outside it
@@ -129,16 +134,15 @@ class Storage:
 
     def decode(self) -> dict[str, Expr]:
         """Each slot's value."""
-        loaded: dict[str | None, Parts] = {
+        loaded = {
             slot: {name: load(buffer) for name, buffer in parts.items()}
             for slot, parts in self._parts.items()
         }
         if self.encoding is None:
             return {slot.name: loaded[slot.name]["values"] for slot in self.slots}
-        return {
-            s.name: self.encoding.format_for(s).decode(loaded[s.name], loaded.get(s.over))
-            for s in self.slots
-        }
+        formats = {slot.name: self.encoding.format_for(slot) for slot in self.slots}
+        roots = {s.name: formats[s.over].root(loaded[s.over]) for s in self.slots if s.over}
+        return {name: form.decode(loaded[name], roots.get(name)) for name, form in formats.items()}
 
     def eps(self) -> Expr:
         """The scalar EPS, as the formats hold it."""
@@ -153,17 +157,33 @@ class Storage:
     ) -> dict[Buffer, Expr]:
         """What to store for these values. `grad` is None outside a step."""
         stores = {}
-        for stream, slot in enumerate(self.slots):
-            value = values[slot.name]
-            parts: Parts = {"values": value}
+        for slot in self.slots:
+            parts: Parts = {"values": values[slot.name]}
             if self.encoding:
-                context = Context(
-                    noise=uniform(stream) if stochastic and slot.accumulates else NEAREST,
-                    eps=self.eps(),
-                    squared=slot.squared,
-                    grad=value if grad is None else grad,
-                    divisor=values[slot.over] if slot.over else None,
-                )
-                parts = self.encoding.format_for(slot).encode(value, context)
+                context = self._context(slot, values, grad, stochastic)
+                parts = self.encoding.format_for(slot).encode(values[slot.name], context)
             stores.update({b: parts[name] for name, b in self._parts[slot.name].items()})
         return stores
+
+    def lost(self, values: Mapping[str, Expr], grad: Expr, stochastic: bool) -> dict[str, Expr]:
+        """What `encode` rounds away from each signed slot, if the scheme makes up for that."""
+        if not (self.encoding and self.encoding.is_compensated):
+            return {}
+        return {
+            slot.name: self.encoding.format_for(slot).lost(
+                values[slot.name], self._context(slot, values, grad, stochastic)
+            )
+            for slot in self.slots
+            if slot.signed
+        }
+
+    def _context(
+        self, slot: Slot, values: Mapping[str, Expr], grad: Expr | None, stochastic: bool
+    ) -> Context:
+        return Context(
+            noise=uniform(self.slots.index(slot)) if stochastic and slot.accumulates else NEAREST,
+            eps=self.eps(),
+            squared=slot.squared,
+            grad=values[slot.name] if grad is None else grad,
+            divisor=values[slot.over] if slot.over else None,
+        )

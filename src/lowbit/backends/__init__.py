@@ -9,9 +9,11 @@ import torch
 from lowbit.backends import selfcheck
 from lowbit.backends.base import Kernel
 from lowbit.backends.eager import EagerKernel
-from lowbit.expr import Graph
+from lowbit.backends.whole import WholeTensorKernel
+from lowbit.expr import WHOLE_TENSOR, Graph
 
 BACKENDS = ("auto", "cpu", "triton", "torch")
+FOR_WHOLE_TENSORS = ("auto", "torch")
 
 #: The compiled back end for each type of device. AMD's GPUs are "cuda" too. Each is a module
 #: of this package with `build(graph, device, width)`, and is imported on first use.
@@ -30,6 +32,10 @@ class BackendError(RuntimeError):
 def kernel_for(graph: Graph, device: torch.device, backend: str, row_length: int) -> Kernel:
     """A named back end works or raises. "auto" takes the fastest one that works."""
     name = COMPILED.get(device.type, "torch") if backend == "auto" else backend
+    if graph.block_size == WHOLE_TENSOR:
+        if backend not in FOR_WHOLE_TENSORS:
+            raise BackendError(f"the {backend!r} back end cannot run block_size='tensor'")
+        name = "torch"
     width = graph.block_size or _WITHOUT_BLOCKS
     if name == "triton" and graph.block_size:
         # A GPU gives each block a fixed number of lanes, so short rows need narrower kernels.
@@ -50,7 +56,8 @@ def kernel_for(graph: Graph, device: torch.device, backend: str, row_length: int
 def _build(graph: Graph, device: torch.device, name: str, width: int) -> Kernel | str:
     """A checked kernel, or why there is none. Either answer is worked out only once."""
     if name == "torch":
-        return EagerKernel(graph, device)
+        whole = graph.block_size == WHOLE_TENSOR
+        return (WholeTensorKernel if whole else EagerKernel)(graph, device)
     try:
         kernel: Kernel = import_module(f"{__name__}.{name}").build(graph, device, width)
         selfcheck.check(kernel, width)

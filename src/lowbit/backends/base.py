@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from lowbit.expr import Graph, Level
-from lowbit.layout import Layout, ceil_div
+from lowbit.expr import WHOLE_TENSOR, Graph
+from lowbit.layout import Layout
 
 Scalars: TypeAlias = Mapping[str, float | torch.Tensor]
 
@@ -44,13 +44,16 @@ class Kernel(ABC):
     def launch(self, jobs: Sequence[Job]) -> None:
         """Run jobs that are contiguous, not empty, and write to separate memory."""
 
+    def launch_strided(self, job: Job) -> None:
+        for piece in self.pieces(job):
+            self.launch([piece])
+
     def run(self, jobs: Sequence[Job]) -> None:
         """Run any jobs, in place."""
         direct = []
         for job in jobs:
             if not all(map(torch.Tensor.is_contiguous, job.tensors)):
-                for piece in self.pieces(job):
-                    self.launch([piece])
+                self.launch_strided(job)
             elif job.layout.size:
                 direct.append(job)
         if self._overlap(direct):
@@ -67,15 +70,14 @@ class Kernel(ABC):
 
         A strided tensor goes through a scratch copy, which is then written back.
         """
-        graph, block_size = self.graph, self.graph.block_size or 1
-        for piece in job.layout.pieces(self.piece_size, block_size):
+        graph = self.graph
+        unit = 2 if graph.block_size == WHOLE_TENSOR else graph.block_size or 1  # whole bytes
+        for piece in job.layout.pieces(self.piece_size, unit):
             tensors = []
             for buffer, tensor in zip(graph.buffers, job.tensors, strict=True):
-                first, per_row = piece.first_element, piece.row_length
-                if buffer.level == Level.BLOCK:
-                    first, per_row = piece.first_block, ceil_div(per_row, block_size)
                 if tensor.is_contiguous():
-                    tensors.append(tensor.view(-1)[first : first + piece.rows * per_row])
+                    entries = job.layout.entries_of(piece, buffer.span(graph.block_size))
+                    tensors.append(tensor.view(-1)[entries])
                 else:
                     tensors.append(tensor[piece.where].contiguous())
             yield job._replace(

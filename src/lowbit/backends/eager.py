@@ -1,11 +1,24 @@
 """The `torch` back end: a graph as ordinary tensor operations, one bounded piece at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
+from typing import NamedTuple, TypeAlias
 
 import torch
 
 from lowbit.backends.base import Job, Kernel
-from lowbit.expr import Buffer, Expr, Graph, Level, wrap
+from lowbit.expr import WHOLE_TENSOR, Buffer, Expr, Graph, Level, wrap
+from lowbit.layout import ceil_div
+
+Values: TypeAlias = dict[Expr, torch.Tensor]
+
+
+def unpack(packed: torch.Tensor) -> torch.Tensor:
+    return torch.stack(((packed << 4) >> 4, packed >> 4), -1).flatten(-2)
+
+
+def pack(codes: torch.Tensor) -> torch.Tensor:
+    even = torch.nn.functional.pad(codes, (0, codes.shape[-1] % 2))
+    return (even[..., ::2] & 15) | (even[..., 1::2] << 4)
 
 
 def _logical_shift(x: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
@@ -43,6 +56,26 @@ _OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
+class Window(NamedTuple):
+    """In every row of a contiguous job, `blocks` blocks of `width` elements from `start`."""
+
+    job: Job
+    start: int
+    blocks: int
+    width: int
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.job.layout.rows, self.blocks, self.width
+
+    def of(self, tensor: torch.Tensor, span: int) -> torch.Tensor:
+        if span == WHOLE_TENSOR:
+            return tensor.view(1, 1, 1)
+        first, entries = self.start // span, ceil_div(self.width, span)
+        rows = tensor.view(self.job.layout.rows, -1)
+        return rows[:, first : first + self.blocks * entries].view(-1, self.blocks, entries)
+
+
 class EagerKernel(Kernel):
     def __init__(self, graph: Graph, device: torch.device) -> None:
         super().__init__(graph, device)
@@ -65,51 +98,53 @@ class EagerKernel(Kernel):
                 block_size = self.graph.block_size or length
                 whole = length // block_size
                 # The rows' whole blocks, then their short last ones: no padding and no masks.
-                if whole:
-                    self._evaluate(piece, 0, whole, block_size)
+                windows = [Window(piece, 0, whole, block_size)] if whole else []
                 if length % block_size:
-                    self._evaluate(piece, whole, 1, length % block_size)
+                    windows.append(Window(piece, whole * block_size, 1, length % block_size))
+                for window in windows:
+                    self.store(window, self.evaluate(window, self.graph.nodes, {}))
 
-    def _evaluate(self, job: Job, first_block: int, blocks: int, width: int) -> None:
-        def window(tensor: torch.Tensor, level: Level) -> torch.Tensor:
-            rows = tensor.view(job.layout.rows, -1)
-            if level == Level.BLOCK:
-                return rows[:, first_block : first_block + blocks, None]
-            start = first_block * (self.graph.block_size or 0)
-            return rows[:, start : start + blocks * width].view(-1, blocks, width)
-
-        views = {
-            buffer: window(tensor, buffer.level)
-            for buffer, tensor in zip(self.graph.buffers, job.tensors, strict=True)
-        }
-        values: dict[Expr, torch.Tensor] = {}
-        for node in self.graph.nodes:
-            args = [values[arg] for arg in node.args]
-            if node.op == "index":
-                index = torch.arange(job.layout.size, dtype=torch.int32, device=self.device)
-                values[node] = window(index + wrap(job.first_element), Level.ELEMENT)
-            else:
-                values[node] = self._compute(node, args, job, views)
+    def evaluate(self, window: Window, nodes: Sequence[Expr], known: Values) -> Values:
+        """Compute the nodes in order. Intermediate values are dropped on the way."""
+        values = dict(known)
+        for node in nodes:
+            if node not in known:
+                values[node] = self._compute(node, [values[arg] for arg in node.args], window)
             for finished in self._expiring[node]:
-                del values[finished]
+                values.pop(finished, None)
+        return values
+
+    def store(
+        self, window: Window, values: Values, levels: Container[Level] = tuple(Level)
+    ) -> None:
         # A result can be a view of a buffer that another store is about to overwrite.
         results = {
             buffer: values[node].clone() if node.op in ("load", "from_bits") else values[node]
             for buffer, node in self.graph.stores.items()
+            if buffer.level in levels
         }
         for buffer, result in results.items():
-            views[buffer].copy_(result)
+            view = self._view(window, buffer)
+            view.copy_(pack(result.expand(window.shape)) if buffer.packed else result)
 
-    def _compute(
-        self, node: Expr, args: list[torch.Tensor], job: Job, views: dict[Buffer, torch.Tensor]
-    ) -> torch.Tensor:
+    def _view(self, window: Window, buffer: Buffer) -> torch.Tensor:
+        tensor = window.job.tensors[self.graph.buffers.index(buffer)]
+        return window.of(tensor, buffer.span(self.graph.block_size))
+
+    def _compute(self, node: Expr, args: list[torch.Tensor], window: Window) -> torch.Tensor:
+        job = window.job
         match node.op:
             case "const":
                 return self._constants[node]
             case "lookup":
                 return self._constants[node][args[0]]
             case "load":
-                return views[node.detail].to(self._dtypes[node.kind])
+                view = self._view(window, node.detail)
+                loaded = unpack(view)[..., : window.width] if node.detail.packed else view
+                return loaded.to(self._dtypes[node.kind])
+            case "index":
+                index = torch.arange(job.layout.size, dtype=torch.int32, device=self.device)
+                return window.of(index + wrap(job.first_element), 1)
             case "to_float":
                 return args[0].to(self.graph.float_dtype)
             case "key" | "scalar":

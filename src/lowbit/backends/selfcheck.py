@@ -4,7 +4,7 @@ import torch
 
 from lowbit.backends import fork
 from lowbit.backends.base import Job, Kernel
-from lowbit.backends.eager import EagerKernel
+from lowbit.backends.eager import EagerKernel, unpack
 from lowbit.expr import Buffer, Graph, Level
 from lowbit.layout import Layout
 
@@ -53,7 +53,7 @@ def check(kernel: Kernel, width: int) -> None:
 def _scratch(
     graph: Graph, buffer: Buffer, layout: Layout, margin: int, generator: torch.Generator
 ) -> torch.Tensor:
-    rows, per_row = layout.shape_of(buffer.level, graph.block_size or 1)
+    rows, per_row = layout.shape_of(buffer.span(graph.block_size))
     size = (rows * per_row + 2 * margin,)
     written = buffer in graph.stores
     if written and (buffer.kind == "int" or buffer.level == Level.BLOCK):
@@ -66,6 +66,8 @@ def _scratch(
 
 
 def _disagreements(buffer: Buffer, found: torch.Tensor, expected: torch.Tensor) -> int:
+    if buffer.packed:
+        found, expected = unpack(found), unpack(expected)
     if buffer.kind == "int":
         slack = 1 if buffer.level == Level.ELEMENT else 0  # a code may round the other way
         return int(((found.long() - expected.long() + slack) % 2**16 > 2 * slack).sum())

@@ -8,15 +8,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lowbit.checkpoint import VERSION_KEY
-from lowbit.options import SAVED_OPTIONS
+from lowbit.options import CODEBOOKS, SAVED_OPTIONS
 
 if TYPE_CHECKING:
     from lowbit.optim.base import Optimizer
 
+_OURS = (*SAVED_OPTIONS, CODEBOOKS, VERSION_KEY)
+
 
 def dense_state_dict(optimizer: Optimizer) -> dict[str, Any]:
     groups = [
-        {key: value for key, value in group.items() if key not in (*SAVED_OPTIONS, VERSION_KEY)}
+        {key: value for key, value in group.items() if key not in _OURS}
         for group in optimizer.state_dict()["param_groups"]
     ]
     ids = [saved_id for group in groups for saved_id in group["params"]]

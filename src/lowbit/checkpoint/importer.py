@@ -77,8 +77,9 @@ def _read_group(optimizer: Optimizer, live: Group, saved: Any) -> Group:
     group |= {key: False for key in _SWITCHED_OFF if key in group} | {VERSION_KEY: VERSION}
     if not ours:
         group |= {key: live[key] for key in SAVED_OPTIONS}
-    group.pop("backend", None)
+    group["backend"] = optimizer.defaults["backend"]
     optimizer._check_group(group, resumed=True)
+    del group["backend"]
     return group
 
 

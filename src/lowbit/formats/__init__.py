@@ -3,33 +3,66 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from lowbit.expr import WHOLE_TENSOR
+from lowbit.formats.affine import Affine
 from lowbit.formats.base import Format, Slot
-from lowbit.formats.dynamic import SignedDynamic, UnsignedDynamic
+from lowbit.formats.codebook import Codebook, Tabled
+from lowbit.formats.dynamic import Dynamic
+from lowbit.formats.linear import Linear
 from lowbit.formats.log import Log
 from lowbit.formats.minifloat import Minifloat
 from lowbit.formats.ratio import Ratio
+from lowbit.formats.scaled import Scaled
+from lowbit.formats.uniform import Uniform
 
-BLOCK_SIZES = tuple(2**power for power in range(5, 13))
+#: Each block size, by the option's value for it. State keys show that value too.
+BLOCK_SIZES: dict[int | str, int] = {2**n: 2**n for n in range(5, 13)} | {"tensor": WHOLE_TENSOR}
 
 
 class Scheme(NamedTuple):
     """A choice of format for every kind of slot, with its defaults."""
 
-    format_for: Callable[[Slot], type[Format]]
+    format_for: Callable[[Slot, int, int], Format]  # from the bits and the block size
     bits: tuple[int, ...]
     block_size: int
     rounding: str
+    compensated_bits: tuple[int, ...] = ()  # see Rule.compensate
+    codebook: Codebook | None = None
 
 
-def _auto(slot: Slot) -> type[Format]:
-    return Log if slot.squared else Ratio if slot.over else Minifloat
+def _auto(slot: Slot, bits: int, size: int) -> Format:
+    if slot.squared:
+        return Log(bits, size)
+    return Ratio(bits, size, Uniform(bits, size)) if slot.over else Minifloat(bits, size)
 
 
-def _dynamic(slot: Slot) -> type[Format]:
-    return SignedDynamic if slot.signed else UnsignedDynamic
+def _scaled(family: type[Scaled]) -> Callable[[Slot, int, int], Format]:
+    return lambda slot, bits, size: family(bits, size, slot.signed)
 
 
 SCHEMES = {
-    "auto": Scheme(_auto, bits=(8, 16), block_size=128, rounding="stochastic"),
-    "dynamic": Scheme(_dynamic, bits=(8,), block_size=256, rounding="nearest"),
+    "auto": Scheme(_auto, (4, 8, 16), 128, "stochastic", compensated_bits=(4,)),
+    "dynamic": Scheme(_scaled(Dynamic), (4, 8), 256, "nearest"),
+    "linear": Scheme(_scaled(Linear), (4, 8, 16), 256, "stochastic"),
+    "affine": Scheme(lambda _, bits, size: Affine(bits, size), (4, 8, 16), 256, "stochastic"),
 }
+
+
+def register(codebook: Codebook) -> str:
+    """Make a codebook's name a scheme: "auto", with these levels for all but squared slots."""
+
+    def format_for(slot: Slot, bits: int, size: int) -> Format:
+        if slot.squared:
+            return Log(bits, size)
+        if slot.signed and not codebook.signed:
+            raise ValueError(
+                f"{slot.name!r} can be negative, and {codebook.name} has no negative level; "
+                "fit it to samples of both signs"
+            )
+        table = Tabled(bits, size, codebook.signed, codebook)
+        return Ratio(bits, size, table) if slot.over else table
+
+    auto = SCHEMES["auto"]
+    learned = auto._replace(format_for=format_for, bits=(codebook.bits,), codebook=codebook)
+    SCHEMES.setdefault(codebook.name, learned)
+    return codebook.name

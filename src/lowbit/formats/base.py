@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ class Part(NamedTuple):
 
     dtype: torch.dtype
     level: Level
+    packed: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,11 @@ class Context(NamedTuple):
     grad: Expr  # the value itself, where there is no gradient
     divisor: Expr | None  # the new value of the slot that this one is `over`
 
+    def is_usable(self, value: Expr) -> Expr:
+        """False for infinity and NaN, and for a value whose divisor is one of those."""
+        finite = abs(value) < math.inf
+        return finite if self.divisor is None else finite & (self.divisor < math.inf)
+
 
 @dataclass(frozen=True)
 class Format(ABC):
@@ -70,11 +77,19 @@ class Format(ABC):
     def parts(self) -> dict[str, Part]: ...
 
     @abstractmethod
-    def decode(self, parts: Parts, divisor: Parts | None) -> Expr:
-        """The value, from its parts and those of the slot that it is `over`."""
+    def decode(self, parts: Parts, root: Expr | None = None) -> Expr:
+        """The value, from its parts and the `root` of the slot that it is `over`."""
 
     @abstractmethod
     def encode(self, value: Expr, context: Context) -> Parts: ...
+
+    def root(self, parts: Parts) -> Expr:
+        """The square root of a squared slot's value."""
+        return self.decode(parts).sqrt()
+
+    def lost(self, value: Expr, context: Context) -> Expr:
+        """What `encode` rounds away."""
+        return value - self.decode(self.encode(value, context))
 
     def rounded_eps(self, eps: Expr) -> Expr:
         """The nearest eps that this format can work with. The rule then uses that one too."""
@@ -91,7 +106,13 @@ class Format(ABC):
         """The largest signed code."""
         return (1 << (self.bits - 1)) - 1
 
+    def _unsigned(self, stored: Expr) -> Expr:
+        return stored & 0xFFFF if self.bits == 16 else stored
+
+    def _stored(self, unsigned: Expr) -> Expr:
+        return (unsigned << 16) >> 16 if self.bits == 16 else unsigned
+
     def _codes(self, signed: bool) -> Part:
         """Codes of this format's width. torch has few uint16 operations, so 16 bits are signed."""
         dtype = torch.int16 if self.bits == 16 else torch.int8 if signed else torch.uint8
-        return Part(dtype, Level.ELEMENT)
+        return Part(dtype, Level.ELEMENT, packed=self.bits == 4)

@@ -1,9 +1,9 @@
 """The dynamic tree codes of Dettmers et al. (arXiv 2110.02861), with one scale per block.
 
 A code reads like a float with a movable exponent: a run of zeros for the decade, a marker
-bit, then a linear fraction. Decade i = 0..6 has the n levels
+bit, then a linear fraction. Of d = bits - 1 decades, number i has the n levels
 
-    10^(i - 6) * (0.1 + 0.9 * (j + 0.5) / n),  j < n,
+    10^(i + 1 - d) * (0.1 + 0.9 * (j + 0.5) / n),  j < n,
 
 with n = 2^i for each sign, or n = 2^(i + 1) unsigned. 0 and 1 complete the table; -1 is absent.
 """
@@ -11,55 +11,48 @@ with n = 2^i for each sign, or n = 2^(i + 1) unsigned. 0 and 1 complete the tabl
 import math
 from functools import cache
 from itertools import pairwise
-from typing import ClassVar
 
 import torch
 
-from lowbit.expr import Expr, Level, fma, lookup, maximum, minimum, where
-from lowbit.formats.base import Context, Format, Part, Parts
-from lowbit.formats.floats import largest_below
+from lowbit.expr import Expr, fma, lookup, maximum, minimum, where
+from lowbit.formats.scaled import Scaled
 from lowbit.noise import below
 
-_DECADES = 7
 _FRACTION_BITS = 16
 
 
 @cache
-def _magnitudes(signed: bool) -> tuple[float, ...]:
+def _magnitudes(signed: bool, bits: int) -> tuple[float, ...]:
     """The levels from 0 to 1. Worked out in fp32, they equal bitsandbytes' to the last bit."""
     found = [0.0]
-    for decade in range(_DECADES):
+    for decade in range(bits - 1):
         count = 1 << (decade if signed else decade + 1)
         edges = torch.linspace(0.1, 1, count + 1, dtype=torch.float32, device="cpu")
-        found += (edges.unfold(0, 2, 1).mean(1) * 10.0 ** (decade - 6)).tolist()
+        found += (edges.unfold(0, 2, 1).mean(1) * 10.0 ** (decade + 2 - bits)).tolist()
     return (*found, 1.0)
 
 
-def levels(signed: bool) -> tuple[float, ...]:
-    """The 256 levels in ascending order. A code is a position in this table."""
-    positive = _magnitudes(signed)
+def levels(signed: bool, bits: int) -> tuple[float, ...]:
+    """The 2**bits levels in ascending order."""
+    positive = _magnitudes(signed, bits)
     return (*(-x for x in positive[-2:0:-1]), *positive) if signed else positive
 
 
-class _Dynamic(Format):
-    """The value is levels[code] * scale, where the scale is the block's largest finite size."""
+class Dynamic(Scaled):
+    """A code is a position in `levels`."""
 
-    signed: ClassVar[bool]
+    family = "dynamic"
 
-    @property
-    def parts(self) -> dict[str, Part]:
-        return {"codes": self._codes(signed=False), "scales": Part(torch.float32, Level.BLOCK)}
+    def level(self, code: Expr) -> Expr:
+        return lookup(levels(self.signed, self.bits), code)
 
-    def decode(self, parts: Parts, divisor: Parts | None) -> Expr:
-        return lookup(levels(self.signed), parts["codes"]) * parts["scales"]
-
-    def _round(self, size: Expr, noise: Expr) -> tuple[Expr, Expr]:
-        """The block's scale, and each size's position among the levels from 0 to 1."""
-        scale = largest_below(size.bits(), math.inf).from_bits()
-        fraction = where(size < math.inf, size / where(scale > 0.0, scale, 1.0), 1.0)
-        fixed = _position(fraction, _magnitudes(self.signed)).to_int()
-        last = len(_magnitudes(self.signed)) - 1
-        return scale, minimum((fixed + below(noise, _FRACTION_BITS)) >> _FRACTION_BITS, last)
+    def code(self, size: Expr, negative: Expr, noise: Expr) -> Expr:
+        table = _magnitudes(self.signed, self.bits)
+        fixed = _position(size, table).to_int() + below(noise, _FRACTION_BITS)
+        position = minimum(fixed >> _FRACTION_BITS, len(table) - 1)
+        if not self.signed:
+            return position
+        return where(negative, maximum(self._top - position, 0), self._top + position)
 
 
 def _position(x: Expr, table: tuple[float, ...]) -> Expr:
@@ -82,33 +75,3 @@ def _least(values: list[Expr]) -> Expr:
     """As a tree, whose branches the processor can work on side by side."""
     half = len(values) // 2
     return minimum(_least(values[:half]), _least(values[half:])) if half else values[0]
-
-
-class SignedDynamic(_Dynamic):
-    """Infinity and NaN are stored as zero, and so is a value whose divisor is one of those."""
-
-    family = "dynamic"
-    signed = True
-
-    def encode(self, value: Expr, context: Context) -> Parts:
-        usable = abs(value) < math.inf
-        if context.divisor is not None:
-            usable = usable & (context.divisor < math.inf)
-        scale, position = self._round(where(usable, abs(value), 0.0), context.noise)
-        zero = levels(True).index(0.0)
-        code = where(value < 0.0, maximum(zero - position, 0), zero + position)
-        return {"codes": code, "scales": scale}
-
-
-class UnsignedDynamic(_Dynamic):
-    """Infinity and NaN are stored as the block's largest value."""
-
-    family = "udynamic"
-    signed = False
-
-    def encode(self, value: Expr, context: Context) -> Parts:
-        scale, position = self._round(abs(value), context.noise)
-        if context.squared:
-            # Under a momentum that survived, a second moment of zero gives a step of m / eps.
-            position = where(value > 0.0, maximum(position, 1), position)
-        return {"codes": position, "scales": scale}

@@ -10,6 +10,8 @@ from lowbit.noise import below
 MANTISSA_BITS = 23
 SIGN = 1 << 31
 TOP_HALF = 0xFFFF0000
+#: Under this, a scale can be rounded up, inverted or added to another and stay a normal number.
+LARGEST = 2.0**126
 
 
 def pattern(value: float) -> int:

@@ -37,12 +37,11 @@ class Log(Format):
     def parts(self) -> dict[str, Part]:
         return {"codes": self._codes(signed=False), "grids": Part(torch.int16, Level.BLOCK)}
 
-    def decode(self, parts: Parts, divisor: Parts | None) -> Expr:
-        root = self.root(parts)
-        return root * root
+    def decode(self, parts: Parts, root: Expr | None = None) -> Expr:
+        return self.root(parts) * self.root(parts)
 
     def root(self, parts: Parts) -> Expr:
-        code = parts["codes"] & 0xFFFF if self.bits == 16 else parts["codes"]
+        code = self._unsigned(parts["codes"])
         shift = parts["grids"] & 31
         base = ((parts["grids"] >> 5) << _BASE_SHIFT) + pattern(_SMALLEST)
         return where(code.equals(0), 0.0, ((code << shift) + (base - (1 << shift))).from_bits())
@@ -61,7 +60,7 @@ class Log(Format):
         code = (finite + ((1 << shift) - base) + below(context.noise, shift)) >> shift
         code = clamp(code, 0, 2**self.bits - 1)
         return {
-            "codes": (code << 16) >> 16 if self.bits == 16 else code,
+            "codes": self._stored(code),
             "grids": (((base - pattern(_SMALLEST)) >> _BASE_SHIFT) << 5) | shift,
         }
 

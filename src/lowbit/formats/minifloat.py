@@ -11,6 +11,7 @@ import torch
 from lowbit.expr import Expr, Level, block_sum, const, maximum, minimum, where
 from lowbit.formats.base import Context, Format, Part, Parts
 from lowbit.formats.floats import (
+    LARGEST,
     MANTISSA_BITS,
     bfloat16_above,
     largest_below,
@@ -19,7 +20,7 @@ from lowbit.formats.floats import (
 )
 from lowbit.noise import below
 
-_SMALLEST, LARGEST = 2.0**-120, 2.0**126
+_SMALLEST = 2.0**-120
 _ONE = pattern(1.0)
 _MARGIN = 3  # octaves from the finest step up to a typical value
 
@@ -41,7 +42,7 @@ class Minifloat(Format):
             "exponent_bits": Part(torch.uint8, Level.BLOCK),
         }
 
-    def decode(self, parts: Parts, divisor: Parts | None) -> Expr:
+    def decode(self, parts: Parts, root: Expr | None = None) -> Expr:
         code, shift = parts["codes"], self._shift(parts["exponent_bits"] & 7)
         fraction = _level(minimum(abs(code), self._top), shift) * (1.0 / _level(self._top, shift))
         return with_sign_of(code, fraction * parts["scales"])
@@ -63,8 +64,13 @@ class Minifloat(Format):
 
     def is_intact(self, part: str, tensor: torch.Tensor) -> bool:
         if part == "exponent_bits":
-            return bool((tensor <= 7).all())
+            return bool((tensor <= self._most_exponent_bits).all())
         return super().is_intact(part, tensor)
+
+    @property
+    def _most_exponent_bits(self) -> int:
+        """One octave per code at most: coarser levels would not be rounded without bias."""
+        return min(self.bits - 1, 7)
 
     def _shift(self, exponent_bits: Expr) -> Expr:
         return exponent_bits + (MANTISSA_BITS - (self.bits - 1))
@@ -76,7 +82,7 @@ class Minifloat(Format):
         typical = block_sum(exponent).to_float() / maximum(count, 1).to_float()
         needed = where(count > 0, (largest >> MANTISSA_BITS).to_float() - typical + _MARGIN, 0.0)
         chosen = const(0)  # 0 and 1 are both linear
-        for bits in range(1, 7):
+        for bits in range(1, self._most_exponent_bits):
             octaves = (2**bits - 2) + (self.bits - 1 - bits)  # from the top to the finest step
             chosen = where(needed > float(octaves), bits + 1, chosen)
         return chosen

@@ -1,52 +1,55 @@
-"""A slot that is divided by the root of another: store that ratio, on a linear grid.
+"""A slot that is divided by the root of another: store that ratio.
 
 The ratio is the update, so it is the thing whose error matters, and it has the same spread
 all over a block however much the gradients differ. Rounding the two slots apart can make it
 explode.
 """
 
+from dataclasses import dataclass
+
 import torch
 
-from lowbit.expr import Expr, Level, clamp, maximum
+from lowbit.expr import Expr, Level
 from lowbit.formats.base import Context, Format, Part, Parts
-from lowbit.formats.floats import TOP_HALF, bfloat16_above, largest_below, pattern
-from lowbit.formats.log import Log
-from lowbit.noise import below
-
-# Between these, a scale and its reciprocal stay normal numbers through every step below.
-_SMALLEST, _LARGEST = 2.0**-96, 2.0**96
+from lowbit.formats.floats import TOP_HALF
+from lowbit.formats.uniform import Uniform
 
 
+@dataclass(frozen=True)
 class Ratio(Format):
-    """The value is code / top * scale * (root + eps), with the root of the divisor's `Log`.
+    """The value is ratio * (root + eps), with the ratio in the format `inner`.
 
     Each block holds the eps it was divided by, so the state needs nothing else to decode. A
-    rule that divides by the same root + eps shares that division with this format. A ratio
-    that is not finite has made its weight so too: it gets any code, and no say in the scale.
+    rule that divides by the same root + eps shares that division with this format.
     """
+
+    inner: Format
 
     family = "ratio"
 
     @property
+    def name(self) -> str:
+        return super().name if type(self.inner) is Uniform else f"ratio-{self.inner.name}"
+
+    @property
     def parts(self) -> dict[str, Part]:
-        per_block = Part(torch.bfloat16, Level.BLOCK)
-        return {"codes": self._codes(signed=True), "scales": per_block, "eps": per_block}
+        return {**self.inner.parts, "eps": Part(torch.bfloat16, Level.BLOCK)}
 
     def rounded_eps(self, eps: Expr) -> Expr:
         return ((eps.bits() + 0x8000) & TOP_HALF).from_bits()
 
-    def decode(self, parts: Parts, divisor: Parts | None) -> Expr:
-        assert divisor is not None
-        ratio = parts["codes"].to_float() * (parts["scales"] * (1 / self._top))
-        return ratio * (Log(self.bits, self.block_size).root(divisor) + parts["eps"])
+    def decode(self, parts: Parts, root: Expr | None = None) -> Expr:
+        assert root is not None
+        return self.inner.decode(parts) * (root + parts["eps"])
 
     def encode(self, value: Expr, context: Context) -> Parts:
-        assert context.divisor is not None
-        ratio = value / (context.divisor.sqrt() + context.eps)
-        largest = largest_below(abs(ratio).bits(), _LARGEST)
-        scale = bfloat16_above(maximum(largest, pattern(_SMALLEST)))
-        fraction = min(16, 30 - self.bits)  # fixed point, with room for the noise
-        fixed = (ratio * (float(self._top << fraction) / scale)).to_int()
-        code = (fixed + below(context.noise, fraction)) >> fraction
-        code = clamp(code, -self._top - 1, self._top)
-        return {"codes": code, "scales": scale, "eps": context.eps}
+        return {**self.inner.encode(*_divided(value, context)), "eps": context.eps}
+
+    def lost(self, value: Expr, context: Context) -> Expr:
+        """Of the ratio."""
+        return self.inner.lost(*_divided(value, context))
+
+
+def _divided(value: Expr, context: Context) -> tuple[Expr, Context]:
+    assert context.divisor is not None
+    return value / (context.divisor.sqrt() + context.eps), context._replace(divisor=None)

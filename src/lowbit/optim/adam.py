@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -10,10 +11,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lowbit.backends.base import Scalars
-from lowbit.expr import Expr, fma, maximum, scalar
+from lowbit.expr import Expr, fma, maximum, scalar, where
 from lowbit.formats.base import Slot
+from lowbit.formats.ratio import Ratio
 from lowbit.optim.base import Group, Optimizer, check_range, number_of
-from lowbit.options import Options
+from lowbit.options import Options, Precision
 from lowbit.step import Rule, State, with_decay
 from lowbit.storage import EPS
 
@@ -50,6 +52,13 @@ class AdamRule(Rule):
         if self.amsgrad:
             v = state["max_exp_avg_sq"] = maximum(state["max_exp_avg_sq"], v)
         return fma(-scalar("step_size"), m / (v.sqrt() + state.eps), weight)
+
+    def compensate(self, weight: Expr, lost: Mapping[str, Expr], state: State) -> Expr:
+        ratio = lost["exp_avg"]
+        if self.amsgrad:
+            own, peak = (state[slot.name].sqrt() + state.eps for slot in _SLOTS[1:])
+            ratio = ratio * where(own < peak, own / peak, 1.0)
+        return fma(-scalar("later_steps"), ratio, weight)
 
 
 class Adam(Optimizer):
@@ -109,11 +118,12 @@ class Adam(Optimizer):
         # Where gradients stop, m / sqrt(v) is multiplied by beta1 / sqrt(beta2) at each step
         # until v reaches eps. From here on that comes to more than about 16 times.
         beta1, beta2 = map(float, betas)
-        if beta1**2.5 > beta2 and group["scheme"] == "auto" and group["bits"] != 32:
+        encoding = Precision.of(group).encoding
+        if beta1**2.5 > beta2 and encoding and isinstance(encoding.format_for(_SLOTS[0]), Ratio):
             warnings.warn(
                 f"with betas=({beta1:g}, {beta2:g}), m / sqrt(v) grows without bound where "
-                "gradients stop, and scheme='auto' then loses the other momenta of that block; "
-                "use scheme='dynamic' or bits=32",
+                f"gradients stop, and scheme={encoding.scheme!r} then loses that block's other "
+                "momenta; use scheme='dynamic' or bits=32",
                 stacklevel=2,
             )
 
@@ -134,6 +144,7 @@ class Adam(Optimizer):
             "1 - lr * weight_decay": 1 - lr * decay,
             # v's bias correction is moved out of the division, which the state then shares.
             "step_size": lr * root_bias / (1 - beta1**step),
+            "later_steps": lr * root_bias * beta1 / (1 - beta1),
             EPS: eps * root_bias,
         }
 

@@ -62,7 +62,8 @@ class Optimizer(torch.optim.Optimizer):
             hint = f"; did you mean {meant!r}?" if (meant := options.intended_option(key)) else ""
             raise TypeError(f"{type(self).__name__} got an unexpected argument {key!r}{hint}")
         defaults = {**hyperparameters, **options.DEFAULTS, **chosen}
-        self._check_group(defaults)
+        defaults["scheme"] = options.scheme_name(defaults["scheme"])
+        self._check_group(dict(defaults))
         super().__init__(params, defaults)
 
     def _rule(self, group: Group) -> Rule:
@@ -77,7 +78,11 @@ class Optimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     def _check_group(self, group: Group, resumed: bool = False) -> None:
+        options.keep_codebooks(group)
         options.check(group)
+        if encoding := Precision.of(group).encoding:
+            for slot in self._slots:
+                encoding.format_for(slot)  # raises if the scheme cannot hold it
         # A schedule can overshoot zero, and what a run saved must load.
         check_range("lr", group["lr"], signed=resumed)
         self._check_hyperparameters(group)
@@ -94,8 +99,13 @@ class Optimizer(torch.optim.Optimizer):
                     warnings.warn(message, stacklevel=2)
             self._check_group(self.defaults | param_group)
         super().add_param_group(param_group)
-        self._drop_backend(param_group)
+        self._make_plain(param_group)
         param_group[VERSION_KEY] = VERSION
+
+    def _make_plain(self, group: Group) -> None:
+        """Make a group fit to save, whatever has been written into it."""
+        self._drop_backend(group)
+        options.keep_codebooks(group)
 
     def _drop_backend(self, group: Group) -> None:
         """torch and wrappers copy every default into groups, but this one must not be saved."""
@@ -140,7 +150,7 @@ class Optimizer(torch.optim.Optimizer):
         """Batch the parameters by kernel. One listed twice steps twice, as in torch: later."""
         backend = self.defaults["backend"]
         for group in self.param_groups:
-            self._drop_backend(group)
+            self._make_plain(group)
         planners = [planner_for(self._rule(g), Precision.of(g), backend) for g in self.param_groups]
         scalars: dict[tuple[int, int, bool], Scalars] = {}
         batches: dict[Kernel, _Batch] = {}
@@ -222,7 +232,7 @@ class Optimizer(torch.optim.Optimizer):
         for param, state in self.state.items():
             refresh_shape(state, param)
         for group in self.param_groups:
-            self._drop_backend(group)
+            self._make_plain(group)
         return super().state_dict()
 
     def dense_state_dict(self) -> dict[str, Any]:
@@ -253,6 +263,8 @@ class Optimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
+        for group in self.param_groups:
+            options.keep_codebooks(group)
         # A deep copy of a parameter loses its attributes, and with them its pin.
         pinned = [param for _, _, param in self._numbered() if options.is_pinned(param)]
         return {**super().__getstate__(), "pinned": pinned}
@@ -261,6 +273,8 @@ class Optimizer(torch.optim.Optimizer):
         for param in state.get("pinned", ()):
             options.pin(param)
         super().__setstate__({key: value for key, value in state.items() if key != "pinned"})
+        for group in self.param_groups:
+            options.keep_codebooks(group)
 
 
 def _is_counter(step: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lowbit.backends.base import Scalars
-from lowbit.expr import Expr, fma, scalar
+from lowbit.expr import Expr, fma, scalar, where
 from lowbit.formats.base import Slot
 from lowbit.optim.base import Group, Optimizer, check_range, number_of
 from lowbit.options import Options
@@ -39,6 +40,13 @@ class SGDRule(Rule):
             state["momentum_buffer"] = buffer
             direction = fma(momentum, buffer, direction) if self.nesterov else buffer
         return fma(-scalar("lr"), direction, weight)
+
+    def compensate(self, weight: Expr, lost: Mapping[str, Expr], state: State) -> Expr:
+        momentum = scalar("momentum")
+        # A geometric series, which Nesterov's form enters one term later. From 1 up it has no sum.
+        first = momentum * momentum if self.nesterov else momentum
+        later_steps = where(momentum < 1.0, first / (1.0 - momentum), 0.0)
+        return fma(-scalar("lr") * later_steps, lost["momentum_buffer"], weight)
 
 
 class SGD(Optimizer):

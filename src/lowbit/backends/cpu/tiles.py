@@ -10,6 +10,7 @@ which is what keeps short rows fast.
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from lowbit.backends.cpu import nibbles
 from lowbit.backends.cpu.builder import I8, I32, I64, POINTER, VOID, Builder, Type, Value
 from lowbit.backends.cpu.schedule import Schedule
 from lowbit.backends.cpu.vectors import STORED, Vectors, scalar_type
@@ -43,6 +44,7 @@ class _Block(NamedTuple):
 
     phase: int
     start: Value  # of its elements in the tensor
+    first_byte: Value  # of its elements in a packed buffer
     scratch_start: Value
     shared: Mapping[Expr, Value]  # its own values, in every lane
     totals: Mapping[Expr, Value]  # variables for the reductions under way
@@ -61,19 +63,26 @@ class TileWriter:
         }
         #: Where each of the tile's blocks starts, and where the last one ends.
         self.edges = builder.stack(I64, self.tile_blocks + 1)
+        self.first_bytes = builder.stack(I64, self.tile_blocks)
 
     def write(self) -> None:
         b, run, size = self.b, self.run, I64(self.block_size)
         per_row = b.udiv(b.add(run.row_length, I64(self.block_size - 1)), size)
         first_column = b.mul(b.urem(run.first, per_row), size)
-        start = b.add(b.mul(b.udiv(run.first, per_row), run.row_length), first_column)
+        first_row = b.udiv(run.first, per_row)
+        start = b.add(b.mul(first_row, run.row_length), first_column)
+        row_bytes = nibbles.bytes_for(b, run.row_length)
+        byte = b.variable(b.add(b.mul(first_row, row_bytes), nibbles.bytes_for(b, first_column)))
         cursor, left_in_row = b.variable(start), b.variable(b.sub(run.row_length, first_column))
         with b.loop(run.first, run.stop, self.tile_blocks) as tile:
             count = b.math("smin", b.sub(run.stop, tile), I64(self.tile_blocks))
             b.put(b.get(cursor, I64), self.edges)
             with b.loop(I64(0), count) as block:
                 left = b.get(left_in_row, I64)
-                end = b.add(b.get(cursor, I64), b.math("smin", left, size))
+                length = b.math("smin", left, size)
+                b.put(b.get(byte, I64), self.first_bytes, block)
+                b.put(b.add(b.get(byte, I64), nibbles.bytes_for(b, length)), byte)
+                end = b.add(b.get(cursor, I64), length)
                 b.put(end, cursor)
                 b.put(end, self.edges, b.add(block, I64(1)))
                 more = b.icmp_signed(">", left, size)
@@ -133,10 +142,12 @@ class TileWriter:
             for node in self.scratch
             if node.op in REDUCTIONS and phase_of[node] == phase + 1
         }
-        block = _Block(phase, start, b.mul(position, I64(self.block_size)), shared, totals)
+        first_byte = b.get(self.first_bytes, I64, position)
+        in_scratch = b.mul(position, I64(self.block_size))
+        block = _Block(phase, start, first_byte, in_scratch, shared, totals)
         whole = b.and_(length, I64(-LANES))
         with b.loop(I64(0), whole, LANES) as offset:
-            self._prefetch(phase, b.add(start, offset))
+            self._prefetch(block, offset)
             self._vector(block, offset, None)
         with b.if_then(b.icmp_signed("<", whole, length), likely=False):
             self._vector(block, whole, b.first_lanes(b.sub(length, whole), LANES))
@@ -158,7 +169,9 @@ class TileWriter:
             if node in self.scratch and phase_of[node] < block.phase:
                 return self._restored(node, b.read(kept_at(node), self._kept_type(node), LANES))
             if node.op == "load":
-                address = self._address(node.detail, element)
+                address = self._element_address(node.detail, block, offset)
+                if node.detail.packed:
+                    return nibbles.read(b, address, node.detail.dtype.is_signed, LANES, mask)
                 return b.read(address, STORED[node.detail.dtype], LANES, mask)
             if node.op == "index":
                 first = b.trunc(b.add(element, self.run.first_element), I32)
@@ -178,7 +191,11 @@ class TileWriter:
             if buffer.level == Level.ELEMENT and phase_of[node] == block.phase
         }
         for buffer, value in stores.items():
-            b.write(value, self._address(buffer, element), mask)
+            address = self._element_address(buffer, block, offset)
+            if buffer.packed:
+                nibbles.write(b, value, address, mask)
+            else:
+                b.write(value, address, mask)
 
     def _accumulate(self, op: str, total: Value, new: Value, mask: Value) -> None:
         """Fold into one register's worth: wider totals would push other values out to memory."""
@@ -191,13 +208,13 @@ class TileWriter:
             so_far = b.add(so_far, part) if name == "add" else b.math(name, so_far, part)
         b.put(so_far, total)
 
-    def _prefetch(self, phase: int, element: Value) -> None:
+    def _prefetch(self, block: _Block, offset: Value) -> None:
         """Ask for the same place in the next tile. Past a tensor's end this does nothing."""
         b = self.b
-        ahead = b.add(element, I64(self.tile_blocks * self.block_size))
-        for buffer in self.schedule.prefetched[phase]:
-            for offset in range(0, LANES * buffer.dtype.itemsize, _CACHE_LINE):
-                line = b.at(self._address(buffer, ahead), I8, offset)
+        ahead = b.add(offset, I64(self.tile_blocks * self.block_size))
+        for buffer in self.schedule.prefetched[block.phase]:
+            for byte in range(0, LANES * buffer.dtype.itemsize, _CACHE_LINE):
+                line = b.at(self._element_address(buffer, block, ahead), I8, byte)
                 b.intrinsic("prefetch", [POINTER], VOID, line, I32(0), I32(3), I32(1))
 
     def _input(self, node: Expr, lanes: int) -> Value:
@@ -205,6 +222,12 @@ class TileWriter:
 
     def _address(self, buffer: Buffer, position: Value) -> Value:
         return self.b.at(self.run.pointers[buffer], STORED[buffer.dtype], position)
+
+    def _element_address(self, buffer: Buffer, block: _Block, offset: Value) -> Value:
+        b = self.b
+        if buffer.packed:
+            return self._address(buffer, b.add(block.first_byte, b.lshr(offset, I64(1))))
+        return self._address(buffer, b.add(block.start, offset))
 
     def _kept_type(self, node: Expr) -> Type:
         """A vector of bools is packed in memory, where single lanes have no address."""

@@ -31,7 +31,7 @@ class TritonKernel(Kernel):
         levels = self._program.levels or (0.0,)
         self._levels = torch.tensor(levels, dtype=graph.float_dtype, device=device)
         self._alignments = [
-            (i, self._program.vector * buffer.dtype.itemsize)
+            (i, self._program.vector * buffer.dtype.itemsize // buffer.span(None))
             for i, buffer in enumerate(graph.buffers)
             if buffer.level == Level.ELEMENT
         ]

@@ -88,6 +88,17 @@ offsets = (lines * ({size} // VECTOR) - rows.to(tl.int32) * missing) * VECTOR + 
 in_block = lanes < lengths
 """
 
+# The same for packed buffers, in a tile of half as many lanes. PAIRS bytes are aligned.
+_PACKED_PROLOGUE = """\
+PAIRS: tl.constexpr = (VECTOR + 1) // 2
+byte_start = first_row * ((row_length + 1) >> 1) + first_column * ({size} // 2)
+byte_lanes = tl.reshape(tl.arange(0, CHUNKS), {per_chunk}) * (LANES // 2)
+byte_lanes += tl.arange(0, LANES // 2)[None, None, :]
+byte_rows = rows.to(tl.int32) * (missing * VECTOR // (2 * PAIRS))
+byte_offsets = (lines * ({size} // (2 * PAIRS)) - byte_rows) * PAIRS + byte_lanes
+in_bytes = byte_lanes < (lengths + 1) // (2 * PAIRS) * PAIRS
+"""
+
 
 class Source(NamedTuple):
     text: str
@@ -99,13 +110,16 @@ def print_kernel(graph: Graph, block_size: int, blocks_first: bool) -> Source:
     shapes = {"per_block": _shape(axes, "BLOCKS"), "per_chunk": _shape(axes, "CHUNKS")}
     fields = {field.name: int(field) for field in Field}
     sizes = {"size": block_size, "log_size": block_size.bit_length() - 1}
-    lines = _PROLOGUE.format(
+    prologue = _PROLOGUE + _PACKED_PROLOGUE * any(buffer.packed for buffer in graph.buffers)
+    lines = prologue.format(
         record_size=record_size(graph), **sizes, **shapes, **fields
     ).splitlines()
     for i, buffer in enumerate(graph.buffers):
         pointer = f"tl.load(record + {len(Field) + i}).to(tl.pointer_type({_STORED[buffer.dtype]}))"
         if buffer.level == Level.BLOCK:
             lines.append(f"p{i} = {pointer} + first_block + lines")
+        elif buffer.packed:
+            lines.append(f"p{i} = tl.multiple_of({pointer} + byte_start, PAIRS) + byte_offsets")
         else:
             aligned = f"tl.multiple_of({pointer} + start, VECTOR * {buffer.dtype.itemsize})"
             lines.append(f"p{i} = {aligned} + offsets")
@@ -149,6 +163,10 @@ class _Printer:
                 loaded = f"tl.load({pointer}, {mask}, other=0)"
                 if node.detail.dtype == torch.bfloat16:
                     loaded = f"({loaded}.to(tl.int32) << 16).to(tl.float32, bitcast=True)"
+                if node.detail.packed:
+                    byte = f"{loaded}.to(tl.int32)"
+                    low = "<< 28 >> 28" if node.detail.dtype.is_signed else "& 15"
+                    return f"tl.interleave({byte} {low}, {byte} >> 4)"
                 return f"{loaded}.to({self._types[node.kind]})"
             case "lookup":
                 first, self.levels = len(self.levels), self.levels + node.detail
@@ -169,6 +187,10 @@ class _Printer:
         value = self.names[node]
         if buffer.dtype == torch.bfloat16:
             value = f"({value}.to(tl.float32).to(tl.int32, bitcast=True) >> 16)"
+        if buffer.packed:
+            shape = f"({', '.join(self._axes[:2])}, LANES // 2, 2)"
+            pairs = f"tl.reshape(tl.where(in_block, {value} & 15, 0), {shape})"
+            value = f"tl.sum({pairs} << (tl.arange(0, 2) * 4)[None, None, None, :], 3)"
         pointer, mask = self._place(buffer)
         return f"tl.store({pointer}, {value}.to({_STORED[buffer.dtype]}), {mask})"
 
@@ -177,5 +199,7 @@ class _Printer:
         return f"tl.full((), {literal}, {self._types[node.kind]})"
 
     def _place(self, buffer: Buffer) -> tuple[str, str]:
-        mask = "in_job" if buffer.level == Level.BLOCK else "in_block"
+        mask = (
+            "in_job" if buffer.level == Level.BLOCK else "in_bytes" if buffer.packed else "in_block"
+        )
         return f"p{self._graph.buffers.index(buffer)}", mask

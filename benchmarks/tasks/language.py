@@ -1,0 +1,56 @@
+"""A word-level GPT of 0.7M parameters, from scratch on WikiText-2."""
+
+import re
+from functools import cached_property
+
+import torch
+
+from lowbit.cli.text import built_in_text, read_text
+from lowbit.cli.transformer import CONTEXT, Transformer, sample_windows
+from tasks.base import Task, number_words
+
+
+class Language(Task):
+    """The validation and test splits are joined, and their last tenth is held out."""
+
+    steps = 1500
+    batch_size = 8
+    vocabulary = 2048
+    lr = 2e-3
+
+    def __init__(self, folder, beta2=0.999):
+        super().__init__(folder)
+        self.hyperparameters = {"betas": (0.9, beta2), "eps": 1e-8, "weight_decay": 0.1}
+
+    @cached_property
+    def text(self):
+        """Python's manual stands in where there is no data folder."""
+        if self.folder is None:
+            return built_in_text()
+        return b"".join(
+            read_text(self.folder / "wikitext-2" / f"{s}.txt") for s in ("valid", "test")
+        )
+
+    @cached_property
+    def splits(self):
+        words = re.findall(rb"<unk>|\w+|\S", self.text)
+        cut = len(words) * 9 // 10
+        numbers = number_words(words[:cut], self.vocabulary)
+        return torch.tensor([numbers.get(word, 0) for word in words]).tensor_split([cut])
+
+    def model(self):
+        return Transformer(self.vocabulary, width=128, layers=2)
+
+    def batches(self, generator):
+        while True:
+            yield sample_windows(self.splits[0], self.batch_size, generator)
+
+    def loss(self, model, batch):
+        return model(batch)
+
+    def evaluate(self, model):
+        windows = self.splits[1].unfold(0, CONTEXT + 1, CONTEXT)
+        return {
+            "loss": sum(self.loss(model, w).item() * len(w) for w in windows.split(16))
+            / len(windows)
+        }

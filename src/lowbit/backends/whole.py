@@ -1,0 +1,55 @@
+"""The `torch` back end for a graph whose one block is the whole tensor.
+
+A reduction then needs a pass over every piece, so the graph is computed again from its loads
+for each round of reductions. That is slow, but takes no memory that grows with the tensor.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from lowbit.backends.base import Job
+from lowbit.backends.eager import EagerKernel, Values, Window
+from lowbit.expr import REDUCTIONS, Expr, Graph, Level, in_order
+
+# A sum comes out as int64: over a whole tensor it could wrap.
+_TOTALS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "block_max": torch.amax,
+    "block_min": torch.amin,
+    "block_sum": torch.sum,
+}
+
+
+class WholeTensorKernel(EagerKernel):
+    def __init__(self, graph: Graph, device: torch.device) -> None:
+        super().__init__(graph, device)
+        depth: dict[Expr, int] = {}
+        self._rounds: dict[int, list[Expr]] = {}
+        for node in graph.nodes:
+            depth[node] = max((depth[arg] for arg in node.args), default=0)
+            if node.op in REDUCTIONS:
+                depth[node] += 1
+                self._rounds.setdefault(depth[node], []).append(node)
+
+    def launch(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            self.launch_strided(job)
+
+    def launch_strided(self, job: Job) -> None:
+        known: Values = {}
+        for _, reductions in sorted(self._rounds.items()):
+            needed = set(in_order(reductions))
+            nodes = [node for node in self.graph.nodes if node in needed]
+            shares: dict[Expr, list[torch.Tensor]] = {node: [] for node in reductions}
+            for window in self._windows(job):
+                values = self.evaluate(window, nodes, known)
+                for node in reductions:
+                    shares[node].append(_TOTALS[node.op](values[node]))
+            known |= {node: _TOTALS[node.op](torch.stack(x)) for node, x in shares.items()}
+        for window in self._windows(job):
+            values = self.evaluate(window, self.graph.nodes, known)
+            self.store(window, values, [Level.ELEMENT])
+        self.store(window, values, [Level.BLOCK])  # last: every piece has to read the old ones
+
+    def _windows(self, job: Job) -> Iterator[Window]:
+        return (Window(piece, 0, 1, piece.layout.row_length) for piece in self.pieces(job))

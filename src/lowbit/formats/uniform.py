@@ -1,0 +1,36 @@
+"""Evenly spaced signed levels under a bfloat16 scale: the format with the least arithmetic."""
+
+import torch
+
+from lowbit.expr import Expr, Level, clamp, maximum
+from lowbit.formats.base import Context, Format, Part, Parts
+from lowbit.formats.floats import bfloat16_above, largest_below, pattern
+from lowbit.noise import below
+
+# Between these, a scale and its reciprocal stay normal numbers through every step below.
+_SMALLEST, _LARGEST = 2.0**-96, 2.0**96
+
+
+class Uniform(Format):
+    """The value is code / top * scale.
+
+    It is for updates. One that is not finite has made its weight so too: it gets any code, and
+    no say in the scale.
+    """
+
+    family = "uniform"
+
+    @property
+    def parts(self) -> dict[str, Part]:
+        return {"codes": self._codes(signed=True), "scales": Part(torch.bfloat16, Level.BLOCK)}
+
+    def decode(self, parts: Parts, root: Expr | None = None) -> Expr:
+        return parts["codes"].to_float() * (parts["scales"] * (1 / self._top))
+
+    def encode(self, value: Expr, context: Context) -> Parts:
+        largest = largest_below(abs(value).bits(), _LARGEST)
+        scale = bfloat16_above(maximum(largest, pattern(_SMALLEST)))
+        fraction = min(16, 30 - self.bits)  # fixed point, with room for the noise
+        fixed = (value * (float(self._top << fraction) / scale)).to_int()
+        code = (fixed + below(context.noise, fraction)) >> fraction
+        return {"codes": clamp(code, -self._top - 1, self._top), "scales": scale}
