@@ -19,7 +19,6 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from lowbit.backends.triton.program import Program
-from lowbit.expr import Level
 from lowbit.optim.adam import AdamRule
 from lowbit.optim.sgd import SGDRule
 from lowbit.step import step_graph
@@ -36,7 +35,7 @@ AUTO = Encoding("auto", 8, 128)
 
 def variant(rule=ADAMW, encoding=AUTO, dtype=torch.float32, width=None, wide=True):
     storage = Storage(rule.slots, encoding, torch.promote_types(dtype, torch.float32))
-    graph = step_graph(rule, storage, encoding is not None, dtype, dtype)
+    graph = step_graph(rule, storage, "stochastic", dtype, dtype)
     return Program(graph, width or graph.block_size or 128), graph, wide
 
 
@@ -49,6 +48,10 @@ VARIANTS = {
     "32-bit": {"encoding": None},
     "bf16, 32-bit": {"encoding": None, "dtype": torch.bfloat16},
     "float64": {"encoding": None, "dtype": torch.float64},
+    "4-bit": {"encoding": Encoding("auto", 4, 128)},
+    "4-bit, unaligned": {"encoding": Encoding("auto", 4, 128), "wide": False},
+    "4-bit, rows of 8": {"encoding": Encoding("auto", 4, 128), "width": 8},
+    "affine 4-bit": {"encoding": Encoding("affine", 4, 256)},
     "dynamic": {"encoding": Encoding("dynamic", 8, 256)},
     "amsgrad, 4096": {"rule": AdamRule(False, True, True), "encoding": Encoding("auto", 8, 4096)},
     "SGD": {"rule": SGDRule(True, True, False)},
@@ -109,7 +112,7 @@ def measure(target, program, graph, wide):
 
 def traffic(graph, width):
     moved = [node.detail for node in graph.nodes if node.op == "load"] + list(graph.stores)
-    return sum(b.dtype.itemsize / (1 if b.level == Level.ELEMENT else width) for b in moved)
+    return sum(b.dtype.itemsize / b.span(width) for b in moved)
 
 
 def main():

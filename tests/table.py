@@ -26,12 +26,27 @@ OPTIMIZERS = {
 #: Options, and the most error against torch that ordinary gradients may cause.
 FORMATS = {
     "auto8": ({}, 0.03),
+    "auto4": ({"bits": 4}, 0.3),
     "auto16": ({"bits": 16}, 0.002),
     "dynamic": ({"scheme": "dynamic"}, 0.05),
     "dynamic2048sr": ({"scheme": "dynamic", "block_size": 2048, "rounding": "stochastic"}, 0.05),
     "fp32": ({"bits": 32}, 1e-5),
 }
 QUANTIZED = [name for name in FORMATS if name != "fp32"]
+
+_BELL = torch.randn(64, 128, generator=torch.Generator("cpu").manual_seed(0), device="cpu")
+#: These differ from the above only inside a kernel, so they skip the tests of the interface.
+OTHER_FORMATS = {
+    "dynamic4": ({"scheme": "dynamic", "bits": 4}, 0.3),
+    "linear8": ({"scheme": "linear"}, 0.05),
+    "linear4": ({"scheme": "linear", "bits": 4, "block_size": 32, "rounding": "nearest"}, 0.3),
+    "affine16": ({"scheme": "affine", "bits": 16}, 0.002),
+    "affine4": ({"scheme": "affine", "bits": 4}, 0.3),
+    "codebook8": ({"scheme": lowbit.fit_codebook(_BELL)}, 0.03),
+    "codebook4": ({"scheme": lowbit.fit_codebook(_BELL, 4), "bits": 4}, 0.3),
+}
+EVERY_QUANTIZED = [*QUANTIZED, *OTHER_FORMATS]
+EVERY_FORMAT = FORMATS | OTHER_FORMATS
 
 #: With LOWBIT_TEST_DEVICE=cuda, the table runs there. See conftest.py.
 DEVICE = os.environ.get("LOWBIT_TEST_DEVICE", "cpu")
@@ -56,7 +71,7 @@ class Setup:
 
     @property
     def tolerance(self):
-        return FORMATS[self.format][1]
+        return EVERY_FORMAT[self.format][1]
 
     @property
     def is_adam(self):
@@ -64,7 +79,7 @@ class Setup:
 
     def ours(self, params, **extra):
         name, arguments = OPTIMIZERS[self.optimizer]
-        options = FORMATS[self.format][0] | {"backend": self.backend}
+        options = EVERY_FORMAT[self.format][0] | {"backend": self.backend}
         return getattr(lowbit, name)(params, **(arguments | options | extra))
 
     def torchs(self, params, **extra):

@@ -142,7 +142,7 @@ def test_offsets_beyond_32_bits(backend, monkeypatch):
     index = element_index()
     graph = Graph({codes: (load(codes) + index) & 255, tops: block_max(index)}, 4096)
     layout = Layout((2**20 + 5,), (4100,))
-    tensors = [torch.empty(layout.shape_of(b.level, 4096), dtype=b.dtype) for b in (codes, tops)]
+    tensors = [torch.empty(layout.shape_of(b.span(4096)), dtype=b.dtype) for b in (codes, tops)]
     tensors[0][-1] = 1
     kernel, pack = backends.kernel_for(graph, tensors[0].device, backend, 4100), tables.pack
 

@@ -29,11 +29,11 @@ one_of_each = over(formats=["auto8"], backends=["torch"])
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
-        ({"bits": 7}, "one of 8, 16, 32, not 7"),
-        ({"bits": "8"}, "one of 8, 16, 32, not '8'"),
-        ({"block_size": 100}, "one of None, 32, 64, .*4096, not 100"),
+        ({"bits": 7}, "one of 4, 8, 16, 32, not 7"),
+        ({"bits": "8"}, "one of 4, 8, 16, 32, not '8'"),
+        ({"block_size": 100}, "one of None, 32, 64, .*4096, 'tensor', not 100"),
         ({"scheme": "nf4"}, "one of 'auto', 'dynamic'"),
-        ({"scheme": "dynamic", "bits": 16}, "one of 8, 32"),
+        ({"scheme": "dynamic", "bits": 16}, "one of 4, 8, 32"),
         ({"rounding": "up"}, "'nearest', 'stochastic'"),
         ({"min_size": -1}, "min_size must be an int of at least 0"),
         ({"seed": None}, "seed must be an int"),

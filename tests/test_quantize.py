@@ -18,7 +18,7 @@ def papers_levels(signed):
 
 @pytest.mark.parametrize("signed", [True, False])
 def test_levels_are_the_papers_and_bitsandbytes(signed):
-    ours = torch.tensor(levels(signed))
+    ours = torch.tensor(levels(signed, 8))
     torch.testing.assert_close(ours.double(), papers_levels(signed), rtol=3e-7, atol=0)
     with torch.device("cpu"):
         theirs = pytest.importorskip("bitsandbytes.functional").create_dynamic_map(signed)
@@ -27,7 +27,7 @@ def test_levels_are_the_papers_and_bitsandbytes(signed):
 
 @pytest.mark.parametrize("signed", [True, False])
 def test_every_level_is_kept_exactly(signed):
-    values = torch.tensor(levels(signed)) * 4
+    values = torch.tensor(levels(signed, 8)) * 4
     assert torch.equal(lowbit.quantize(values).dequantize(), values)
 
 

@@ -65,7 +65,7 @@ class Precision(NamedTuple):
     """A group's format options, checked and with the scheme's defaults filled in."""
 
     encoding: Encoding | None
-    stochastic: bool
+    rounding: str  # see Storage.encode
     min_size: int
 
     @staticmethod
@@ -77,12 +77,14 @@ class Precision(NamedTuple):
         rounding = choice(options, "rounding", ("auto", "nearest", "stochastic"))
         min_size = _count(options, "min_size")
         if bits == 32:
-            return Precision(None, False, min_size)
+            return Precision(None, "nearest", min_size)
         if bits not in scheme.bits:
             valid = ", ".join(map(str, (*scheme.bits, 32)))
             raise ValueError(f"with scheme={name!r}, bits must be one of {valid}, not {bits}")
-        stochastic = (scheme.rounding if rounding == "auto" else rounding) == "stochastic"
-        return Precision(Encoding(name, bits, block_size), stochastic, min_size)
+        encoding = Encoding(name, bits, block_size)
+        if rounding == "auto" and not encoding.is_compensated:
+            rounding = scheme.rounding
+        return Precision(encoding, rounding, min_size)
 
     def encoding_for(self, param: torch.Tensor) -> Encoding | None:
         """None where the parameter keeps unquantized state."""

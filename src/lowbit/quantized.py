@@ -66,7 +66,7 @@ def quantize(
     slot = Slot("values", signed=bool(t.numel() and real_view(values).min() < 0))
     source = Storage((slot,), None, values.dtype)
     target = replace(source, encoding=precision.encoding)
-    key = int(torch.randint(2**32, (), device="cpu")) if precision.stochastic else None
+    key = None if precision.rounding == "nearest" else int(torch.randint(2**32, (), device="cpu"))
     tensors = recode({slot.name: values}, source, target, t.shape, t.device, noise_key=key)
     return Quantized(t.shape, t.dtype, t.device, target, tensors)
 

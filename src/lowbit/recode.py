@@ -45,7 +45,7 @@ def recode(
         {EPS: eps},
         noise_key or 0,
     )
-    graph = recode_graph(source, target, noise_key is not None)
+    graph = recode_graph(source, target, "nearest" if noise_key is None else "stochastic")
     kernel_for(graph, device, backend, job.layout.row_length).run([job])
     return outputs
 

@@ -55,7 +55,7 @@ def with_decay(grad: Expr, weight: Expr) -> Expr:
 def step_graph(
     rule: Rule,
     storage: Storage,
-    stochastic: bool,
+    rounding: str,
     weight_dtype: torch.dtype,
     grad_dtype: torch.dtype,
 ) -> Graph:
@@ -63,18 +63,18 @@ def step_graph(
     weight, grad = Buffer("weight", weight_dtype), Buffer("grad", grad_dtype)
     state = State(storage)
     updated = rule.update(load(weight), load(grad), state)
-    if lost := storage.lost(state, load(grad), stochastic):
+    if lost := storage.lost(state, load(grad), rounding):
         updated = rule.compensate(updated, lost, state)
     stores = {
         weight: round_weight(updated, weight_dtype, uniform(WEIGHT_STREAM)),
-        **storage.encode(state, load(grad), stochastic),
+        **storage.encode(state, load(grad), rounding),
     }
     return Graph(stores, storage.block_size, (weight, grad, *storage.buffers))
 
 
 @cache
-def recode_graph(source: Storage, target: Storage, stochastic: bool) -> Graph:
+def recode_graph(source: Storage, target: Storage, rounding: str) -> Graph:
     """Quantize or dequantize: one side is unquantized. It takes source, then target buffers."""
-    stores = target.encode(source.decode(), None, stochastic)
+    stores = target.encode(source.decode(), None, rounding)
     block_size = source.block_size or target.block_size
     return Graph(stores, block_size, (*source.buffers, *target.buffers))

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import torch
 
-from lowbit.expr import Buffer, Expr, load, scalar
+from lowbit.expr import Buffer, Expr, load, scalar, where
 from lowbit.formats import BLOCK_SIZES, SCHEMES
 from lowbit.formats.base import Context, Format, Parts, Slot
 from lowbit.layout import Layout
@@ -153,35 +153,46 @@ class Storage:
         return eps
 
     def encode(
-        self, values: Mapping[str, Expr], grad: Expr | None, stochastic: bool
+        self, values: Mapping[str, Expr], grad: Expr | None, rounding: str
     ) -> dict[Buffer, Expr]:
-        """What to store for these values. `grad` is None outside a step."""
+        """What to store for these values. `grad` is None outside a step.
+
+        `rounding` is "nearest" or "stochastic", or with compensation "auto" to choose by slot.
+        """
         stores = {}
         for slot in self.slots:
             parts: Parts = {"values": values[slot.name]}
             if self.encoding:
-                context = self._context(slot, values, grad, stochastic)
+                context = self._context(slot, values, grad, rounding)
                 parts = self.encoding.format_for(slot).encode(values[slot.name], context)
             stores.update({b: parts[name] for name, b in self._parts[slot.name].items()})
         return stores
 
-    def lost(self, values: Mapping[str, Expr], grad: Expr, stochastic: bool) -> dict[str, Expr]:
+    def lost(self, values: Mapping[str, Expr], grad: Expr, rounding: str) -> dict[str, Expr]:
         """What `encode` rounds away from each signed slot, if the scheme makes up for that."""
         if not (self.encoding and self.encoding.is_compensated):
             return {}
         return {
             slot.name: self.encoding.format_for(slot).lost(
-                values[slot.name], self._context(slot, values, grad, stochastic)
+                values[slot.name], self._context(slot, values, grad, rounding)
             )
             for slot in self.slots
             if slot.signed
         }
 
     def _context(
-        self, slot: Slot, values: Mapping[str, Expr], grad: Expr | None, stochastic: bool
+        self, slot: Slot, values: Mapping[str, Expr], grad: Expr | None, rounding: str
     ) -> Context:
+        if rounding == "nearest" or not slot.accumulates:
+            noise = NEAREST
+        elif rounding == "auto" and slot.linear and grad is not None:
+            # Exact compensation leaves no bias for noise to cure, and beside an outlier noise
+            # would be huge. Without a gradient, rounding towards zero lets the slot die out.
+            noise = where(grad.equals(0.0), 0, NEAREST)
+        else:
+            noise = uniform(self.slots.index(slot))
         return Context(
-            noise=uniform(self.slots.index(slot)) if stochastic and slot.accumulates else NEAREST,
+            noise=noise,
             eps=self.eps(),
             squared=slot.squared,
             grad=values[slot.name] if grad is None else grad,

@@ -9,9 +9,11 @@ a slot with a memory of a thousand steps would add those errors up.
 The coarsest grid covers all of fp32, so no outlier can push its neighbours out of range.
 """
 
+import math
+
 import torch
 
-from lowbit.expr import Expr, Level, clamp, maximum, where
+from lowbit.expr import Expr, Level, Operand, clamp, maximum, minimum, where
 from lowbit.formats.base import Context, Format, Part, Parts
 from lowbit.formats.floats import MANTISSA_BITS, largest_below, pattern, smallest_from
 from lowbit.noise import below
@@ -48,7 +50,7 @@ class Log(Format):
 
     def encode(self, value: Expr, context: Context) -> Parts:
         root = value.sqrt()
-        # As a power of two, the floor lies on every grid: nothing above it can round to zero.
+        # The base is never above a value that reaches the floor, so none can round to zero.
         floor = clamp(context.eps * _FLOOR, _SMALLEST, _LARGEST).bits() & -(1 << MANTISSA_BITS)
         high = maximum(largest_below(root.bits(), _LARGEST), floor)
         low = clamp(smallest_from(root.bits(), floor), floor, high) & -(1 << _BASE_SHIFT)
@@ -58,11 +60,19 @@ class Log(Format):
         base = (low >> shift) << shift
         finite = where(root < high.from_bits(), root, high.from_bits()).bits()
         code = (finite + ((1 << shift) - base) + below(context.noise, shift)) >> shift
-        code = clamp(code, 0, 2**self.bits - 1)
+        last: Operand = 2**self.bits - 1
+        if self._widest_shift > MANTISSA_BITS:  # the level above `high` may then have no square
+            last = minimum(last, ((pattern(_LARGEST) - base) >> shift) + 1)
+        code = clamp(code, 0, last)
         return {
             "codes": self._stored(code),
             "grids": (((base - pattern(_SMALLEST)) >> _BASE_SHIFT) << 5) | shift,
         }
 
     def is_intact(self, part: str, tensor: torch.Tensor) -> bool:
-        return part != "grids" or bool(((tensor >= 0) & (tensor & 31 <= MANTISSA_BITS)).all())
+        return part != "grids" or bool(((tensor >= 0) & (tensor & 31 <= self._widest_shift)).all())
+
+    @property
+    def _widest_shift(self) -> int:
+        """That of a grid over all 126 octaves."""
+        return MANTISSA_BITS + math.ceil(math.log2(126 / (2**self.bits - 3)))

@@ -22,7 +22,8 @@ from lowbit.noise import below
 
 _SMALLEST = 2.0**-120
 _ONE = pattern(1.0)
-_MARGIN = 3  # octaves from the finest step up to a typical value
+# Octaves from the finest step up to a typical value. Seven levels have none to spare.
+_MARGINS = {4: -1.0, 8: 3.0, 16: 3.0}
 
 
 class Minifloat(Format):
@@ -80,7 +81,8 @@ class Minifloat(Format):
         exponent = live.bits() >> MANTISSA_BITS
         count = block_sum(minimum(exponent, 1))
         typical = block_sum(exponent).to_float() / maximum(count, 1).to_float()
-        needed = where(count > 0, (largest >> MANTISSA_BITS).to_float() - typical + _MARGIN, 0.0)
+        spread = (largest >> MANTISSA_BITS).to_float() - typical
+        needed = where(count > 0, spread + _MARGINS[self.bits], 0.0)
         chosen = const(0)  # 0 and 1 are both linear
         for bits in range(1, self._most_exponent_bits):
             octaves = (2**bits - 2) + (self.bits - 1 - bits)  # from the top to the finest step

@@ -68,9 +68,9 @@ class Planner:
         if grad.dtype not in _DTYPES or full_precision(grad.dtype) != dtype:
             raise ValueError(f"it is {param.dtype}, and its gradient is {grad.dtype}")
         storage = Storage(self._rule.slots, self._precision.encoding_for(param), dtype)
-        stochastic = self._precision.stochastic and storage.block_size is not None
+        rounding = self._precision.rounding if storage.block_size else "nearest"
         real = (param.dtype.to_real(), grad.dtype.to_real())
-        graph = step_graph(self._rule, storage.simplest(), stochastic, *real)
+        graph = step_graph(self._rule, storage.simplest(), rounding, *real)
         layout = Layout.of(param.shape, param.is_complex())
         kernel = kernel_for(graph, param.device, self._backend, layout.row_length)
         return Plan(kernel, storage, layout, storage.specs(param.shape))

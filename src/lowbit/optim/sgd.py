@@ -19,7 +19,7 @@ from lowbit.step import Rule, State, with_decay
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_SLOTS = (Slot("momentum_buffer"),)
+_SLOTS = (Slot("momentum_buffer", linear=True),)
 
 
 @dataclass(frozen=True)
