@@ -25,14 +25,15 @@ from lowbit.formats.linear import Linear
 
 GRID = [
     {"lr": lr, "betas": betas, "eps": eps}
-    for lr, betas, eps in product(
-        (2e-3, 6e-3), [(0.9, 0.999), (0.87, 0.99), (0.93, 0.98)], (1e-8, 1e-6)
-    )
+    for lr, betas, eps in product((2e-3, 6e-3), [(0.9, 0.999), (0.87, 0.98)], (1e-8, 1e-6))
 ]
 
 
 class Brief(Language):
-    steps, batch_size = 250, 4
+    batch_size = 4
+
+    def __init__(self, folder):
+        super().__init__(folder, steps=250)
 
 
 class WithStableEmbedding(Brief):

@@ -26,7 +26,7 @@ import lowbit
 
 TASKS = {
     "language": Language,
-    "language-0.95": partial(Language, beta2=0.95),
+    "language-0.95": partial(Language, beta2=0.95, steps=600),  # v forgets within 100 steps
     "sst-2": Sentiment,
     "fashion-mnist": Images,
     "multi30k": Translation,

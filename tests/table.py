@@ -3,6 +3,7 @@
 import copy
 import io
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -47,6 +48,9 @@ OTHER_FORMATS = {
 }
 EVERY_QUANTIZED = [*QUANTIZED, *OTHER_FORMATS]
 EVERY_FORMAT = FORMATS | OTHER_FORMATS
+#: To compare with torch after a few steps. Compensation moves a weight ahead of time, so
+#: another packed format stands in for the one that has it.
+UNCOMPENSATED = ["affine4" if name == "auto4" else name for name in FORMATS]
 
 #: With LOWBIT_TEST_DEVICE=cuda, the table runs there. See conftest.py.
 DEVICE = os.environ.get("LOWBIT_TEST_DEVICE", "cpu")
@@ -74,6 +78,10 @@ class Setup:
         return EVERY_FORMAT[self.format][1]
 
     @property
+    def bits(self):
+        return EVERY_FORMAT[self.format][0].get("bits", 8)
+
+    @property
     def is_adam(self):
         return self.optimizer != "sgd"
 
@@ -88,8 +96,12 @@ class Setup:
 
 
 def over(optimizers=OPTIMIZERS, formats=FORMATS, backends=BACKENDS):
-    """Run a test with each `setup` of the table, or of a part of it."""
+    """Run a test with each `setup` of the table, or of a part of it.
+
+    The other formats skip the slow torch back end. The tests of agreement cover them there.
+    """
     setups = [Setup(*row) for row in product(optimizers, formats, backends)]
+    setups = [s for s in setups if s.format in FORMATS or s.backend != "torch"]
     return pytest.mark.parametrize("setup", setups, ids=str)
 
 
@@ -125,6 +137,15 @@ def error(found, truth, start=0):
 
 def is_quantized(optimizer, param):
     return any(key.endswith(":codes") for key in optimizer.state[param])
+
+
+def codes_of(state, key):
+    """One int for each element, and one more in a packed row of odd length."""
+    codes = state[key].int()
+    if not re.match(r"\D*4", key.split(":")[1]):
+        return codes
+    nibbles = torch.stack([codes & 15, (codes >> 4) & 15], -1).flatten(-2)
+    return (nibbles ^ 8) - 8 if state[key].dtype == torch.int8 else nibbles
 
 
 def snapshot(optimizer):

@@ -10,9 +10,11 @@ import pytest
 import torch
 from table import (
     EVERY_COMPILED,
+    EVERY_FORMAT,
+    EVERY_QUANTIZED,
     NATIVE,
-    QUANTIZED,
     assert_identical,
+    codes_of,
     over,
     params_of,
     snapshot,
@@ -40,7 +42,7 @@ def assert_within_a_level(ours, theirs):
         if ":" not in key:
             torch.testing.assert_close(a, b, rtol=1e-5, atol=1e-6, equal_nan=True)
         elif key.endswith(":codes"):
-            slot = key.removesuffix("codes")
+            slot, a, b = key.removesuffix("codes"), codes_of(ours, key), codes_of(theirs, key)
             same_grid = torch.ones(a.shape, dtype=torch.bool)
             for part in ours:
                 if part.startswith(slot) and ours[part].dtype != torch.float32 and part != key:
@@ -48,16 +50,25 @@ def assert_within_a_level(ours, theirs):
                     same = (ours[part] == theirs[part]).repeat_interleave(block_size, -1)
                     same_grid &= same[..., : a.shape[-1]]
             assert same_grid.float().mean() > 0.9
-            assert ((a.int() - b.int() + 1) % 65536)[same_grid].max() <= 2
+            assert ((a - b + 1) % 65536)[same_grid].max() <= 2
         elif a.is_floating_point():
             # An fp32 scale is one of the values, and carries its cancellation.
             rtol, atol = (1e-5, 1e-7) if a.itemsize == 4 else (2**-7, 0)
             torch.testing.assert_close(a, b, rtol=rtol, atol=atol)
 
 
-@over(backends=EVERY_COMPILED)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-def test_one_step_from_the_same_state_agrees_with_the_torch_backend(setup, dtype):
+@over(formats=EVERY_FORMAT, backends=EVERY_COMPILED)
+def test_one_step_from_the_same_state_agrees_with_the_torch_backend(setup):
+    assert_one_step_agrees(setup, torch.float32)
+
+
+@over(formats=["auto8", "auto4", "dynamic", "fp32"], backends=EVERY_COMPILED)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_so_does_one_of_half_precision_weights(setup, dtype):
+    assert_one_step_agrees(setup, dtype)
+
+
+def assert_one_step_agrees(setup, dtype):
     options = {"min_size": 64, "weight_decay": 0.1}
     eager = replace(setup, backend="torch").ours(weights(*SHAPES, dtype=dtype), **options)
     train(eager, steps=3)
@@ -73,7 +84,7 @@ def test_one_step_from_the_same_state_agrees_with_the_torch_backend(setup, dtype
             assert (values - dense[1][i][key]).abs().max() <= 0.15 * values.abs().max()
 
 
-@over(formats=QUANTIZED, backends=EVERY_COMPILED)
+@over(formats=EVERY_QUANTIZED, backends=EVERY_COMPILED)
 def test_agreement_around_broken_gradients(setup):
     compiled = setup.ours(weights((67, 101)))
     eager = replace(setup, backend="torch").ours(twins(params_of(compiled)))
@@ -86,7 +97,7 @@ def test_agreement_around_broken_gradients(setup):
     torch.testing.assert_close(a, b, equal_nan=True)
     for state in (compiled.state[a], eager.state[b]):
         for key in [key for key in state if "ratio" in key and key.endswith("codes")]:
-            state[key][~a.isfinite()] = 0  # these are arbitrary
+            state[key][[0, 1, 2, 3], -1] = state[key][5] = 0  # these are arbitrary
     assert_within_a_level(compiled.state[a], eager.state[b])
 
 

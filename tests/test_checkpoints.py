@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 from table import (
+    EVERY_QUANTIZED,
     NATIVE,
-    QUANTIZED,
+    UNCOMPENSATED,
     assert_identical,
     error,
     is_quantized,
@@ -135,7 +136,7 @@ def test_torch_continues_from_the_dense_state(setup):
     assert_identical(snapshot(ours), before)
 
 
-@over(formats=QUANTIZED)
+@over(formats=UNCOMPENSATED)
 def test_a_model_can_change_to_double_precision(setup):
     single = trained(setup.ours)
     double = setup.ours([torch.nn.Parameter(p.detach().double()) for p in params_of(single)])
@@ -271,7 +272,7 @@ def test_every_key_is_checked(setup):
             assert_refused(optimizer, saved, f"parameter 2 of group 0.*{key.split(':')[0]}")
 
 
-@over(formats=QUANTIZED, backends=NATIVE)
+@over(formats=EVERY_QUANTIZED, backends=NATIVE)
 def test_impossible_scales_are_refused(setup):
     optimizer = trained(setup.ours)
     good = optimizer.state_dict()

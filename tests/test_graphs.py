@@ -63,6 +63,22 @@ def test_chained_reductions_in_place_over_ragged_rows(backend, length):
     assert results[2].tolist() == torch.stack([block.sum(1) for block in expected], 1).tolist()
 
 
+@pytest.mark.parametrize("backend", EVERY_BACKEND)
+@pytest.mark.parametrize("length", [1, 2, 15, 32, 33, 47, 200])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8], ids=str)
+def test_packed_buffers(backend, length, dtype):
+    def packed(rows):
+        pairs = [zip(row[::2], [*row[1::2], 0], strict=False) for row in rows.tolist()]
+        return torch.tensor([[a % 16 + b % 16 * 16 for a, b in row] for row in pairs]).to(dtype)
+
+    nibbles = Buffer("nibbles", dtype, packed=True)
+    old, new = torch.randint(16, (2, 37, length), dtype=torch.int32) - 8 * dtype.is_signed
+    tensors = [new.clone(), packed(old)]
+    run(Graph({A: load(nibbles), nibbles: load(A)}, 32, (A, nibbles)), backend, *tensors)
+    assert torch.equal(tensors[0], old)
+    assert torch.equal(tensors[1], packed(new))
+
+
 @pytest.mark.parametrize(
     "mistake",
     [
@@ -74,6 +90,7 @@ def test_chained_reductions_in_place_over_ragged_rows(backend, length):
         lambda: expr.block_sum(load(A).to_float()),
         lambda: Graph({OUT: expr.scalar("x")}),
         lambda: Graph({OUT: expr.block_max(load(A))}),
+        lambda: Graph({OUT: load(Buffer("nibbles", torch.uint8, packed=True))}),
     ],
 )
 def test_mistakes_fail_while_tracing(mistake):

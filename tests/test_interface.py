@@ -139,7 +139,7 @@ def test_changing_a_groups_format_converts_its_state(setup):
         fresh = setup.ours([{**ours.param_groups[0], "params": twins([a])}])
         train(fresh, steps=1)
         assert ours.state[a].keys() == fresh.state_dict()["state"][0].keys()
-    assert error(a, b, start) < 0.05
+    assert error(a, b, start) < (0.15 if setup.bits == 4 else 0.05)
 
 
 @one_of_each

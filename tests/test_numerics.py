@@ -1,11 +1,12 @@
 """Gradients that break low-bit state. The truth is torch.optim on the same gradients."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
 import torch
-from table import EVERY_BACKEND, NATIVE, QUANTIZED, error, over
+from table import EVERY_BACKEND, EVERY_FORMAT, NATIVE, QUANTIZED, error, over
 
 AUTO = ["auto8", "auto16"]
 SHAPE = (16, 512)
@@ -17,10 +18,15 @@ class Outcome(NamedTuple):
     our_steps: torch.Tensor  # each element's largest
     their_steps: torch.Tensor
     optimizer: torch.optim.Optimizer
+    bits: int
 
     def assert_follows(self, where=...):
-        assert error(self.ours[where], self.theirs[where]) < 0.1
-        assert self.our_steps[where].max() <= 2 * self.their_steps[where].max()
+        assert error(self.ours[where], self.theirs[where]) < (0.4 if self.bits == 4 else 0.1)
+        self.assert_no_large_step(where)
+
+    def assert_no_large_step(self, where=...):
+        factor = 5 if self.bits == 4 else 2
+        assert self.our_steps[where].max() <= factor * self.their_steps[where].max()
 
 
 def replay(setup, alter, steps, shape=SHAPE):
@@ -35,7 +41,7 @@ def replay(setup, alter, steps, shape=SHAPE):
             before, param.grad = param.detach().clone(), grad
             optimizer.step()
             largest[i] = torch.maximum(largest[i], (param.detach() - before).abs())
-    return Outcome(*(p.detach() for p in params), *largest, optimizers[0])
+    return Outcome(*(p.detach() for p in params), *largest, optimizers[0], setup.bits)
 
 
 def spike(value):
@@ -72,7 +78,7 @@ def test_an_outlier_stays_in_its_row_with_the_papers_codes(setup, size):
         assert outcome.our_steps.max() < 10 * outcome.their_steps.max()
 
 
-@over()
+@over(formats=EVERY_FORMAT)
 @pytest.mark.parametrize("value", [math.nan, -math.nan, math.inf, -math.inf, 1e21], ids=repr)
 def test_one_broken_element_harms_only_itself(setup, value):
     outcome = replay(setup, spike(value), 40)
@@ -83,11 +89,11 @@ def test_one_broken_element_harms_only_itself(setup, value):
         outcome.assert_follows(torch.arange(16) != 3)
         assert outcome.our_steps[others()].max() < 1
     if setup.is_adam and math.isfinite(value):
-        assert outcome.our_steps.max() <= 2 * outcome.their_steps.max()
+        outcome.assert_no_large_step()
     outcome.optimizer.load_state_dict(outcome.optimizer.state_dict())  # and it can be resumed
 
 
-@over(formats=["auto8", "dynamic"])
+@over(formats=["auto8", "dynamic", "codebook4"])
 @pytest.mark.parametrize("width", [64, 100])
 def test_rare_embedding_rows_train(setup, width):
     rare = torch.arange(64) % 4 != 0
@@ -97,6 +103,42 @@ def test_rare_embedding_rows_train(setup, width):
             grad[rare] = 0
 
     replay(setup, alter, 430, (64, width)).assert_follows(rare)
+
+
+@over(formats=["auto4", "codebook4"], backends=NATIVE)
+def test_compensation_keeps_4_bit_errors_from_adding_up(setup):
+    """Gradients of mean zero, where the true movement is a random walk too."""
+    ours, plain = (
+        replay(s, lambda grad, _: grad.sub_(0.3), 1000)
+        for s in (setup, replace(setup, format="affine4"))
+    )
+    share = error(ours.ours, ours.theirs) / error(plain.ours, plain.theirs)
+    assert share < (0.6 if setup.is_adam else 0.1)
+
+
+@pytest.mark.parametrize("nesterov", [False, True])
+@pytest.mark.parametrize("rounding", ["auto", "stochastic"])
+@over(optimizers=["sgd"], formats=["auto4"], backends=NATIVE)
+def test_sgd_at_4_bits_comes_to_rest_where_torch_does(setup, nesterov, rounding):
+    ours, theirs = (torch.nn.Parameter(torch.zeros(SHAPE)) for _ in range(2))
+    optimizers = (
+        setup.ours([ours], nesterov=nesterov, rounding=rounding),
+        setup.torchs([theirs], nesterov=nesterov),
+    )
+    for step in range(250):
+        ours.grad = theirs.grad = torch.randn(SHAPE) * (step < 50)
+        for optimizer in optimizers:
+            optimizer.step()
+    assert error(ours, theirs) < 1e-5
+
+
+@over(formats=["auto4"], backends=NATIVE)
+@pytest.mark.parametrize("size", [1e4, 1e8])
+def test_an_outlier_at_4_bits_throws_no_neighbour_far(setup, size):
+    outcome = replay(setup, spike(size), 300)
+    outcome.assert_follows(torch.arange(16) != 3)
+    assert outcome.our_steps[others()].max() < 10 * outcome.their_steps[others()].max()
+    assert error(outcome.ours[3, 6:128], outcome.theirs[3, 6:128]) < 0.5
 
 
 @over(formats=AUTO)
@@ -123,7 +165,7 @@ def test_second_moment_decays_when_gradients_fall(setup):
     replay(setup, alter, 4000, (8, 512)).assert_follows((..., slice(0, None, 2)))
 
 
-@over(formats=[*AUTO, "dynamic2048sr"])
+@over(formats=[*AUTO, "auto4", "dynamic2048sr", "affine4", "codebook4"])
 def test_momentum_reaches_exactly_zero(setup):
     def alter(grad, step):
         if step >= 50:
@@ -137,13 +179,13 @@ def test_momentum_reaches_exactly_zero(setup):
     assert momentum[:, 1::2].any()
 
 
-@over()
+@over(formats=EVERY_FORMAT)
 @pytest.mark.parametrize("factor", [1e-20, 1e15])
 def test_tiny_and_huge_gradients(setup, factor, flush_denormal):
     replay(setup, lambda grad, _: grad.mul_(factor), 30).assert_follows()
 
 
-@over()
+@over(formats=EVERY_FORMAT)
 def test_zero_blocks_do_not_move(setup, flush_denormal):
     outcome = replay(setup, lambda grad, _: grad[::2].zero_(), 10)
     assert not outcome.ours[::2].any()

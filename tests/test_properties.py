@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from table import NATIVE, QUANTIZED, over, params_of, train
+from table import EVERY_QUANTIZED, NATIVE, over, params_of, train
 
 import lowbit
 from lowbit.layout import Layout
@@ -29,7 +29,7 @@ def test_pieces_cover_a_tensor_in_order_and_between_blocks(shape, limit, block_s
     layout, positions = Layout.of(shape), torch.arange(math.prod(shape)).view(shape)
     element = block = 0
     for piece in layout.pieces(limit, block_size):
-        assert (piece.first_element, piece.first_block) == (element, block)
+        assert (piece.first_element, layout.entries_of(piece, block_size).start) == (element, block)
         assert element % layout.row_length % block_size == 0
         size = piece.rows * piece.row_length
         assert size <= max(limit, 128 * block_size)
@@ -46,7 +46,7 @@ def guarded(tensor):
     return inside, [raw[:256], raw[-256:]]
 
 
-@over(formats=["auto8", "auto16", "dynamic2048sr", "fp32"], backends=NATIVE)
+@over(formats=["auto8", "auto4", "auto16", "dynamic2048sr", "affine4", "fp32"], backends=NATIVE)
 @quick(15)
 @given(shape=shapes)
 def test_a_step_writes_only_inside_its_tensors(setup, shape):
@@ -63,7 +63,7 @@ def test_a_step_writes_only_inside_its_tensors(setup, shape):
     assert (torch.cat(guards) == 0xA5).all()
 
 
-@over(formats=QUANTIZED)
+@over(formats=EVERY_QUANTIZED)
 @quick(10)
 @given(low=st.integers(-44, 38), spread=st.integers(0, 80), seed=st.integers(0, 99))
 def test_any_finite_gradients_leave_a_state_that_loads_and_decodes(setup, low, spread, seed):
@@ -80,7 +80,7 @@ def test_any_finite_gradients_leave_a_state_that_loads_and_decodes(setup, low, s
 
 
 @quick(40)
-@given(shapes, st.integers(-30, 30), st.sampled_from(["dynamic", "auto"]))
+@given(shapes, st.integers(-30, 30), st.sampled_from(["dynamic", "auto", "linear", "affine"]))
 def test_quantize_is_within_a_coarse_step_of_each_row(shape, exponent, scheme):
     torch.manual_seed(0)
     values = torch.randn(shape) * 10.0**exponent

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from table import BACKENDS, error, over, train, twins, weights
+from table import BACKENDS, EVERY_FORMAT, error, over, train, twins, weights
 
 import lowbit
 
@@ -81,7 +81,7 @@ def test_signature_is_torchs(name):
     assert described(getattr(lowbit, name))[: len(theirs)] == theirs
 
 
-@over()
+@over(formats=EVERY_FORMAT)
 def test_every_format_follows_torch(setup):
     ours = weights((16, 512), (70, 101), (100,))
     theirs, start = twins(ours), twins(ours)

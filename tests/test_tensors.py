@@ -6,7 +6,7 @@ from table import (
     DEVICE,
     EVERY_BACKEND,
     NATIVE,
-    QUANTIZED,
+    UNCOMPENSATED,
     assert_identical,
     error,
     is_quantized,
@@ -69,7 +69,7 @@ def test_gradients_with_any_strides(setup, kind, small_pieces):
     assert torch.equal(grad, plain.grad)
 
 
-@over(formats=QUANTIZED)
+@over(formats=[name for name in UNCOMPENSATED if name != "fp32"])
 @pytest.mark.parametrize("shape", [(1001, 101), (2048, 16), (64, 33, 3, 3), (70001,)], ids=str)
 def test_any_size_is_quantized(setup, shape):
     [param] = weights(shape)
@@ -88,7 +88,7 @@ def test_min_size(setup):
     assert [is_quantized(optimizer, p) for p in params] == [False, True, False, True]
 
 
-@over(backends=EVERY_BACKEND)
+@over(formats=UNCOMPENSATED, backends=EVERY_BACKEND)
 @pytest.mark.parametrize("min_size", [0, 4096])
 def test_empty_scalar_frozen_and_idle_parameters(setup, min_size):
     ours = weights((0,), (5, 0), (0, 5000), (), (1, 1), (8, 600), (8, 600))
@@ -109,7 +109,7 @@ def test_empty_scalar_frozen_and_idle_parameters(setup, min_size):
     optimizers[0].load_state_dict(optimizers[0].state_dict())
 
 
-@over()
+@over(formats=UNCOMPENSATED)
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
 @pytest.mark.parametrize("tie", [lambda p: p, lambda p: torch.nn.Parameter(p.data)])
 def test_tied_weights_step_once_for_each_listing(setup, tie):
@@ -132,7 +132,7 @@ def test_double_precision_stays_double(setup, dtype):
     assert error(a, b, start) < 1e-13
 
 
-@over()
+@over(formats=UNCOMPENSATED)
 @pytest.mark.parametrize("shape", [(16, 300), (40000,), (700, 3), ()], ids=str)
 def test_complex(setup, shape):
     [a] = weights(shape, dtype=torch.complex64)
@@ -149,7 +149,7 @@ def test_complex(setup, shape):
         assert error(value, theirs.state[b][key]) < setup.tolerance
 
 
-@over()
+@over(formats=UNCOMPENSATED)
 def test_sparse_gradients(setup):
     tables = [torch.nn.Embedding(100, 64, sparse=True) for _ in range(2)]
     tables[1].load_state_dict(tables[0].state_dict())
@@ -226,17 +226,26 @@ def test_an_unfit_parameter_stops_the_step_before_anything_changes(setup, spoil,
     assert_identical(snapshot(optimizer), before)
 
 
-@over(formats=["auto8", "dynamic", "fp32"])
+@over(formats=["auto8", "auto4", "dynamic", "fp32"])
 @pytest.mark.parametrize("shape", [(2048, 2048), (2, 1 << 21)], ids=str)
 @pytest.mark.parametrize("strided", [False, True])
 def test_a_steps_extra_memory_is_bounded(setup, shape, strided, monkeypatch):
+    assert_bounded_memory(setup, shape, strided, monkeypatch)
+
+
+@over(formats=["auto8"], backends=["torch"])
+def test_so_is_that_of_one_scale_for_the_tensor(setup, monkeypatch):
+    assert_bounded_memory(setup, (2048, 2048), False, monkeypatch, block_size="tensor")
+
+
+def assert_bounded_memory(setup, shape, strided, monkeypatch, **options):
     if DEVICE != "cpu":  # a GPU's own pieces are as large as this tensor
         monkeypatch.setattr(Kernel, "piece_size", 1 << 17)
     [param] = weights(shape)
     if strided:
         param.data = torch.randn(shape[::-1]).t()
     param.grad = torch.ones(shape)
-    optimizer = setup.ours([param])
+    optimizer = setup.ours([param], **options)
     optimizer.step()
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
         torch.empty(1000, dtype=torch.uint8)  # shows that the profiler is counting

@@ -10,7 +10,10 @@ MODEL = "distilbert/distilgpt2"
 
 
 class Finetuning(Language):
-    steps, batch_size, lr = 200, 2, 5e-5
+    batch_size, lr = 2, 5e-5
+
+    def __init__(self, folder):
+        super().__init__(folder, steps=200)
 
     @cached_property
     def splits(self):

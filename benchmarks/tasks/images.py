@@ -33,7 +33,8 @@ class Images(Task):
     algorithm = "SGD"
     metric = "accuracy"
     clip = None
-    steps = 1200
+    steps = 500
+    seeds = 4
     lr = 0.1
 
     def __init__(self, folder):

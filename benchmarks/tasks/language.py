@@ -13,13 +13,13 @@ from tasks.base import Task, number_words
 class Language(Task):
     """The validation and test splits are joined, and their last tenth is held out."""
 
-    steps = 1500
     batch_size = 8
     vocabulary = 2048
     lr = 2e-3
 
-    def __init__(self, folder, beta2=0.999):
+    def __init__(self, folder, beta2=0.999, steps=1500):
         super().__init__(folder)
+        self.steps = steps
         self.hyperparameters = {"betas": (0.9, beta2), "eps": 1e-8, "weight_decay": 0.1}
 
     @cached_property

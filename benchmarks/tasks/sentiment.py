@@ -11,8 +11,8 @@ MODEL = "distilbert/distilbert-base-uncased"
 
 class Sentiment(Task):
     metric = "accuracy"
-    steps = 100
-    lr = 8e-5
+    steps = 64
+    lr = 5e-5
 
     def __init__(self, folder):
         super().__init__(folder)
@@ -47,7 +47,7 @@ class Sentiment(Task):
 
     def batches(self, generator):
         examples = self._examples("train")
-        for batch in like_lengths([len(ids) for ids, _ in examples], 12, generator):
+        for batch in like_lengths([len(ids) for ids, _ in examples], 8, generator):
             yield self._collate([examples[i] for i in batch])
 
     def loss(self, model, batch):

@@ -50,7 +50,7 @@ class Translation(Task):
 
     algorithm = "Adam"
     metric = "BLEU"
-    steps = 1200
+    steps = 600
     lr = 2e-3
 
     def __init__(self, folder):

@@ -1,0 +1,90 @@
+"""The training benchmarks run, resume, and do their sums right. No figure is checked here."""
+
+import gzip
+import importlib
+import json
+import math
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from table import needs_llvm
+
+pytest.importorskip("matplotlib")
+pytest.importorskip("sacrebleu")
+pytestmark = needs_llvm
+
+
+@pytest.fixture
+def benchmark(monkeypatch, tmp_path, set_threads):
+    """Imports a benchmark, with no peers and an empty working folder."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("contenders.peers", lambda names: {})
+    return importlib.import_module
+
+
+@pytest.fixture
+def run(benchmark, monkeypatch, capsys):
+    def command(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            benchmark(name).main()
+        return stop.value.code, *capsys.readouterr()
+
+    return command
+
+
+def test_parity_resumes_after_a_run_cut_short(run, tmp_path):
+    (tmp_path / "multi30k").mkdir()
+    for split in ("train", "val", "test_2016_flickr"):
+        for language, line in {"de": "ein hund {} .\n", "en": "a dog {} .\n"}.items():
+            text = "".join(map(line.format, range(4))).encode()
+            (tmp_path / "multi30k" / f"{split}.{language}.gz").write_bytes(gzip.compress(text))
+    arguments = ("parity", "--data", tmp_path, "--tasks", "multi30k", "--steps", 2, "--seeds", 2)
+    code, table, progress = run(*arguments)
+    assert code in (0, 1)
+    assert "| multi30k | BLEU" in table
+    assert "lowbit dynamic" in progress.splitlines()[-1]
+    assert (tmp_path / "parity.png").stat().st_size
+    journal = tmp_path / "parity.jsonl"
+    journal.write_text(journal.read_text()[:-20])
+    _, same_table, repeated = run(*arguments)
+    assert same_table == table
+    assert len(repeated.splitlines()) == 1
+
+
+def test_missing_data_stops_it_at_once(run, tmp_path):
+    code, _, message = run("parity", "--data", tmp_path, "--tasks", "language")
+    assert code == 2
+    assert "valid.txt" in message
+
+
+def test_a_journal_never_overwrites_another_file(benchmark, tmp_path):
+    (notes := tmp_path / "notes").write_text(json.dumps({"mine": 1}))
+    with pytest.raises(ValueError, match="holds something else"):
+        benchmark("journal").Journal(notes)
+    assert json.loads(notes.read_text()) == {"mine": 1}
+
+
+@pytest.mark.parametrize("best", [0.125, 1, 8])
+def test_tuning_walks_to_the_best_lr(benchmark, best):
+    assert benchmark("parity").tune(lambda lr, _: {"loss": abs(math.log(lr / best))}, 1) == best
+
+
+def test_gaps_are_paired_and_targets_can_be_missed(benchmark):
+    parity = benchmark("parity")
+    losses = {"fp32": [3.0, 3.1, 3.2], "lowbit": [3.01, 3.11, 3.21], "lowbit 4-bit": [3, 3.1, 9]}
+    results = {name: [{"loss": x} for x in found] for name, found in losses.items()}
+    row, _, checks = parity.summarise("language", parity.Language(None), 1e-3, results)
+    assert row[4:6] == ["3.1000 ± 0.1000", "+0.0100 ± 0.0000"]
+    assert [met for _, met in checks] == [True, False, False, False]
+
+
+def test_replay_tells_noise_from_drift(benchmark):
+    fidelity = benchmark("fidelity")
+    trace = [[torch.ones(4)]] * 10
+    truth = [[torch.full((4,), -1.0 + 0.1 * (-1) ** step)] for step in range(10)]
+    step, drift, worst = fidelity.replay("", torch.optim.SGD, trace, truth)
+    assert [step.item(), drift.item(), worst.item()] == pytest.approx([0.0995, 0, 0.1], abs=1e-4)
