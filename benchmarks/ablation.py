@@ -2,7 +2,8 @@
 
 A small language model trains briefly at every point of a grid of lr, betas and eps. A run has
 diverged if it ends no better than guessing words by their frequency. The paper's rows switch
-off our guard, which keeps a positive second moment from rounding to zero.
+off our guard, which keeps a positive second moment from rounding to zero. Blocks stop at the end
+of a row, so here they hold 128 or 512 values, not the paper's 2048.
 
 An interrupted command carries on from its last finished run.
 """
@@ -73,6 +74,7 @@ ROWS = {
     "linear, one scale, our guard": (Brief, adamw("linear", "tensor")),
     "lowbit": (Brief, lowbit.AdamW),
     "lowbit 4-bit": (Brief, partial(lowbit.AdamW, bits=4)),
+    "lowbit 4-bit, uncompensated": (Brief, partial(lowbit.AdamW, bits=4, rounding="stochastic")),
 }
 
 

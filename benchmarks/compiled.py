@@ -35,7 +35,8 @@ AUTO = Encoding("auto", 8, 128)
 
 def variant(rule=ADAMW, encoding=AUTO, dtype=torch.float32, width=None, wide=True):
     storage = Storage(rule.slots, encoding, torch.promote_types(dtype, torch.float32))
-    graph = step_graph(rule, storage, "stochastic", dtype, dtype)
+    rounding = "compensated" if encoding and encoding[:2] == ("auto", 4) else "stochastic"
+    graph = step_graph(rule, storage, rounding, dtype, dtype)
     return Program(graph, width or graph.block_size or 128), graph, wide
 
 

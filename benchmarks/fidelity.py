@@ -96,6 +96,7 @@ def every_scheme(samples):
         found |= {
             f"lowbit{name}{width}": {"bits": bits, "scheme": s} for name, s in schemes.items()
         }
+    found["lowbit 4-bit, uncompensated"] = {"bits": 4, "rounding": "stochastic"}
     return found | {"lowbit dynamic, one scale": {"scheme": "dynamic", "block_size": "tensor"}}
 
 

@@ -94,7 +94,7 @@ def summarise(task_name, task, lr, results):
     worst = max(
         a["loss"] / b["loss"] for a, b in zip(results["lowbit 4-bit"], results["fp32"], strict=True)
     )
-    checks.append((f"{task_name}: no 4-bit loss 1.5 times fp32's: {worst:.3f}", worst < 1.5))
+    checks.append((f"{task_name}: no 4-bit loss 1.25 times fp32's: {worst:.3f}", worst < 1.25))
     return row, plots.Gaps(task.metric, gaps, spread), checks
 
 

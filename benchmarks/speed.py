@@ -59,12 +59,14 @@ def describe(device):
     return f"CPU with {vectors}, {torch.get_num_threads()} threads"
 
 
-def targets(args, compilation, speed, bandwidth, size):
+def targets(args, compilation, results):
     """Each target that applies, with the measured value, and whether it was met."""
+    (speed, bandwidth, size), packed = results["lowbit"], results["lowbit 4-bit"][2]
     on_cpu = args.device.type == "cpu"
     checks = [(f"compilation under 1 s: {compilation:.2f}", compilation < 1)] if on_cpu else []
     if args.workload in ("gpt2", "1b") and args.dtype == "float32":
         checks.append((f"at most 2.06 bytes: {size:.3f}", size <= 2.06))
+        checks.append((f"at most 1.07 bytes at 4 bits: {packed:.3f}", packed <= 1.07))
         if not on_cpu:
             checks.append((f"speed at least 1.5: {speed:.2f}", speed >= 1.5))
             checks.append((f"85% of copy bandwidth: {bandwidth:.0%}", bandwidth >= 0.85))
@@ -125,7 +127,7 @@ def main():
     print(f"{describe(device)}; a copy moves {copy_rate / 1e9:.0f} GB/s")
     headings = ["step, ms", "speed (quartiles)", "bandwidth", "first step, s", "bytes/param"]
     report.print_table(["AdamW", *headings], rows)
-    report.finish(targets(args, compilation, *results["lowbit"]))
+    report.finish(targets(args, compilation, results))
 
 
 if __name__ == "__main__":

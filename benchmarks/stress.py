@@ -19,7 +19,11 @@ OPTIMIZERS = {
     "amsgrad": ("Adam", {"amsgrad": True}),
     "SGD": ("SGD", {"momentum": 0.9}),
 }
-SCHEMES = ("auto", "dynamic")
+FORMATS = {
+    "default": {},
+    "4-bit": {"bits": 4},
+    **{scheme: {"scheme": scheme} for scheme in ("dynamic", "linear", "affine")},
+}
 
 
 def outlier(size, steps=300):
@@ -43,11 +47,11 @@ CASES = {
 }
 
 
-def measure(optimizer, scheme, factor, steps, at_risk):
+def measure(optimizer, options, factor, steps, at_risk):
     name, arguments = OPTIMIZERS[optimizer]
     torch.manual_seed(0)
     params = [torch.nn.Parameter(torch.zeros(SHAPE)) for _ in range(2)]
-    ours = getattr(lowbit, name)(params[:1], scheme=scheme, **arguments)
+    ours = getattr(lowbit, name)(params[:1], **options, **arguments)
     theirs = getattr(torch.optim, name)(params[1:], **arguments)
     moved, largest = torch.zeros(2, *SHAPE)[..., at_risk], torch.zeros(2)
     for step in range(steps):
@@ -60,6 +64,9 @@ def measure(optimizer, scheme, factor, steps, at_risk):
 
 
 if __name__ == "__main__":
-    columns = [(name, scheme) for name in OPTIMIZERS for scheme in SCHEMES]
-    rows = [[label, *(measure(*c, *case) for c in columns)] for label, case in CASES.items()]
-    report.print_table(["Gradients", *map(" ".join, columns)], rows)
+    rows = [
+        [f"{name}, {label}", *(measure(name, options, *case) for case in CASES.values())]
+        for name in OPTIMIZERS
+        for label, options in FORMATS.items()
+    ]
+    report.print_table(["Gradients", *CASES], rows)

@@ -4,6 +4,7 @@ import copy
 import functools
 import importlib
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -25,11 +26,16 @@ from table import (
 
 import lowbit
 from lowbit import backends
+from lowbit.backends import selfcheck
 from lowbit.backends import table as tables
 from lowbit.backends.base import Job
+from lowbit.backends.eager import EagerKernel
 from lowbit.expr import Buffer, Graph, Level, block_max, element_index, load
 from lowbit.layout import Layout
+from lowbit.optim.adam import AdamRule
 from lowbit.optim.plan import Planner
+from lowbit.step import step_graph
+from lowbit.storage import Encoding, Storage
 
 SHAPES = [(7, 512), (301, 16), (67, 101), (3, 2049), (9, 7, 5, 3), (500, 1), (4099,), (5,)]
 
@@ -221,6 +227,22 @@ def test_a_faulty_kernel_never_sees_a_weight(backend, fault, cause, fresh_kernel
         train(lowbit.AdamW(params), lowbit.AdamW(before, backend="torch"), steps=2)
     assert len(caught) == 1
     assert_identical(params, before)
+
+
+@pytest.mark.parametrize(("flips", "passes"), [(1, True), (3, False)])
+def test_the_self_check_excuses_a_rare_compensated_weight(flips, passes):
+    storage = Storage(AdamRule(True, False, False).slots, Encoding("auto", 4, 128))
+    graph = step_graph(AdamRule(True, False, False), storage, "compensated", *[torch.float32] * 2)
+
+    class RoundsTheOtherWay(EagerKernel):
+        def launch(self, jobs):
+            super().launch(jobs)
+            weight, _, _, _, _, codes, _ = jobs[0].tensors
+            codes[:flips] ^= 1
+            weight[: 2 * flips : 2] += 0.1
+
+    with nullcontext() if passes else pytest.raises(RuntimeError, match=r"1 of .*'weight'"):
+        selfcheck.check(RoundsTheOtherWay(graph, torch.device("cpu")), 128)
 
 
 @over(formats=["auto8"], backends=EVERY_COMPILED)

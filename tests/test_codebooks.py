@@ -86,6 +86,8 @@ def test_a_codebook_that_cannot_serve_is_refused():
         lowbit.AdamW(weights((16, 512)), scheme=positive)
     with pytest.raises(ValueError, match="no negative level"):
         lowbit.quantize(torch.randn(9), scheme=positive)
+    with pytest.raises(ValueError, match="neither fitted nor loaded"):
+        lowbit.quantize(torch.randn(9), scheme="codebook8-0123456789abcdef")
     with pytest.raises(ValueError, match="bits must be one of 4, 32, not 8"):
         lowbit.SGD(weights((16, 512)), scheme=lowbit.fit_codebook(torch.randn(999), 4))
 
@@ -122,6 +124,21 @@ def test_the_table_travels_to_a_process_that_never_fitted_it(tmp_path, pending):
         """
         run_python(script, FOLDER=str(tmp_path))
         assert_identical(torch.load(tmp_path / "result.pt"), snapshot(first))
+
+
+def test_pickles_carry_a_table_that_no_group_holds(tmp_path):
+    values = torch.randn(999)
+    books = [lowbit.fit_codebook(values**power) for power in (1, 3)]
+    packed = lowbit.quantize(values, scheme=books[0])
+    optimizer = lowbit.SGD([{"params": weights((4,)), "scheme": "auto"}], scheme=books[1])
+    (tmp_path / "pickled").write_bytes(pickle.dumps((packed, packed.dequantize(), optimizer)))
+    script = """
+        import os, pickle
+        packed, values, optimizer = pickle.load(open(os.environ["FILE"], "rb"))
+        optimizer.add_param_group({"params": torch.zeros(3)})
+        print(torch.equal(packed.dequantize(), values), optimizer.param_groups[1]["scheme"])
+    """
+    assert run_python(script, FILE=str(tmp_path / "pickled")).split() == ["True", books[1].name]
 
 
 def test_torch_gets_no_codebook():

@@ -91,6 +91,14 @@ def test_near_misses_name_the_right_key(setup, key, meant):
         setup.ours(weights((4,)), **{key: 32})
 
 
+def test_a_long_memory_at_4_bits_gets_a_warning():
+    with pytest.warns(UserWarning, match="momentum=0.99, a 4-bit"):
+        lowbit.SGD(weights((4,)), momentum=0.99, bits=4)
+    with pytest.warns(UserWarning, match=r"betas\[0\]=0.98, a 4-bit"):
+        lowbit.Adam([{"params": weights((4,)), "bits": 4}], betas=(0.98, 0.999))
+    lowbit.SGD(weights((4,)), momentum=0.99)
+
+
 def test_betas_that_unbound_the_ratio_get_a_warning():
     with pytest.warns(UserWarning, match="use scheme='dynamic' or bits=32"):
         lowbit.AdamW([{"params": weights((4,)), "betas": (0.99, 0.95)}])

@@ -1,7 +1,6 @@
 """Gradients that break low-bit state. The truth is torch.optim on the same gradients."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
@@ -29,10 +28,10 @@ class Outcome(NamedTuple):
         assert self.our_steps[where].max() <= factor * self.their_steps[where].max()
 
 
-def replay(setup, alter, steps, shape=SHAPE):
+def replay(setup, alter, steps, shape=SHAPE, **options):
     """Train from zero weights on N(0.3, 1) gradients, which `alter(grad, step)` changes."""
     params = [torch.nn.Parameter(torch.zeros(shape)) for _ in range(2)]
-    optimizers = [setup.ours(params[:1]), setup.torchs(params[1:])]
+    optimizers = [setup.ours(params[:1], **options), setup.torchs(params[1:])]
     largest = [torch.zeros(shape), torch.zeros(shape)]
     for step in range(steps):
         grad = torch.randn(shape) + 0.3
@@ -105,40 +104,49 @@ def test_rare_embedding_rows_train(setup, width):
     replay(setup, alter, 430, (64, width)).assert_follows(rare)
 
 
-@over(formats=["auto4", "codebook4"], backends=NATIVE)
+@over(optimizers=["adamw", "amsgrad"], formats=["auto4", "codebook4"], backends=NATIVE)
 def test_compensation_keeps_4_bit_errors_from_adding_up(setup):
     """Gradients of mean zero, where the true movement is a random walk too."""
     ours, plain = (
-        replay(s, lambda grad, _: grad.sub_(0.3), 1000)
-        for s in (setup, replace(setup, format="affine4"))
+        replay(setup, lambda grad, _: grad.sub_(0.3), 500, rounding=rounding)
+        for rounding in ("auto", "stochastic")
     )
-    share = error(ours.ours, ours.theirs) / error(plain.ours, plain.theirs)
-    assert share < (0.6 if setup.is_adam else 0.1)
+    assert error(ours.ours, ours.theirs) < 0.6 * error(plain.ours, plain.theirs)
 
 
-@pytest.mark.parametrize("nesterov", [False, True])
-@pytest.mark.parametrize("rounding", ["auto", "stochastic"])
-@over(optimizers=["sgd"], formats=["auto4"], backends=NATIVE)
-def test_sgd_at_4_bits_comes_to_rest_where_torch_does(setup, nesterov, rounding):
-    ours, theirs = (torch.nn.Parameter(torch.zeros(SHAPE)) for _ in range(2))
-    optimizers = (
-        setup.ours([ours], nesterov=nesterov, rounding=rounding),
-        setup.torchs([theirs], nesterov=nesterov),
-    )
-    for step in range(250):
-        ours.grad = theirs.grad = torch.randn(SHAPE) * (step < 50)
-        for optimizer in optimizers:
-            optimizer.step()
-    assert error(ours, theirs) < 1e-5
+@over(optimizers=["sgd"], formats=EVERY_FORMAT, backends=NATIVE)
+@pytest.mark.parametrize(("lr", "momentum"), [(0.3, 0.9), (2.0, 0.9), (0.2, 0.95)])
+def test_rounding_errors_do_not_feed_back_through_the_gradient(setup, lr, momentum):
+    """A replay cannot show this. The loss is |w|^2 / 2."""
+    param = torch.nn.Parameter(torch.randn(SHAPE))
+    optimizer = setup.ours([param], lr=lr, momentum=momentum)
+    for _ in range(400):
+        param.grad = param.detach().clone()
+        optimizer.step()
+    assert param.std() < 0.01
+
+
+@over(optimizers=["adamw"], formats=["auto4"], backends=NATIVE)
+@pytest.mark.parametrize("beta1", [0.9, 0.97])
+def test_compensation_lets_adam_settle_within_a_step(setup, beta1):
+    param = torch.nn.Parameter(torch.randn(SHAPE) * 0.05)
+    optimizer = setup.ours([param], lr=1e-3, betas=(beta1, 0.999))
+    for _ in range(1000):
+        param.grad = param.detach().clone()
+        optimizer.step()
+    assert param.std() < 1e-3
 
 
 @over(formats=["auto4"], backends=NATIVE)
 @pytest.mark.parametrize("size", [1e4, 1e8])
-def test_an_outlier_at_4_bits_throws_no_neighbour_far(setup, size):
+def test_an_outlier_at_4_bits_stays_in_its_row(setup, size):
     outcome = replay(setup, spike(size), 300)
     outcome.assert_follows(torch.arange(16) != 3)
-    assert outcome.our_steps[others()].max() < 10 * outcome.their_steps[others()].max()
-    assert error(outcome.ours[3, 6:128], outcome.theirs[3, 6:128]) < 0.5
+    if setup.is_adam:
+        assert outcome.our_steps.max() < 10 * outcome.their_steps.max()
+        assert error(outcome.ours[3, 6:128], outcome.theirs[3, 6:128]) < 0.5
+    else:
+        assert outcome.our_steps[others()].max() < 0.2 * outcome.their_steps[3, 5]
 
 
 @over(formats=AUTO)

@@ -23,11 +23,12 @@ def fit_codebook(
     *,
     block_size: int | str | None = None,
 ) -> Codebook:
-    """Learn the 2**bits levels that store such values with the least squared error.
+    """Learn the 2**bits levels that suit such values.
 
-    Each block of the samples is divided by its largest size, as it would be for storing. The
-    levels start at quantiles of those fractions, and Lloyd's algorithm refines them. 0 and
-    1 are always levels, and so is -1 if any sample is negative.
+    Each block of the samples is divided by its largest size, as it would be for storing, so
+    every block counts alike. For the least squared error, the levels start at quantiles of those
+    fractions, and Lloyd's algorithm refines them. 0 and 1 are always levels, and so is -1 if
+    any sample is negative.
 
     Args:
         samples: a tensor, or several. For an optimizer, they must have both signs.

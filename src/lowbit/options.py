@@ -26,7 +26,8 @@ class Options(TypedDict, total=False):
             "linear", "affine", or a result of `fit_codebook` or its name.
         block_size: values that share a scale: a power of two from 32 to 4096, "tensor" for
             all of them (slow), or None for the scheme's own.
-        rounding: of state: "nearest", "stochastic", or "auto" for the scheme's own.
+        rounding: of state: "nearest", "stochastic", or "auto" for the scheme's own. At 4 bits
+            the default scheme's own adds compensation.
         min_size: smaller tensors keep 32-bit state, and so do 1-D ones under 16 times this.
         seed: of the rounding noise. It is saved with the state.
         backend: "cpu", "triton", "torch", or "auto" for the fastest that works on each device.
@@ -71,7 +72,13 @@ class Precision(NamedTuple):
     @staticmethod
     def of(options: Mapping[str, Any]) -> Precision:
         bits = choice(options, "bits", (4, 8, 16, 32))
-        name = choice({"scheme": scheme_name(options["scheme"])}, "scheme", SCHEMES)
+        name = scheme_name(options["scheme"])
+        if isinstance(name, str) and name.startswith("codebook") and name not in SCHEMES:
+            raise ValueError(
+                f"this process has neither fitted nor loaded {name!r}; as scheme, give the "
+                "result of fit_codebook itself, which can be pickled"
+            )
+        name = choice({"scheme": name}, "scheme", SCHEMES)
         scheme = SCHEMES[name]
         block_size = choice(options, "block_size", (None, *BLOCK_SIZES)) or scheme.block_size
         rounding = choice(options, "rounding", ("auto", "nearest", "stochastic"))
@@ -81,10 +88,9 @@ class Precision(NamedTuple):
         if bits not in scheme.bits:
             valid = ", ".join(map(str, (*scheme.bits, 32)))
             raise ValueError(f"with scheme={name!r}, bits must be one of {valid}, not {bits}")
-        encoding = Encoding(name, bits, block_size)
-        if rounding == "auto" and not encoding.is_compensated:
-            rounding = scheme.rounding
-        return Precision(encoding, rounding, min_size)
+        if rounding == "auto":
+            rounding = "compensated" if bits in scheme.compensated_bits else scheme.rounding
+        return Precision(Encoding(name, bits, block_size), rounding, min_size)
 
     def encoding_for(self, param: torch.Tensor) -> Encoding | None:
         """None where the parameter keeps unquantized state."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from lowbit.checkpoint.entry import is_plain
+from lowbit.formats import SCHEMES, register
 from lowbit.formats.base import Slot
 from lowbit.formats.codebook import Codebook
 from lowbit.formats.floats import LARGEST
@@ -23,6 +24,7 @@ class Quantized:
     device: torch.device
     _storage: Storage
     _tensors: dict[str, torch.Tensor]
+    _codebook: Codebook | None  # for a process that gets this as a pickle
 
     @property
     def nbytes(self) -> int:
@@ -31,6 +33,8 @@ class Quantized:
 
     def dequantize(self) -> torch.Tensor:
         """A new tensor with the shape, dtype and device of the original."""
+        if self._codebook:
+            register(self._codebook)
         dense = replace(self._storage, encoding=None)
         [values] = recode(self._tensors, self._storage, dense, self.shape, self.device).values()
         if self.dtype.itemsize < 4:  # a scale that was rounded up may lie beyond the dtype
@@ -68,7 +72,8 @@ def quantize(
     target = replace(source, encoding=precision.encoding)
     key = None if precision.rounding == "nearest" else int(torch.randint(2**32, (), device="cpu"))
     tensors = recode({slot.name: values}, source, target, t.shape, t.device, noise_key=key)
-    return Quantized(t.shape, t.dtype, t.device, target, tensors)
+    codebook = SCHEMES[target.encoding.scheme].codebook if target.encoding else None
+    return Quantized(t.shape, t.dtype, t.device, target, tensors, codebook)
 
 
 def finite_values(t: torch.Tensor, caller: str) -> torch.Tensor:

@@ -39,8 +39,9 @@ class Rule(ABC):
     def compensate(self, weight: Expr, lost: Mapping[str, Expr], state: State) -> Expr:
         """Move the new weight now, as what was rounded away would have over later steps.
 
-        `lost` has that part of each signed slot; for a slot that is `over` another, divided
-        by that one's root + eps. It is given only where codes are coarse.
+        `lost` has that part of each slot that is `over` another, divided by that one's root +
+        eps. It is given only where codes are coarse. Other slots get none: with no divisor to
+        bound it, the move raises the next gradient and so the next move, and can diverge.
         """
         return weight
 

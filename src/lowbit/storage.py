@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import torch
 
-from lowbit.expr import Buffer, Expr, load, scalar, where
+from lowbit.expr import Buffer, Expr, load, scalar
 from lowbit.formats import BLOCK_SIZES, SCHEMES
 from lowbit.formats.base import Context, Format, Parts, Slot
 from lowbit.layout import Layout
@@ -34,10 +34,6 @@ class Encoding(NamedTuple):
 
     def format_for(self, slot: Slot) -> Format:
         return SCHEMES[self.scheme].format_for(slot, self.bits, BLOCK_SIZES[self.block_size])
-
-    @property
-    def is_compensated(self) -> bool:
-        return self.bits in SCHEMES[self.scheme].compensated_bits
 
 
 class TensorSpec(NamedTuple):
@@ -157,7 +153,7 @@ class Storage:
     ) -> dict[Buffer, Expr]:
         """What to store for these values. `grad` is None outside a step.
 
-        `rounding` is "nearest" or "stochastic", or with compensation "auto" to choose by slot.
+        `rounding` is "nearest" or "stochastic", or "compensated", which is stochastic too.
         """
         stores = {}
         for slot in self.slots:
@@ -169,30 +165,23 @@ class Storage:
         return stores
 
     def lost(self, values: Mapping[str, Expr], grad: Expr, rounding: str) -> dict[str, Expr]:
-        """What `encode` rounds away from each signed slot, if the scheme makes up for that."""
-        if not (self.encoding and self.encoding.is_compensated):
+        """What `encode` rounds away from each slot that a rule is to compensate for."""
+        if not self.encoding or rounding != "compensated":
             return {}
         return {
             slot.name: self.encoding.format_for(slot).lost(
                 values[slot.name], self._context(slot, values, grad, rounding)
             )
             for slot in self.slots
-            if slot.signed
+            if slot.over
         }
 
     def _context(
         self, slot: Slot, values: Mapping[str, Expr], grad: Expr | None, rounding: str
     ) -> Context:
-        if rounding == "nearest" or not slot.accumulates:
-            noise = NEAREST
-        elif rounding == "auto" and slot.linear and grad is not None:
-            # Exact compensation leaves no bias for noise to cure, and beside an outlier noise
-            # would be huge. Without a gradient, rounding towards zero lets the slot die out.
-            noise = where(grad.equals(0.0), 0, NEAREST)
-        else:
-            noise = uniform(self.slots.index(slot))
+        nearest = rounding == "nearest" or not slot.accumulates
         return Context(
-            noise=noise,
+            noise=NEAREST if nearest else uniform(self.slots.index(slot)),
             eps=self.eps(),
             squared=slot.squared,
             grad=values[slot.name] if grad is None else grad,

@@ -34,7 +34,6 @@ class Slot:
         over: the squared slot whose root divides this one in the update, if there is one.
         accumulates: False for a running maximum, which is always rounded to nearest. It would
             draw stochastic rounding again at every step, and keep the first draw that went up.
-        linear: the update is proportional to it, so a rule's compensation for it is exact.
     """
 
     name: str
@@ -42,7 +41,6 @@ class Slot:
     squared: bool = False
     over: str | None = None
     accumulates: bool = True
-    linear: bool = False
 
 
 class Context(NamedTuple):

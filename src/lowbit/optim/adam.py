@@ -14,7 +14,7 @@ from lowbit.backends.base import Scalars
 from lowbit.expr import Expr, fma, maximum, scalar, where
 from lowbit.formats.base import Slot
 from lowbit.formats.ratio import Ratio
-from lowbit.optim.base import Group, Optimizer, check_range, number_of
+from lowbit.optim.base import Group, Optimizer, check_range, number_of, warn_of_long_memory
 from lowbit.options import Options, Precision
 from lowbit.step import Rule, State, with_decay
 from lowbit.storage import EPS
@@ -27,6 +27,8 @@ _SLOTS = (
     Slot("exp_avg_sq", signed=False, squared=True),
     Slot("max_exp_avg_sq", signed=False, squared=True, accumulates=False),
 )
+# Compensation turns rounding errors into noise on the weight, of this many times their size.
+_MOST_LATER_STEPS = 10.0
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,7 @@ class Adam(Optimizer):
             raise ValueError(f"betas must be a pair of numbers, not {betas!r}")
         for i, beta in enumerate(betas):
             check_range(f"betas[{i}]", beta, below=1)
+        warn_of_long_memory(group, "betas[0]", betas[0])
         check_range("eps", group["eps"])
         check_range("weight_decay", group["weight_decay"])
         # Where gradients stop, m / sqrt(v) is multiplied by beta1 / sqrt(beta2) at each step
@@ -144,9 +147,13 @@ class Adam(Optimizer):
             "1 - lr * weight_decay": 1 - lr * decay,
             # v's bias correction is moved out of the division, which the state then shares.
             "step_size": lr * root_bias / (1 - beta1**step),
-            "later_steps": lr * root_bias * beta1 / (1 - beta1),
+            "later_steps": lr * root_bias * _at_most(beta1 / (1 - beta1), _MOST_LATER_STEPS),
             EPS: eps * root_bias,
         }
+
+
+def _at_most(value: float | Tensor, limit: float) -> float | Tensor:
+    return value.clamp(max=limit) if isinstance(value, Tensor) else min(value, limit)
 
 
 class AdamW(Adam):

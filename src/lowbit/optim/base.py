@@ -18,6 +18,7 @@ from lowbit.checkpoint import VERSION, VERSION_KEY
 from lowbit.checkpoint.entry import Entry, read_entry, refresh_shape
 from lowbit.checkpoint.exporter import dense_state_dict
 from lowbit.checkpoint.importer import read_checkpoint
+from lowbit.formats import SCHEMES, register
 from lowbit.formats.base import Slot
 from lowbit.noise import key_for
 from lowbit.optim.plan import Plan, kernel_tensors, planner_for, usable_gradient
@@ -267,12 +268,16 @@ class Optimizer(torch.optim.Optimizer):
             options.keep_codebooks(group)
         # A deep copy of a parameter loses its attributes, and with them its pin.
         pinned = [param for _, _, param in self._numbered() if options.is_pinned(param)]
-        return {**super().__getstate__(), "pinned": pinned}
+        codebook = SCHEMES[self.defaults["scheme"]].codebook  # perhaps no group holds it
+        return {**super().__getstate__(), "pinned": pinned, "codebook": codebook}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        for param in state.get("pinned", ()):
+        state = dict(state)
+        for param in state.pop("pinned", ()):
             options.pin(param)
-        super().__setstate__({key: value for key, value in state.items() if key != "pinned"})
+        if codebook := state.pop("codebook", None):
+            register(codebook)
+        super().__setstate__(state)
         for group in self.param_groups:
             options.keep_codebooks(group)
 
@@ -288,6 +293,15 @@ def check_range(name: str, value: Any, below: float = math.inf, signed: bool = F
         limits = "" if signed else " of at least 0"
         limits += f" and below {below}" if below < math.inf else ""
         raise ValueError(f"{name} must be a number{limits}, not {value!r}")
+
+
+def warn_of_long_memory(group: Group, name: str, decay: float | torch.Tensor) -> None:
+    """Each step adds a fortieth of a 4-bit momentum's variance, which its decay must remove."""
+    if group["bits"] == 4 and decay > 0.97:
+        warnings.warn(
+            f"with {name}={float(decay):g}, a 4-bit momentum is mostly rounding noise; use bits=8",
+            stacklevel=3,
+        )
 
 
 def number_of(value: float | torch.Tensor) -> float | torch.Tensor:

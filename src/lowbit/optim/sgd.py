@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -10,16 +9,16 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lowbit.backends.base import Scalars
-from lowbit.expr import Expr, fma, scalar, where
+from lowbit.expr import Expr, fma, scalar
 from lowbit.formats.base import Slot
-from lowbit.optim.base import Group, Optimizer, check_range, number_of
+from lowbit.optim.base import Group, Optimizer, check_range, number_of, warn_of_long_memory
 from lowbit.options import Options
 from lowbit.step import Rule, State, with_decay
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_SLOTS = (Slot("momentum_buffer", linear=True),)
+_SLOTS = (Slot("momentum_buffer"),)
 
 
 @dataclass(frozen=True)
@@ -40,13 +39,6 @@ class SGDRule(Rule):
             state["momentum_buffer"] = buffer
             direction = fma(momentum, buffer, direction) if self.nesterov else buffer
         return fma(-scalar("lr"), direction, weight)
-
-    def compensate(self, weight: Expr, lost: Mapping[str, Expr], state: State) -> Expr:
-        momentum = scalar("momentum")
-        # A geometric series, which Nesterov's form enters one term later. From 1 up it has no sum.
-        first = momentum * momentum if self.nesterov else momentum
-        later_steps = where(momentum < 1.0, first / (1.0 - momentum), 0.0)
-        return fma(-scalar("lr") * later_steps, lost["momentum_buffer"], weight)
 
 
 class SGD(Optimizer):
@@ -104,6 +96,7 @@ class SGD(Optimizer):
 
     def _check_hyperparameters(self, group: Group) -> None:
         check_range("momentum", group["momentum"])
+        warn_of_long_memory(group, "momentum", group["momentum"])
         check_range("dampening", group["dampening"], signed=True)
         check_range("weight_decay", group["weight_decay"])
 
