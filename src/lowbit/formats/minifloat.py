@@ -24,6 +24,9 @@ _SMALLEST = 2.0**-120
 _ONE = pattern(1.0)
 # Octaves from the finest step up to a typical value. Seven levels have none to spare.
 _MARGINS = {4: -1.0, 8: 3.0, 16: 3.0}
+# Seven levels cannot reach from an outlier to its neighbours. Under this share of the finest
+# one a value is dropped, since rounding it up, however rarely, would be a huge step.
+_FAINTEST = 1 / 32
 
 
 class Minifloat(Format):
@@ -55,6 +58,9 @@ class Minifloat(Format):
         exponent_bits = self._exponent_bits(largest, where(context.grad.equals(0.0), 0.0, size))
         shift = self._shift(exponent_bits)
         level = size * (1.0 / scale) * _level(self._top, shift)
+        if self.bits == 4:
+            widest = exponent_bits.equals(self._most_exponent_bits)
+            level = where(widest & (level < _FAINTEST), 0.0, level)
         x = level + maximum(level, 1.0)
         code = minimum((x.bits() - _ONE + below(context.noise, shift)) >> shift, self._top)
         return {
