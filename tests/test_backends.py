@@ -119,6 +119,14 @@ def test_other_devices_take_the_torch_backend():
             lowbit.AdamW([param], backend=backend).step()
 
 
+@over(optimizers=["adamw"], formats=EVERY_FORMAT, backends=["auto"])
+def test_no_format_reads_a_value_back_from_its_device(setup):
+    with torch.device("meta"):
+        optimizer = setup.ours(weights((16, 512)))
+        train(optimizer, steps=1)
+    assert [state["step"] for state in optimizer.state.values()] == [1]
+
+
 @over(formats=["auto8"], backends=NATIVE)
 def test_one_optimizer_spans_devices(setup):
     [here] = weights((16, 512))

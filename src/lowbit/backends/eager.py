@@ -137,7 +137,7 @@ class EagerKernel(Kernel):
             case "const":
                 return self._constants[node]
             case "lookup":
-                return self._constants[node][args[0]]
+                return self._constants[node][args[0][None]][0]  # a 0-dim index would be read back
             case "load":
                 view = self._view(window, node.detail)
                 loaded = unpack(view)[..., : window.width] if node.detail.packed else view
