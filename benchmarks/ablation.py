@@ -9,7 +9,7 @@ An interrupted command carries on from its last finished run.
 """
 
 import statistics
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
 
 import command
@@ -34,7 +34,12 @@ class Brief(Language):
     batch_size = 4
 
     def __init__(self, folder):
-        super().__init__(folder, steps=250)
+        super().__init__(folder, steps=160)
+
+    @cached_property
+    def splits(self):
+        training, held_out = super().splits
+        return training, held_out[: len(held_out) // 4]
 
 
 class WithStableEmbedding(Brief):

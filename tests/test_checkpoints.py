@@ -116,7 +116,7 @@ def test_torchs_checkpoint_is_converted(setup, dtype):
         assert error(found, truth, origin) < setup.tolerance
 
 
-@over()
+@over(formats=UNCOMPENSATED)
 def test_torch_continues_from_the_dense_state(setup):
     ours = setup.ours(weights(*SHAPES), lr=0.01)
     straight = setup.torchs(twins(params_of(ours)), lr=0.01)

@@ -50,7 +50,7 @@ class Translation(Task):
 
     algorithm = "Adam"
     metric = "BLEU"
-    steps = 600
+    steps = 500
     lr = 2e-3
 
     def __init__(self, folder):

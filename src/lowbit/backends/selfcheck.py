@@ -86,5 +86,7 @@ def _disagreements(buffer: Buffer, found: torch.Tensor, expected: torch.Tensor) 
         slack = 1 if buffer.level == Level.ELEMENT else 0  # a code may round the other way
         return int(((found.long() - expected.long() + slack) % 2**16 > 2 * slack).sum())
     tolerance = max(torch.finfo(buffer.dtype).eps, 1e-5 if buffer.dtype.itemsize == 4 else 1e-13)
-    close = found.double().isclose(expected.double(), tolerance, tolerance / 64, equal_nan=True)
+    # A result near zero carries the rounding of its terms, which are of sizes up to 2.
+    floor = tolerance / (8 if buffer.dtype.itemsize >= 4 and buffer.level == Level.ELEMENT else 64)
+    close = found.double().isclose(expected.double(), tolerance, floor, equal_nan=True)
     return int((~close).sum())

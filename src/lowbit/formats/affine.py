@@ -49,7 +49,7 @@ class Affine(Format):
         zero = minimum(last - (last - -low / step).to_int(), last).to_float()  # rounded up
         low = where(both_signs, -zero * step, low)
         position = clamp((finite - low) / step, 0.0, float(last))
-        code = minimum(round_down(position, context.noise, self.bits), last)
+        code = round_down(position, context.noise, self.bits)
         if context.squared:
             code = where((finite > 0.0) & low.equals(0.0), maximum(code, 1), code)
         return {"codes": self._stored(code), "lows": low, "steps": step}
