@@ -76,7 +76,6 @@ ROWS = {
     "+ blocks": (Brief, adamw(DYNAMIC, 2048)),
     "+ stable embedding": (WithStableEmbedding, adamw(DYNAMIC, 2048)),
     "fp32, stable embedding": (WithStableEmbedding, FP32),
-    "linear, one scale, our guard": (Brief, adamw("linear", "tensor")),
     "lowbit": (Brief, lowbit.AdamW),
     "lowbit 4-bit": (Brief, partial(lowbit.AdamW, bits=4)),
     "lowbit 4-bit, uncompensated": (Brief, partial(lowbit.AdamW, bits=4, rounding="stochastic")),

@@ -35,7 +35,7 @@ class Images(Task):
     clip = None
     steps = 500
     seeds = 4
-    lr = 0.1
+    lr = 0.025
 
     def __init__(self, folder):
         super().__init__(folder)
