@@ -1,7 +1,8 @@
 """The paper's ablation: what each part of the method does for stability.
 
 A small language model trains briefly at every point of a grid of lr, betas and eps. A run has
-diverged if it ends no better than guessing words by their frequency. The paper's rows switch
+failed if it ends no better than guessing words by their frequency. It has diverged if it is
+over a nat worse than that, and otherwise stalled. The paper's rows switch
 off our guard, which keeps a positive second moment from rounding to zero. Blocks stop at the end
 of a row, so here they hold 128 or 512 values, not the paper's 2048.
 
@@ -106,12 +107,13 @@ def main():
 
     limit, rows = frequency_loss(tasks[Brief]), []
     for name, found in losses.items():
-        stable = [loss for loss in found if loss < limit]
+        stable = [loss for loss in found if loss <= limit + 1]
+        stalled = sum(loss >= limit for loss in stable) / len(found)
         median = f"{statistics.median(stable):.3f}" if stable else ""
-        rows.append([name, f"{1 - len(stable) / len(found):.0%}", median])
+        rows.append([name, f"{1 - len(stable) / len(found):.0%}", f"{stalled:.0%}", median])
     print(f"{len(GRID)} runs each. Guessing by frequency gives a loss of {limit:.3f}.")
-    report.print_table(["AdamW", "Diverged", "Median loss of the rest"], rows)
-    plots.losses(losses, limit, args.plot)
+    report.print_table(["AdamW", "Diverged", "Stalled", "Median loss, if not diverged"], rows)
+    plots.losses(losses, limit + 1, args.plot)
 
 
 if __name__ == "__main__":
