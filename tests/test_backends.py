@@ -34,8 +34,9 @@ from lowbit.expr import Buffer, Graph, Level, block_max, element_index, load
 from lowbit.layout import Layout
 from lowbit.optim.adam import AdamRule
 from lowbit.optim.plan import Planner
-from lowbit.step import step_graph
+from lowbit.step import Operands, gradient_storage, step_graph
 from lowbit.storage import Encoding, Storage
+from lowbit.weight import Weight
 
 SHAPES = [(7, 512), (301, 16), (67, 101), (3, 2049), (9, 7, 5, 3), (500, 1), (4099,), (5,)]
 
@@ -150,12 +151,12 @@ def test_scalars_that_are_tensors_reach_the_kernel(setup, monkeypatch):
     params_of(plain)[0].grad = torch.ones(16, 512)
     plain.step()
     held = copy.deepcopy(plain)
-    scalars = held._scalars
+    scalars = held.scalars
 
     def as_tensors(*args):
         return {name: torch.tensor([x], dtype=torch.float64) for name, x in scalars(*args).items()}
 
-    monkeypatch.setattr(held, "_scalars", as_tensors)
+    monkeypatch.setattr(held, "scalars", as_tensors)
     train(plain, held, steps=1)
     assert_identical(snapshot(held), snapshot(plain))
 
@@ -188,7 +189,7 @@ def test_offsets_beyond_32_bits(backend, monkeypatch):
 def fresh_kernels(monkeypatch):
     monkeypatch.setattr(backends, "_build", functools.cache(backends._build.__wrapped__))
     monkeypatch.setattr(backends, "_warned_about", set())
-    monkeypatch.setattr("lowbit.optim.base.planner_for", functools.cache(Planner))
+    monkeypatch.setattr("lowbit.optim.stepping.planner_for", functools.cache(Planner))
 
 
 def crash(graph, jobs):
@@ -239,13 +240,14 @@ def test_a_faulty_kernel_never_sees_a_weight(backend, fault, cause, fresh_kernel
 
 @pytest.mark.parametrize(("flips", "passes"), [(1, True), (3, False)])
 def test_the_self_check_excuses_a_rare_compensated_weight(flips, passes):
-    storage = Storage(AdamRule(True, False, False).slots, Encoding("auto", 4, 128))
-    graph = step_graph(AdamRule(True, False, False), storage, "compensated", *[torch.float32] * 2)
+    storage = Storage(AdamRule().slots, Encoding("auto", 4, 128))
+    operands = Operands(Weight(torch.float32), gradient_storage(torch.float32), storage)
+    graph = step_graph(AdamRule(), operands, "compensated")
 
     class RoundsTheOtherWay(EagerKernel):
         def launch(self, jobs):
             super().launch(jobs)
-            weight, _, _, _, _, codes, _ = jobs[0].tensors
+            weight, _, _, _, codes, _, _ = jobs[0].tensors
             codes[:flips] ^= 1
             weight[: 2 * flips : 2] += 0.1
 

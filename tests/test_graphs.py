@@ -87,7 +87,7 @@ def test_packed_buffers(backend, length, dtype):
         lambda: load(A).sqrt(),
         lambda: max(load(A), load(B)),
         lambda: expr.where(load(A) == load(B), 0, 1),
-        lambda: expr.block_sum(load(A).to_float()),
+        lambda: expr.block_max(load(A).to_float()),
         lambda: Graph({OUT: expr.scalar("x")}),
         lambda: Graph({OUT: expr.block_max(load(A))}),
         lambda: Graph({OUT: load(Buffer("nibbles", torch.uint8, packed=True))}),

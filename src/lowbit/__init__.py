@@ -1,10 +1,36 @@
 """PyTorch optimizers with low-bit state and fused kernels."""
 
-from lowbit import nn
+from lowbit import extend, nn
+from lowbit.backward import quantize_gradients, step_in_backward
 from lowbit.fitting import fit_codebook
 from lowbit.groups import param_groups
+from lowbit.optim.adagrad import Adagrad
 from lowbit.optim.adam import Adam, AdamW
+from lowbit.optim.ademamix import AdEMAMix
+from lowbit.optim.lamb import LAMB
+from lowbit.optim.lars import LARS
+from lowbit.optim.lion import Lion
+from lowbit.optim.muon import Muon
+from lowbit.optim.rmsprop import RMSprop
 from lowbit.optim.sgd import SGD
 from lowbit.quantized import quantize
 
-__all__ = ["SGD", "Adam", "AdamW", "fit_codebook", "nn", "param_groups", "quantize"]
+__all__ = [
+    "LAMB",
+    "LARS",
+    "SGD",
+    "AdEMAMix",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Lion",
+    "Muon",
+    "RMSprop",
+    "extend",
+    "fit_codebook",
+    "nn",
+    "param_groups",
+    "quantize",
+    "quantize_gradients",
+    "step_in_backward",
+]

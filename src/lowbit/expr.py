@@ -45,12 +45,15 @@ class Buffer:
 
     A `packed` buffer holds two 4-bit ints in each byte, signed if `dtype` is. The earlier one
     has the low bits. Each row starts a new byte, and a row of odd length ends in a zero.
+
+    A buffer that `extends` another holds signed fractions of the last place of that one's floats.
     """
 
     name: str
     dtype: torch.dtype
     level: Level = Level.ELEMENT
     packed: bool = False
+    extends: Buffer | None = None
 
     @property
     def kind(self) -> Kind:
@@ -221,17 +224,18 @@ def lookup(table: Sequence[float], position: Expr) -> Expr:
     return _node("lookup", inside, "float", position.level, tuple(table))
 
 
-def _reduction(op: str) -> Callable[[Expr], Expr]:
+def _reduction(op: str, *kinds: Kind) -> Callable[[Expr], Expr]:
     def reduce(x: Expr) -> Expr:
-        # Ints only: the result is then exact, whatever order a back end works in.
-        if x.kind != "int" or x.level != Level.ELEMENT:
-            raise TypeError(f"{op} takes one int per element")
-        return _node(op, (x,), "int", Level.BLOCK)
+        if x.kind not in kinds or x.level != Level.ELEMENT:
+            raise TypeError(f"{op} takes one {' or '.join(kinds)} per element")
+        return _node(op, (x,), x.kind, Level.BLOCK)
 
     return reduce
 
 
-block_max, block_min, block_sum = map(_reduction, REDUCTIONS)
+# Formats reduce ints only: the result is then exact, whatever order a back end works in.
+block_max, block_min = _reduction("block_max", "int"), _reduction("block_min", "int")
+block_sum = _reduction("block_sum", "int", "float")
 
 
 def in_order(roots: Iterable[Expr]) -> list[Expr]:
@@ -254,7 +258,8 @@ class Graph:
 
     `buffers` is the order in which a caller passes tensors; by default, that of first use.
     `block_size` is None for a graph that treats every element on its own. Floats are fp32,
-    or float64 if any buffer is.
+    or float64 if any buffer is. `samples` are valid contents, for the self-check, of buffers
+    that the graph only reads, and in which random bytes would mean nothing.
     """
 
     def __init__(
@@ -262,12 +267,14 @@ class Graph:
         stores: Mapping[Buffer, Expr],
         block_size: int | None = None,
         buffers: Sequence[Buffer] = (),
+        samples: Mapping[Buffer, Expr] | None = None,
     ) -> None:
         self.stores = dict(stores)
         self.block_size = block_size
         self.nodes = in_order(self.stores.values())
         loaded = [node.detail for node in self.nodes if node.op == "load"]
         self.buffers: tuple[Buffer, ...] = tuple(dict.fromkeys([*buffers, *loaded, *stores]))
+        self.samples = {b: x for b, x in (samples or {}).items() if b in loaded and b not in stores}
         self.written = tuple(i for i, buffer in enumerate(self.buffers) if buffer in stores)
         self.scalars: tuple[str, ...] = tuple(n.detail for n in self.nodes if n.op == "scalar")
         wide = any(buffer.dtype == torch.float64 for buffer in self.buffers)

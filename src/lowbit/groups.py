@@ -1,5 +1,6 @@
 """Parameter groups for a model."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
@@ -11,7 +12,12 @@ _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 
 
 def param_groups(
-    model: nn.Module, weight_decay: float | None = None, *, embedding_bits: int | None = None
+    model: nn.Module,
+    weight_decay: float | None = None,
+    *,
+    embedding_bits: int | None = None,
+    heads: Iterable[nn.Module] = (),
+    adamw: Mapping[str, Any] | None = None,
 ) -> list[dict[str, Any]]:
     """Split a model's trainable parameters into groups, for any lowbit optimizer.
 
@@ -20,31 +26,39 @@ def param_groups(
     weight later. A tied weight appears once, as an embedding if it is one. Each group has a
     "name", and empty ones are left out.
 
+    `use_muon` is true for the hidden layers' matrices alone. Only `Muon` reads it.
+
     Args:
         model: the module to take the parameters from.
         weight_decay: for the parameters that decay. None leaves it to the optimizer.
         embedding_bits: `bits` for ordinary embedding tables. None leaves it to the optimizer.
+        heads: output layers, which Muon should leave to AdamW. That of a Hugging Face language
+            model is found without this.
+        adamw: settings, such as "lr", for the groups that Muon leaves to AdamW.
 
     >>> model = nn.Sequential(nn.Embedding(100, 8), nn.Linear(8, 8))
     >>> for group in param_groups(model, weight_decay=0.1, embedding_bits=32):
     ...     print([tuple(param.shape) for param in group.pop("params")], group)
-    [(8, 8)] {'name': 'decay', 'weight_decay': 0.1}
-    [(8,)] {'name': 'no_decay', 'weight_decay': 0.0}
-    [(100, 8)] {'name': 'embedding', 'weight_decay': 0.1, 'bits': 32}
+    [(8, 8)] {'name': 'decay', 'use_muon': True, 'weight_decay': 0.1}
+    [(8,)] {'name': 'no_decay', 'use_muon': False, 'weight_decay': 0.0}
+    [(100, 8)] {'name': 'embedding', 'use_muon': False, 'weight_decay': 0.1, 'bits': 32}
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"param_groups takes the model itself, not a {type(model).__name__}")
     decay = {} if weight_decay is None else {"weight_decay": weight_decay}
     bits = {} if embedding_bits is None else {"bits": embedding_bits}
     check({**DEFAULTS, **bits})
+    others = {"use_muon": False, **decay, **(adamw or {})}
     settings: dict[str, dict[str, Any]] = {
-        "decay": decay,
-        "no_decay": {"weight_decay": 0.0},
-        "embedding": {**decay, **bits},
-        "stable_embedding": {**decay, "bits": 32},
+        "decay": {"use_muon": True, **decay},
+        "other_decay": others,
+        "no_decay": {**others, "weight_decay": 0.0},
+        "embedding": {**others, **bits},
+        "stable_embedding": {**others, "bits": 32},
     }
     tables = {m.weight for m in model.modules() if isinstance(m, _EMBEDDINGS)}
     stable = {m.weight for m in model.modules() if isinstance(m, StableEmbedding)}
+    outputs = {param for head in _heads(model, heads) for param in head.parameters()}
     members: dict[str, list[nn.Parameter]] = {kind: [] for kind in settings}
     for param in model.parameters():
         if not param.requires_grad:
@@ -53,11 +67,25 @@ def param_groups(
             kind = "stable_embedding"
         elif param in tables:
             kind = "embedding"
+        elif param.dim() < 2:
+            kind = "no_decay"
         else:
-            kind = "decay" if param.dim() >= 2 else "no_decay"
+            hidden = param.dim() == 2 and not param.is_complex() and param not in outputs
+            kind = "decay" if hidden else "other_decay"
         members[kind].append(param)
     return [
         {"params": params, "name": kind, **settings[kind]}
         for kind, params in members.items()
         if params
     ]
+
+
+def _heads(model: nn.Module, named: Iterable[nn.Module]) -> list[nn.Module]:
+    heads, modules = [named] if isinstance(named, nn.Module) else list(named), set(model.modules())
+    if strays := [head for head in heads if head not in modules]:
+        raise ValueError(
+            f"heads must be modules of the model, and a {type(strays[0]).__name__} is not"
+        )
+    finders = (getattr(module, "get_output_embeddings", None) for module in modules)
+    found = (find() for find in finders if callable(find))
+    return heads + [head for head in found if isinstance(head, nn.Module)]

@@ -15,10 +15,13 @@ WEIGHT_STREAM = -1
 _GOLDEN = 0x9E3779B1
 
 
-def key_for(seed: int, number: int, step: int) -> int:
-    """The 32-bit key of one parameter at one step. The kernel scrambles it further."""
+def key_for(seed: int, number: int, step: int, micro_batch: int = 0) -> int:
+    """The 32-bit key of one parameter at one step. The kernel scrambles it further.
+
+    Micro-batches count from 1, and 0 is the step itself.
+    """
     mixed = seed * 0xD1342543DE82EF95 + number * 0xAF251AF3B0F025B5 + step * 0x9E3779B97F4A7C15
-    return (mixed >> 32) & 0xFFFFFFFF
+    return ((mixed + micro_batch * 0xDA942042E4DD58B5) >> 32) & 0xFFFFFFFF
 
 
 def uniform(stream: int) -> Expr:

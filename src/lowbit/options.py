@@ -15,10 +15,11 @@ from lowbit.formats import BLOCK_SIZES, SCHEMES, register
 from lowbit.formats.codebook import Codebook
 from lowbit.layout import Layout
 from lowbit.storage import Encoding, full_precision
+from lowbit.weight import RESIDUALS
 
 
 class Options(TypedDict, total=False):
-    """Keyword arguments of every optimizer. All but `backend` can also be set per group.
+    """Keyword arguments of every optimizer. All but the last two can be set per group.
 
     Attributes:
         bits: per value of state: 4, 8, 16 or 32.
@@ -29,7 +30,10 @@ class Options(TypedDict, total=False):
         rounding: of state: "nearest", "stochastic", or "auto" for the scheme's own. At 4 bits
             the default scheme's own adds compensation.
         min_size: smaller tensors keep 32-bit state, and so do 1-D ones under 16 times this.
+        master_bits: 24 or 32 keeps a residual of one or two bytes beside each bf16 or fp16
+            weight, for that much precision in all. None rounds the weight stochastically.
         seed: of the rounding noise. It is saved with the state.
+        max_grad_norm: clip the gradients of all groups to this L2 norm, inside the step.
         backend: "cpu", "triton", "torch", or "auto" for the fastest that works on each device.
     """
 
@@ -38,7 +42,9 @@ class Options(TypedDict, total=False):
     block_size: int | str | None
     rounding: str
     min_size: int
+    master_bits: int | None
     seed: int
+    max_grad_norm: float | None
     backend: str
 
 
@@ -48,17 +54,25 @@ DEFAULTS: Options = {
     "block_size": None,
     "rounding": "auto",
     "min_size": 4096,
+    "master_bits": None,
     "seed": 0,
+    "max_grad_norm": None,
     "backend": "auto",
 }
 
-#: The options that describe state. `backend` describes the machine, so groups never hold it.
-FORMAT_OPTIONS = ("bits", "scheme", "block_size", "rounding", "min_size")
+#: These describe the machine and the training loop, so groups and checkpoints never hold them.
+UNSAVED_OPTIONS = ("backend", "max_grad_norm")
+#: The options that describe state.
+FORMAT_OPTIONS = ("bits", "scheme", "block_size", "rounding", "min_size", "master_bits")
 SAVED_OPTIONS = (*FORMAT_OPTIONS, "seed")
 #: A group that has used codebooks holds their levels under this key.
 CODEBOOKS = "codebooks"
 
-_OTHER_LIBRARIES = {"min_8bit_size": "min_size", "quant_type": "scheme"}
+_OTHER_LIBRARIES = {
+    "min_8bit_size": "min_size",
+    "quant_type": "scheme",
+    "max_norm": "max_grad_norm",
+}
 _PINNED = "_lowbit_32_bit_state"
 
 
@@ -68,6 +82,7 @@ class Precision(NamedTuple):
     encoding: Encoding | None
     rounding: str  # see Storage.encode
     min_size: int
+    master_bits: int | None
 
     @staticmethod
     def of(options: Mapping[str, Any]) -> Precision:
@@ -83,22 +98,26 @@ class Precision(NamedTuple):
         block_size = choice(options, "block_size", (None, *BLOCK_SIZES)) or scheme.block_size
         rounding = choice(options, "rounding", ("auto", "nearest", "stochastic"))
         min_size = _count(options, "min_size")
+        master_bits = choice(options, "master_bits", (None, *RESIDUALS))
         if bits == 32:
-            return Precision(None, "nearest", min_size)
+            return Precision(None, "nearest", min_size, master_bits)
         if bits not in scheme.bits:
             valid = ", ".join(map(str, (*scheme.bits, 32)))
             raise ValueError(f"with scheme={name!r}, bits must be one of {valid}, not {bits}")
         if rounding == "auto":
             rounding = "compensated" if bits in scheme.compensated_bits else scheme.rounding
-        return Precision(Encoding(name, bits, block_size), rounding, min_size)
+        return Precision(Encoding(name, bits, block_size), rounding, min_size, master_bits)
 
     def encoding_for(self, param: torch.Tensor) -> Encoding | None:
         """None where the parameter keeps unquantized state."""
+        return self.encoding if self.is_worth_it(param) and not is_pinned(param) else None
+
+    def is_worth_it(self, param: torch.Tensor) -> bool:
+        """Is a tensor like this one ever quantized?"""
         # Sharding cuts norms and biases anywhere, and they are too small to be worth it.
         threshold = self.min_size * (16 if param.dim() < 2 else 1)
         small = Layout.of(param.shape, param.is_complex()).size < max(threshold, 1)
-        double = full_precision(param.dtype).to_real() == torch.float64
-        return None if small or double or is_pinned(param) else self.encoding
+        return not small and full_precision(param.dtype).to_real() != torch.float64
 
 
 def scheme_name(scheme: Any) -> Any:
@@ -142,6 +161,7 @@ def check(options: Mapping[str, Any]) -> None:
     """Raise ValueError, with the valid values, for a bad value of any option."""
     Precision.of(options)
     _count(options, "seed", least=-math.inf)
+    clip_limit(options)
     if "backend" in options:
         backend = choice(options, "backend", BACKENDS)
         if options["block_size"] == "tensor" and backend not in FOR_WHOLE_TENSORS:
@@ -150,10 +170,17 @@ def check(options: Mapping[str, Any]) -> None:
             )
 
 
+def clip_limit(options: Mapping[str, Any]) -> float | None:
+    limit = options.get("max_grad_norm")
+    if limit is not None and not (isinstance(limit, int | float) and limit > 0):
+        raise ValueError(f"max_grad_norm must be a number above 0, or None, not {limit!r}")
+    return limit
+
+
 def intended_option(key: Any) -> str | None:
     """The option that an unknown key was probably meant to be."""
     if str(key).endswith("bits"):
-        return "bits"
+        return "master_bits" if "master" in str(key) else "bits"
     close = difflib.get_close_matches(str(key).lower(), DEFAULTS, n=1, cutoff=0.72)
     return _OTHER_LIBRARIES.get(key) or next(iter(close), None)
 

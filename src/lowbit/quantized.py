@@ -65,7 +65,7 @@ def quantize(
     (7, tensor([0.0000, 0.5023, 2.0000]))
     """
     chosen = {"bits": bits, "scheme": scheme, "block_size": block_size, "rounding": rounding}
-    precision = Precision.of({**chosen, "min_size": 0})
+    precision = Precision.of({**chosen, "min_size": 0, "master_bits": None})
     values = finite_values(t, "quantize")
     slot = Slot("values", signed=bool(t.numel() and real_view(values).min() < 0))
     source = Storage((slot,), None, values.dtype)

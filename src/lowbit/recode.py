@@ -35,7 +35,7 @@ def recode(
         tensors = recode(tensors, source, single, shape, device, backend)
         return recode(tensors, replace(target, encoding=None), target, shape, device, backend, eps)
     specs = source.specs(shape)
-    inputs = {spec.key: _plain(tensors[spec.key], spec.dtype, device, same) for spec in specs}
+    inputs = {spec.key: plain_tensor(tensors[spec.key], spec.dtype, device, same) for spec in specs}
     if same:
         return inputs
     outputs = target.zeros(shape, device)
@@ -50,7 +50,8 @@ def recode(
     return outputs
 
 
-def _plain(
+@torch.inference_mode(False)
+def plain_tensor(
     tensor: torch.Tensor, dtype: torch.dtype, device: torch.device, copy: bool
 ) -> torch.Tensor:
     """Dense, contiguous, and with no lazy conjugation or negation: fit for a kernel."""

@@ -1,76 +1,108 @@
-"""Decode, rule and encode, traced as one graph."""
+"""Decode, rule and encode, traced as graphs."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
-from lowbit.expr import Buffer, Expr, Graph, fma, load, scalar, where
-from lowbit.formats.base import Slot
-from lowbit.formats.floats import round_weight
+from lowbit.expr import Buffer, Expr, Graph, Level, block_sum, load, scalar
+from lowbit.formats.base import GradientSlot
 from lowbit.noise import WEIGHT_STREAM, uniform
-from lowbit.storage import Storage
+from lowbit.rule import Rule, State, TwoPassRule
+from lowbit.storage import Encoding, Storage, full_precision
+from lowbit.weight import Weight
+
+#: The scalar that clips gradients.
+CLIP = "gradient scale"
+#: For graphs that need blocks, where the state has none.
+DEFAULT_BLOCK_SIZE = 128
+
+_GRADIENT = GradientSlot("grad")
 
 
-class State(dict[str, Expr]):
-    """Each slot's value by name, and `eps` to add to the root of a squared one."""
-
-    def __init__(self, storage: Storage) -> None:
-        super().__init__(storage.decode())
-        self.eps = storage.eps()
+def gradient_storage(dtype: torch.dtype, encoding: Encoding | None = None) -> Storage:
+    return Storage((_GRADIENT,), encoding, dtype)
 
 
-class Rule(ABC):
-    """An update in full precision, one element at a time, that knows nothing of storage.
+class Operands(NamedTuple):
+    """How a kernel finds one parameter's values. Storages that have blocks share their size."""
 
-    A rule is hashable, and equal rules share their kernels. So its fields are the switches
-    that change the arithmetic; numbers come in at run time, through `scalar`.
-    """
+    weight: Weight
+    gradient: Storage
+    state: Storage
+    maximize: bool = False
+    clip: bool = False
 
     @property
-    @abstractmethod
-    def slots(self) -> tuple[Slot, ...]: ...
+    def buffers(self) -> tuple[Buffer, ...]:
+        return (*self.weight.buffers, *self.state.buffers, *self.gradient.buffers)
 
-    @abstractmethod
-    def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
-        """Return the new weight, and put each slot's new value in `state`."""
+    @property
+    def block_size(self) -> int | None:
+        return self.state.block_size or self.gradient.block_size
 
-    def compensate(self, weight: Expr, lost: Mapping[str, Expr], state: State) -> Expr:
-        """Move the new weight now, as what was rounded away would have over later steps.
+    def decode(self) -> tuple[Expr, Expr, State]:
+        [grad] = self.gradient.decode().values()
+        grad = grad * scalar(CLIP) if self.clip else grad
+        return self.weight.decode(), -grad if self.maximize else grad, State(self.state)
 
-        `lost` has that part of each slot that is `over` another, divided by that one's root +
-        eps. It is given only where codes are coarse. Other slots get none: with no divisor to
-        bound it, the move raises the next gradient and so the next move, and can diverge.
-        """
-        return weight
-
-
-def with_decay(grad: Expr, weight: Expr) -> Expr:
-    """grad + weight_decay * weight. With no decay, an infinite weight (a mask) adds no NaN."""
-    decay = scalar("weight_decay")
-    return where(decay.equals(0.0), grad, fma(weight, decay, grad))
+    def samples(self) -> dict[Buffer, Expr]:
+        return self.state.samples() | _gradient_samples(self.gradient)
 
 
 @cache
-def step_graph(
-    rule: Rule,
-    storage: Storage,
-    rounding: str,
-    weight_dtype: torch.dtype,
-    grad_dtype: torch.dtype,
-) -> Graph:
-    """One step in place. It takes the weight, the gradient, then the storage's buffers."""
-    weight, grad = Buffer("weight", weight_dtype), Buffer("grad", grad_dtype)
-    state = State(storage)
-    updated = rule.update(load(weight), load(grad), state)
-    if lost := storage.lost(state, load(grad), rounding):
+def step_graph(rule: Rule, operands: Operands, rounding: str) -> Graph:
+    """One step in place. It takes the operands' buffers, then any others that the rule reads."""
+    weight, grad, state = operands.decode()
+    updated = rule.update(weight, grad, state)
+    _check_result(rule, updated, state)
+    if lost := operands.state.lost(state, grad, rounding):
         updated = rule.compensate(updated, lost, state)
-    stores = {
-        weight: round_weight(updated, weight_dtype, uniform(WEIGHT_STREAM)),
-        **storage.encode(state, load(grad), rounding),
-    }
-    return Graph(stores, storage.block_size, (weight, grad, *storage.buffers))
+    stores = operands.weight.encode(updated, uniform(WEIGHT_STREAM))
+    stores |= operands.state.encode(state, grad, rounding)
+    return Graph(stores, operands.block_size, operands.buffers, operands.samples())
+
+
+def _check_result(rule: Rule, weight: object, state: State) -> None:
+    name, slots = type(rule).__name__, [slot.name for slot in rule.slots]
+    if set(state) != set(slots):
+        raise TypeError(f"{name}.update left {list(state)} in state, and its slots are {slots}")
+    for what, value in {"the weight that it returns": weight, **state}.items():
+        if not isinstance(value, Expr) or (value.kind, value.level) != ("float", Level.ELEMENT):
+            raise TypeError(
+                f"in {name}.update, {what} must be an expression of a float per element"
+            )
+
+
+@cache
+def first_pass_graph(rule: TwoPassRule, operands: Operands) -> Graph:
+    """It takes those of the operands' buffers that it reads, and writes only scratch."""
+    dtype = full_precision(operands.weight.dtype)
+    found = rule.first_pass(*operands.decode())
+    stores = {Buffer(name, dtype, x.level): x for name, x in found.items()}
+    return Graph(stores, operands.block_size or DEFAULT_BLOCK_SIZE, (), operands.samples())
+
+
+@cache
+def squares_graph(gradient: Storage) -> Graph:
+    """Each block's sum of squares. It takes the gradient's buffers, then that to write."""
+    [grad] = gradient.decode().values()
+    squares = Buffer("squares", full_precision(gradient.dtype), Level.BLOCK)
+    size = gradient.block_size or DEFAULT_BLOCK_SIZE
+    stores = {squares: block_sum(grad * grad)}
+    return Graph(stores, size, gradient.buffers, _gradient_samples(gradient))
+
+
+@cache
+def accumulate_graph(gradient: Storage, dtype: torch.dtype) -> Graph:
+    """Add to a gradient, without bias. It takes that one's buffers, then what to add."""
+    [total], added = gradient.decode().values(), Buffer("added", dtype)
+    stores = gradient.encode({_GRADIENT.name: total + load(added)}, None, "stochastic")
+    return Graph(stores, gradient.block_size, (*gradient.buffers, added))
+
+
+def _gradient_samples(gradient: Storage) -> dict[Buffer, Expr]:
+    return gradient.samples() if gradient.encoding else {}
 
 
 @cache
@@ -78,4 +110,4 @@ def recode_graph(source: Storage, target: Storage, rounding: str) -> Graph:
     """Quantize or dequantize: one side is unquantized. It takes source, then target buffers."""
     stores = target.encode(source.decode(), None, rounding)
     block_size = source.block_size or target.block_size
-    return Graph(stores, block_size, (*source.buffers, *target.buffers))
+    return Graph(stores, block_size, (*source.buffers, *target.buffers), source.samples())

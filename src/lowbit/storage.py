@@ -16,8 +16,8 @@ from typing import NamedTuple
 import torch
 
 from lowbit.expr import Buffer, Expr, load, scalar
-from lowbit.formats import BLOCK_SIZES, SCHEMES
-from lowbit.formats.base import Context, Format, Parts, Slot
+from lowbit.formats import BLOCK_SIZES, SCHEMES, format_for
+from lowbit.formats.base import Context, Format, MeanSlot, Parts, Slot
 from lowbit.layout import Layout
 from lowbit.noise import NEAREST, uniform
 
@@ -33,7 +33,7 @@ class Encoding(NamedTuple):
     block_size: int | str
 
     def format_for(self, slot: Slot) -> Format:
-        return SCHEMES[self.scheme].format_for(slot, self.bits, BLOCK_SIZES[self.block_size])
+        return format_for(self.scheme, slot, self.bits, BLOCK_SIZES[self.block_size])
 
 
 class TensorSpec(NamedTuple):
@@ -173,15 +173,24 @@ class Storage:
                 values[slot.name], self._context(slot, values, grad, rounding)
             )
             for slot in self.slots
-            if slot.over
+            if slot.over and not slot.slow and not isinstance(slot, MeanSlot)
         }
+
+    def samples(self) -> dict[Buffer, Expr]:
+        """Valid contents, made from noise alone. See `Graph`."""
+        noise = {s: uniform(2 * i + 101).to_float() * 2.0**-31 for i, s in enumerate(self.slots)}
+        values = {s.name: x if s.signed else x + 3.0 for s, x in noise.items()}
+        return self.encode(values, None, "nearest")
 
     def _context(
         self, slot: Slot, values: Mapping[str, Expr], grad: Expr | None, rounding: str
     ) -> Context:
         nearest = rounding == "nearest" or not slot.accumulates
+        stream = self.slots.index(slot)
+        if slot == self.slots[-1]:
+            stream |= 1  # of a pair, the one with all 32 bits: a lone sum takes the tiniest steps
         return Context(
-            noise=NEAREST if nearest else uniform(self.slots.index(slot)),
+            noise=NEAREST if nearest else uniform(stream),
             eps=self.eps(),
             squared=slot.squared,
             grad=values[slot.name] if grad is None else grad,

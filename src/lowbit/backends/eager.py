@@ -52,7 +52,7 @@ _OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
     "from_bits": lambda x: x.view(torch.float32),
     "block_max": lambda x: x.amax(-1, keepdim=True),
     "block_min": lambda x: x.amin(-1, keepdim=True),
-    "block_sum": lambda x: x.sum(-1, keepdim=True, dtype=torch.int32),
+    "block_sum": lambda x: x.sum(-1, keepdim=True, dtype=x.dtype),
 }
 
 

@@ -12,7 +12,7 @@ from lowbit.backends.base import Job
 from lowbit.backends.eager import EagerKernel, Values, Window
 from lowbit.expr import REDUCTIONS, Expr, Graph, Level, in_order
 
-# A sum comes out as int64: over a whole tensor it could wrap.
+# A sum of ints comes out as int64: over a whole tensor it could wrap.
 _TOTALS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "block_max": torch.amax,
     "block_min": torch.amin,

@@ -6,6 +6,8 @@ Beside the slots' tensors, it holds only what torch's distributed checkpoints ca
     number  the parameter's number in the rounding noise, since wrappers renumber parameters
     shape   the parameter's shape, which the shape of the codes does not always tell
     slots   how many slots there are, to tell a lost slot from one that has not started yet
+
+With `master_bits` there is the weight's residual too, which counts as a slot.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,9 +16,10 @@ from typing import Any, NamedTuple
 import torch
 
 from lowbit.formats.base import Slot
-from lowbit.storage import Storage, full_precision
+from lowbit.storage import Storage, TensorSpec, full_precision
+from lowbit.weight import RESIDUALS
 
-_BOOKKEEPING = ("step", "number", "shape", "slots")
+BOOKKEEPING = ("step", "number", "shape", "slots")
 
 
 class Entry(NamedTuple):
@@ -24,6 +27,7 @@ class Entry(NamedTuple):
     tensors: Mapping[str, torch.Tensor]
     step: int
     number: int
+    residual: Mapping[str, torch.Tensor]  # under its key, if there is one
 
     @torch.inference_mode(False)
     def to_state(self, param: torch.Tensor) -> dict[str, Any]:
@@ -31,8 +35,9 @@ class Entry(NamedTuple):
             "step": torch.tensor(self.step, dtype=torch.int64, device="cpu"),
             "number": self.number,
             "shape": _shape_tensor(param),
-            "slots": len(self.storage.slots),
+            "slots": len(self.storage.slots) + len(self.residual),
             **self.tensors,
+            **self.residual,
         }
 
 
@@ -61,20 +66,24 @@ def read_entry(
     """
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
         raise ValueError("its state is not a dictionary with string keys")
-    keys = {key for key, value in state.items() if value is not None} - set(_BOOKKEEPING)
+    keys = {key for key, value in state.items() if value is not None} - set(BOOKKEEPING)
+    extra = [TensorSpec(*r, tuple(param.shape)) for r in RESIDUALS.values() if r.key in keys][:1]
+    keys -= {spec.key for spec in extra}
     storage = Storage.recognise(keys, known, full_precision(param.dtype))
     specs = storage.specs(param.shape)
     if unknown := sorted(keys - {spec.key for spec in specs}):
         raise ValueError(f"unknown state {_listed(unknown)}; is it another optimizer's?")
 
-    ours = storage.encoding is not None or any(key in state for key in _BOOKKEEPING[1:])
+    ours = bool(storage.encoding or extra) or any(key in state for key in BOOKKEEPING[1:])
     counted = ("step",) if torch_counts_steps else ()
-    missing = [key for key in (_BOOKKEEPING if ours else counted) if key not in state]
+    missing = [key for key in (BOOKKEEPING if ours else counted) if key not in state]
     missing += [spec.key for spec in specs if spec.key not in keys]
     missing += [s.over for s in storage.slots if s.over and s.over not in _names(storage.slots)]
     absent = [name for name in _names(needed) if name not in _names(storage.slots)]
-    if ours and not missing and _whole(state, "slots") != len(storage.slots):
-        missing = absent or [name for name in _names(known) if name not in _names(storage.slots)]
+    if ours and not missing and _whole(state, "slots") != len(storage.slots) + len(extra):
+        others = [name for name in _names(known) if name not in _names(storage.slots)]
+        if not (missing := absent or others + ["residual"] * (not extra)):
+            raise ValueError(f"'slots' is {state['slots']}, which is not how many there are")
     elif not ours and (storage.slots or counted):
         missing += absent
     if missing:
@@ -84,11 +93,14 @@ def read_entry(
         raise ValueError(f"its state is for shape {_shape(state['shape'])}")
     for key, dtype, shape in specs:
         _check_tensor(key, state[key], dtype, shape, exact=storage.encoding is not None)
+    for key, dtype, shape in extra:
+        _check_tensor(key, state[key], dtype, shape, exact=True)
+    residual = {spec.key: state[spec.key].to_dense() for spec in extra}
     tensors = {spec.key: state[spec.key].to_dense() for spec in specs}
     if damaged := storage.damaged_key(tensors):
         raise ValueError(f"{damaged!r} holds impossible values")
     step = _whole(state, "step") if "step" in state else 0
-    return Entry(storage, tensors, step, _whole(state, "number") if ours else number)
+    return Entry(storage, tensors, step, _whole(state, "number") if ours else number, residual)
 
 
 def _check_tensor(

@@ -28,9 +28,10 @@ def dense_state_dict(optimizer: Optimizer) -> dict[str, Any]:
             continue
         group = optimizer.param_groups[i]
         entry = optimizer._read(optimizer.state[param], param, number, group)
+        entry = entry._replace(residual={})
         entry = optimizer._converted(entry, replace(entry.storage, encoding=None), param, group)
         if entry.tensors:
             step = torch.tensor(entry.step, dtype=torch.float32, device="cpu")
-            counted = {"step": step} if optimizer._torch_counts_steps else {}
+            counted = {"step": step} if optimizer._torch_counts_steps(group) else {}
             state[saved_id] = {**counted, **entry.tensors}
     return {"state": state, "param_groups": groups}

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lowbit.checkpoint import VERSION, VERSION_KEY
-from lowbit.options import FORMAT_OPTIONS, SAVED_OPTIONS, Precision
+from lowbit.options import FORMAT_OPTIONS, SAVED_OPTIONS, UNSAVED_OPTIONS, Precision
 
 if TYPE_CHECKING:
-    from lowbit.optim.base import Group, Optimizer
+    from lowbit.optim.base import Optimizer
+    from lowbit.optim.hyperparameters import Group
 
 #: These say how a step was run, not what was trained. torch.compile may switch the first on.
 _SWITCHED_OFF = ("capturable", "differentiable")
@@ -71,16 +72,15 @@ def _read_group(optimizer: Optimizer, live: Group, saved: Any) -> Group:
     required = (*optimizer._signature_keys, *(SAVED_OPTIONS if ours else ()))
     if missing := [key for key in required if key not in saved]:
         name = type(optimizer).__name__
-        raise ValueError(f"it lacks {missing}; was it saved by lowbit's or torch.optim's {name}?")
+        raise ValueError(f"it lacks {missing}; was it saved by another optimizer than {name}?")
 
     group = {key: live[key] for key in optimizer.defaults if key in live} | dict(saved)
     group |= {key: False for key in _SWITCHED_OFF if key in group} | {VERSION_KEY: VERSION}
     if not ours:
         group |= {key: live[key] for key in SAVED_OPTIONS}
-    group["backend"] = optimizer.defaults["backend"]
+    group |= {key: optimizer.defaults[key] for key in UNSAVED_OPTIONS}
     optimizer._check_group(group, resumed=True)
-    del group["backend"]
-    return group
+    return {key: value for key, value in group.items() if key not in UNSAVED_OPTIONS}
 
 
 def _warn_of_new_formats(live_groups: list[Group], groups: list[Group]) -> None:

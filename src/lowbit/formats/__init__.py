@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 from lowbit.expr import WHOLE_TENSOR
 from lowbit.formats.affine import Affine
-from lowbit.formats.base import Format, Slot
+from lowbit.formats.base import Format, GradientSlot, MeanSlot, Slot
 from lowbit.formats.codebook import Codebook, Tabled
 from lowbit.formats.dynamic import Dynamic
 from lowbit.formats.linear import Linear
 from lowbit.formats.log import Log
-from lowbit.formats.minifloat import Minifloat
+from lowbit.formats.minifloat import GradientMinifloat, Minifloat
 from lowbit.formats.ratio import Ratio
 from lowbit.formats.scaled import Scaled
+from lowbit.formats.tangent import Tangent
 from lowbit.formats.uniform import Uniform
 
 #: Each block size, by the option's value for it. State keys show that value too.
@@ -31,9 +32,20 @@ class Scheme(NamedTuple):
 
 
 def _auto(slot: Slot, bits: int, size: int) -> Format:
+    if isinstance(slot, GradientSlot):
+        return GradientMinifloat(bits, size)
     if slot.squared:
         return Log(bits, size)
     return Ratio(bits, size, Uniform(bits, size)) if slot.over else Minifloat(bits, size)
+
+
+def format_for(scheme: str, slot: Slot, bits: int, size: int) -> Format:
+    """The scheme's choice, unless the slot needs what not every scheme has."""
+    if isinstance(slot, MeanSlot):
+        return Tangent(bits, size, Minifloat(bits, size))
+    if slot.slow and bits < 8:
+        return _auto(slot, 8, size)
+    return SCHEMES[scheme].format_for(slot, bits, size)
 
 
 def _scaled(family: type[Scaled]) -> Callable[[Slot, int, int], Format]:
@@ -51,7 +63,7 @@ SCHEMES = {
 def register(codebook: Codebook) -> str:
     """Make a codebook's name a scheme: "auto", with these levels for all but squared slots."""
 
-    def format_for(slot: Slot, bits: int, size: int) -> Format:
+    def with_levels(slot: Slot, bits: int, size: int) -> Format:
         if slot.squared:
             return Log(bits, size)
         if slot.signed and not codebook.signed:
@@ -63,6 +75,6 @@ def register(codebook: Codebook) -> str:
         return Ratio(bits, size, table) if slot.over else table
 
     auto = SCHEMES["auto"]
-    learned = auto._replace(format_for=format_for, bits=(codebook.bits,), codebook=codebook)
+    learned = auto._replace(format_for=with_levels, bits=(codebook.bits,), codebook=codebook)
     SCHEMES.setdefault(codebook.name, learned)
     return codebook.name

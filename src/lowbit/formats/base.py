@@ -28,12 +28,14 @@ class Slot:
     """One value per weight that a rule carries from step to step.
 
     Attributes:
-        name: torch's state key for it.
+        name: its state key, which should be torch's where torch has the algorithm.
         signed: False promises that it is never negative.
         squared: it accumulates squares, and its root divides the update.
         over: the squared slot whose root divides this one in the update, if there is one.
         accumulates: False for a running maximum, which is always rounded to nearest. It would
             draw stochastic rounding again at every step, and keep the first draw that went up.
+        slow: it is `over` another, and remembers thousands of steps, whose rounding errors add
+            up. It never gets under 8 bits, and its format is one that rounds less often.
     """
 
     name: str
@@ -41,6 +43,15 @@ class Slot:
     squared: bool = False
     over: str | None = None
     accumulates: bool = True
+    slow: bool = False
+
+
+class MeanSlot(Slot):
+    """The mean of the values whose mean square it is `over`. A rule takes their variance."""
+
+
+class GradientSlot(Slot):
+    """A sum of gradients, which a step has yet to use."""
 
 
 class Context(NamedTuple):

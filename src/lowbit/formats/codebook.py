@@ -76,5 +76,4 @@ class Tabled(Scaled):
         for bit in reversed(range(self.bits)):  # a binary search
             below = where(x >= lookup(starts, below + (1 << bit)), below + (1 << bit), below)
         start = lookup(starts, below)
-        noise = where(negative, noise ^ -1, noise)  # so that both signs round alike
         return below + round_down((x - start) / (self.level(below + 1) - start), noise, 1)

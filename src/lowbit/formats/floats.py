@@ -2,10 +2,7 @@
 
 import struct
 
-import torch
-
-from lowbit.expr import Expr, block_max, block_min, maximum, where
-from lowbit.noise import below
+from lowbit.expr import Expr, block_max, block_min, maximum
 
 MANTISSA_BITS = 23
 SIGN = 1 << 31
@@ -42,19 +39,3 @@ def bfloat16_above(patterns: Expr) -> Expr:
 def with_sign_of(source: Expr, magnitude: Expr) -> Expr:
     """Give a non-negative float the sign of the int `source`."""
     return (magnitude.bits() | (source & SIGN)).from_bits()
-
-
-def round_weight(value: Expr, dtype: torch.dtype, noise: Expr) -> Expr:
-    """Round stochastically to a value that `dtype` holds exactly. Such values do not move."""
-    if dtype == torch.bfloat16:
-        rounded = ((value.bits() + below(noise, 16)) & TOP_HALF).from_bits()
-    elif dtype == torch.float16:
-        # Subnormals are spaced like the smallest normal octave, so round them inside that one.
-        smallest_normal = torch.finfo(dtype).smallest_normal
-        lift = where(abs(value) < smallest_normal, smallest_normal, 0.0)
-        dropped = MANTISSA_BITS - 10
-        lifted = ((abs(value) + lift).bits() + below(noise, dropped)) & -(1 << dropped)
-        rounded = with_sign_of(value.bits(), lifted.from_bits() - lift)
-    else:
-        return value
-    return where(value.equals(value), rounded, value)  # noise could carry a NaN into the sign

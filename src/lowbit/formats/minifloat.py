@@ -6,6 +6,8 @@ that still gets a gradient. So the neighbours of an outlier keep their momentum,
 that are merely decaying widen nothing, and reach zero.
 """
 
+import math
+
 import torch
 
 from lowbit.expr import Expr, Level, block_sum, const, maximum, minimum, where
@@ -22,8 +24,6 @@ from lowbit.noise import below
 
 _SMALLEST = 2.0**-120
 _ONE = pattern(1.0)
-# Octaves from the finest step up to a typical value. Seven levels have none to spare.
-_MARGINS = {4: -1.0, 8: 3.0, 16: 3.0}
 # Seven levels cannot reach from an outlier to its neighbours. Under this share of the finest
 # one a value is dropped, since rounding it up, however rarely, would be a huge step.
 _FAINTEST = 1 / 32
@@ -75,6 +75,11 @@ class Minifloat(Format):
         return super().is_intact(part, tensor)
 
     @property
+    def _margin(self) -> float:
+        """Octaves from the finest step up to a typical value. Seven levels have none to spare."""
+        return -1.0 if self.bits == 4 else 3.0
+
+    @property
     def _most_exponent_bits(self) -> int:
         """One octave per code at most: coarser levels would not be rounded without bias."""
         return min(self.bits - 1, 7)
@@ -88,12 +93,32 @@ class Minifloat(Format):
         count = block_sum(minimum(exponent, 1))
         typical = block_sum(exponent).to_float() / maximum(count, 1).to_float()
         spread = (largest >> MANTISSA_BITS).to_float() - typical
-        needed = where(count > 0, spread + _MARGINS[self.bits], 0.0)
+        needed = where(count > 0, spread + self._margin, 0.0)
         chosen = const(0)  # 0 and 1 are both linear
         for bits in range(1, self._most_exponent_bits):
             octaves = (2**bits - 2) + (self.bits - 1 - bits)  # from the top to the finest step
             chosen = where(needed > float(octaves), bits + 1, chosen)
         return chosen
+
+
+class GradientMinifloat(Minifloat):
+    """For gradients. The spare lowest code stands for infinity and NaN, and decodes to NaN.
+
+    It reaches further down, since a rule may divide a small gradient by its own size.
+    """
+
+    family = "gradient"
+
+    def decode(self, parts: Parts, root: Expr | None = None) -> Expr:
+        return where(parts["codes"] < -self._top, math.nan, super().decode(parts))
+
+    def encode(self, value: Expr, context: Context) -> Parts:
+        parts = super().encode(value, context)
+        return {**parts, "codes": where(abs(value) < LARGEST, parts["codes"], -self._top - 1)}
+
+    @property
+    def _margin(self) -> float:
+        return 7.0
 
 
 def _level(code: Expr | int, shift: Expr) -> Expr:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -13,54 +12,43 @@ from torch.optim.optimizer import ParamsT
 from lowbit.backends.base import Scalars
 from lowbit.expr import Expr, fma, maximum, scalar, where
 from lowbit.formats.base import Slot
-from lowbit.formats.ratio import Ratio
-from lowbit.optim.base import Group, Optimizer, check_range, number_of, warn_of_long_memory
-from lowbit.options import Options, Precision
-from lowbit.step import Rule, State, with_decay
-from lowbit.storage import EPS
+from lowbit.optim.base import Optimizer
+from lowbit.optim.hyperparameters import Group
+from lowbit.optim.moments import MOMENTS, check_moments, moment_scalars, update_moments
+from lowbit.options import Options
+from lowbit.rule import Rule, State, with_decay
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_SLOTS = (
-    Slot("exp_avg", over="exp_avg_sq"),
-    Slot("exp_avg_sq", signed=False, squared=True),
-    Slot("max_exp_avg_sq", signed=False, squared=True, accumulates=False),
-)
-# Compensation turns rounding errors into noise on the weight, of this many times their size.
-_MOST_LATER_STEPS = 10.0
+_SLOTS = (*MOMENTS, Slot("max_exp_avg_sq", signed=False, squared=True, accumulates=False))
 
 
 @dataclass(frozen=True)
 class AdamRule(Rule):
-    decoupled: bool
-    amsgrad: bool
-    maximize: bool
+    decoupled: bool = True
+    amsgrad: bool = False
 
     @property
     def slots(self) -> tuple[Slot, ...]:
-        return _SLOTS if self.amsgrad else _SLOTS[:2]
+        return _SLOTS if self.amsgrad else MOMENTS
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
-        if self.maximize:
-            grad = -grad
         if self.decoupled:
             weight = weight * scalar("1 - lr * weight_decay")
         else:
             grad = with_decay(grad, weight)
-        m = fma(scalar("1 - beta1"), grad, scalar("beta1") * state["exp_avg"])
-        v = fma(scalar("1 - beta2") * grad, grad, scalar("beta2") * state["exp_avg_sq"])
-        state["exp_avg"], state["exp_avg_sq"] = m, v
+        m, v = update_moments(grad, state)
         if self.amsgrad:
             v = state["max_exp_avg_sq"] = maximum(state["max_exp_avg_sq"], v)
-        return fma(-scalar("step_size"), m / (v.sqrt() + state.eps), weight)
+        return fma(-(scalar("lr") * scalar("correction")), m / (v.sqrt() + state.eps), weight)
 
     def compensate(self, weight: Expr, lost: Mapping[str, Expr], state: State) -> Expr:
         ratio = lost["exp_avg"]
         if self.amsgrad:
             own, peak = (state[slot.name].sqrt() + state.eps for slot in _SLOTS[1:])
             ratio = ratio * where(own < peak, own / peak, 1.0)
-        return fma(-scalar("later_steps"), ratio, weight)
+        return fma(-(scalar("lr") * scalar("later_steps")), ratio, weight)
 
 
 class Adam(Optimizer):
@@ -70,11 +58,10 @@ class Adam(Optimizer):
         v = beta2 * v + (1 - beta2) * g**2
         w = w - lr * (m / (1 - beta1**t)) / (sqrt(v / (1 - beta2**t)) + eps)
 
-    It takes torch's arguments, and `bits`, `scheme`, `block_size`, `rounding`, `min_size`,
-    `seed` and `backend`: see `lowbit.options.Options`. `foreach` and `fused` have no effect.
+    It takes torch's arguments and `lowbit.options.Options`. `foreach` and `fused` have no effect.
     """
 
-    _slots = _SLOTS
+    slots = _SLOTS
     _signature_keys = ("lr", "betas", "eps", "weight_decay", "amsgrad")
 
     def __init__(
@@ -109,51 +96,14 @@ class Adam(Optimizer):
         }
         super().__init__(params, hyperparameters, options)
 
-    def _check_hyperparameters(self, group: Group) -> None:
-        betas = group["betas"]
-        if not hasattr(betas, "__len__") or len(betas) != 2:
-            raise ValueError(f"betas must be a pair of numbers, not {betas!r}")
-        for i, beta in enumerate(betas):
-            check_range(f"betas[{i}]", beta, below=1)
-        warn_of_long_memory(group, "betas[0]", betas[0])
-        check_range("eps", group["eps"])
-        check_range("weight_decay", group["weight_decay"])
-        # Where gradients stop, m / sqrt(v) is multiplied by beta1 / sqrt(beta2) at each step
-        # until v reaches eps. From here on that comes to more than about 16 times.
-        beta1, beta2 = map(float, betas)
-        encoding = Precision.of(group).encoding
-        if beta1**2.5 > beta2 and encoding and isinstance(encoding.format_for(_SLOTS[0]), Ratio):
-            warnings.warn(
-                f"with betas=({beta1:g}, {beta2:g}), m / sqrt(v) grows without bound where "
-                f"gradients stop, and scheme={encoding.scheme!r} then loses that block's other "
-                "momenta; use scheme='dynamic' or bits=32",
-                stacklevel=2,
-            )
+    def check(self, group: Group) -> None:
+        check_moments(group)
 
-    def _rule(self, group: Group) -> Rule:
-        switches = ("decoupled_weight_decay", "amsgrad", "maximize")
-        return AdamRule(*(bool(group[key]) for key in switches))
+    def rule(self, group: Group) -> Rule:
+        return AdamRule(bool(group["decoupled_weight_decay"]), bool(group["amsgrad"]))
 
-    def _scalars(self, group: Group, step: int, fresh: bool) -> Scalars:
-        lr, eps, decay = (number_of(group[key]) for key in ("lr", "eps", "weight_decay"))
-        beta1, beta2 = map(number_of, group["betas"])
-        root_bias = (1 - beta2**step) ** 0.5
-        return {
-            "beta1": beta1,
-            "beta2": beta2,
-            "1 - beta1": 1 - beta1,
-            "1 - beta2": 1 - beta2,
-            "weight_decay": decay,
-            "1 - lr * weight_decay": 1 - lr * decay,
-            # v's bias correction is moved out of the division, which the state then shares.
-            "step_size": lr * root_bias / (1 - beta1**step),
-            "later_steps": lr * root_bias * _at_most(beta1 / (1 - beta1), _MOST_LATER_STEPS),
-            EPS: eps * root_bias,
-        }
-
-
-def _at_most(value: float | Tensor, limit: float) -> float | Tensor:
-    return value.clamp(max=limit) if isinstance(value, Tensor) else min(value, limit)
+    def scalars(self, group: Group, step: int) -> Scalars:
+        return moment_scalars(group, step)
 
 
 class AdamW(Adam):
@@ -202,8 +152,8 @@ class AdamW(Adam):
             **options,
         )
 
-    def _check_hyperparameters(self, group: Group) -> None:
-        super()._check_hyperparameters(group)
+    def check(self, group: Group) -> None:
+        super().check(group)
         if not group["decoupled_weight_decay"] and group["weight_decay"] != 0:
             raise ValueError("decoupled_weight_decay=False belongs to Adam, and this is AdamW")
         group["decoupled_weight_decay"] = True  # with no decay, Adam's checkpoint is as good

@@ -9,11 +9,19 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lowbit.backends.base import Scalars
-from lowbit.expr import Expr, fma, scalar
+from lowbit.expr import Expr, fma, scalar, where
 from lowbit.formats.base import Slot
-from lowbit.optim.base import Group, Optimizer, check_range, number_of, warn_of_long_memory
+from lowbit.optim.base import Optimizer
+from lowbit.optim.hyperparameters import (
+    Group,
+    check_range,
+    check_sizes,
+    number_of,
+    numbers_of,
+    warn_of_long_memory,
+)
 from lowbit.options import Options
-from lowbit.step import Rule, State, with_decay
+from lowbit.rule import Rule, State, with_decay
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -25,17 +33,17 @@ _SLOTS = (Slot("momentum_buffer"),)
 class SGDRule(Rule):
     has_momentum: bool
     nesterov: bool
-    maximize: bool
 
     @property
     def slots(self) -> tuple[Slot, ...]:
         return _SLOTS if self.has_momentum else ()
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
-        direction = with_decay(-grad if self.maximize else grad, weight)
+        direction = with_decay(grad, weight)
         if self.has_momentum:
             momentum = scalar("momentum")
-            buffer = fma(scalar("1 - dampening"), direction, momentum * state["momentum_buffer"])
+            share = where(state.is_new, 1.0, scalar("1 - dampening"))
+            buffer = fma(share, direction, momentum * state["momentum_buffer"])
             state["momentum_buffer"] = buffer
             direction = fma(momentum, buffer, direction) if self.nesterov else buffer
         return fma(-scalar("lr"), direction, weight)
@@ -47,9 +55,7 @@ class SGD(Optimizer):
         b = momentum * b + (1 - dampening) * g      (b = g at the first step)
         w = w - lr * (g + momentum * b if nesterov else b)
 
-    It takes torch's arguments, and `bits`, `scheme`, `block_size`, `rounding`, `min_size`,
-    `seed` and `backend`: see `lowbit.options.Options`. `foreach` and `fused` have no effect.
-    A sparse gradient is made dense for the step.
+    It takes torch's arguments and `lowbit.options.Options`. A sparse gradient is made dense.
 
     >>> import lowbit, torch
     >>> weight = torch.nn.Parameter(torch.zeros(2))
@@ -59,9 +65,8 @@ class SGD(Optimizer):
     (None, None, [-2.5, 5.0])
     """
 
-    _slots = _SLOTS
+    slots = _SLOTS
     _signature_keys = ("lr", "momentum", "dampening", "weight_decay", "nesterov")
-    _torch_counts_steps = False
     _takes_sparse_gradients = True
 
     def __init__(
@@ -94,16 +99,18 @@ class SGD(Optimizer):
         }
         super().__init__(params, hyperparameters, options)
 
-    def _check_hyperparameters(self, group: Group) -> None:
-        check_range("momentum", group["momentum"])
+    def check(self, group: Group) -> None:
+        check_sizes(group, "momentum", "weight_decay")
         warn_of_long_memory(group, "momentum", group["momentum"])
         check_range("dampening", group["dampening"], signed=True)
-        check_range("weight_decay", group["weight_decay"])
 
-    def _rule(self, group: Group) -> Rule:
+    def rule(self, group: Group) -> Rule:
         moving = bool(group["momentum"] != 0)
-        return SGDRule(moving, moving and bool(group["nesterov"]), bool(group["maximize"]))
+        return SGDRule(moving, moving and bool(group["nesterov"]))
 
-    def _scalars(self, group: Group, step: int, fresh: bool) -> Scalars:
-        scalars = {key: number_of(group[key]) for key in ("lr", "momentum", "weight_decay")}
-        return scalars | {"1 - dampening": 1.0 if fresh else 1 - number_of(group["dampening"])}
+    def scalars(self, group: Group, step: int) -> Scalars:
+        scalars = numbers_of(group, "lr", "momentum", "weight_decay")
+        return scalars | {"1 - dampening": 1 - number_of(group["dampening"])}
+
+    def _torch_counts_steps(self, group: Group) -> bool:
+        return False

@@ -14,6 +14,9 @@ F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 POINTER, VOID = ir.PointerType(), ir.VoidType()
 
 
+_REDUCTIONS = {"block_max": "smax", "block_min": "smin", "block_sum": "add"}
+
+
 def _mangled(type_: Type) -> str:
     if isinstance(type_, ir.VectorType):
         return f"v{type_.count}{_mangled(type_.element)}"
@@ -61,6 +64,21 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
     def math(self, name: str, *args: Value) -> Value:
         """An intrinsic whose result has the type of its first argument."""
         return self.intrinsic(name, [args[0].type], args[0].type, *args)
+
+    def combine(self, reduction: str, a: Value, b: Value) -> Value:
+        """One step of a reduction, in each lane."""
+        if reduction != "block_sum":
+            return self.math(_REDUCTIONS[reduction], a, b)
+        return self.add(a, b) if a.type.element == I32 else self.fadd(a, b)
+
+    def across_lanes(self, reduction: str, vector: Value) -> Value:
+        if vector.type.element == I32:
+            name = f"vector.reduce.{_REDUCTIONS[reduction]}"
+            return self.intrinsic(name, [vector.type], I32, vector)
+        while half := vector.type.count // 2:  # LLVM's own would add floats one by one
+            halves = (self.shuffle_vector(vector, vector, self.iota(half, i)) for i in (0, half))
+            vector = self.combine(reduction, *halves)
+        return self.extract_element(vector, I32(0))
 
     def freeze(self, value: Value) -> Value:
         """The same value, or an arbitrary one where it is poison."""

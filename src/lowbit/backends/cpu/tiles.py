@@ -20,8 +20,6 @@ LANES = 16  # one AVX-512 register, two of AVX2 or four of NEON
 _TILE_SIZE = 1024  # elements
 _CACHE_LINE = 64  # bytes
 
-_LLVM_NAMES = {"block_max": "smax", "block_min": "smin", "block_sum": "add"}
-
 
 def loop_size(graph: Graph) -> int:
     """Elements per inner loop: a block, or for a graph without blocks, a whole tile."""
@@ -102,7 +100,7 @@ class TileWriter:
 
         def source(node: Expr) -> Value:
             if node.op in REDUCTIONS:
-                return b.read(self.scratch[node], I32, lanes)
+                return b.read(self.scratch[node], self._kept_type(node), lanes)
             if node.op != "load":
                 return self._input(node, lanes)
             stored = STORED[node.detail.dtype]
@@ -138,7 +136,7 @@ class TileWriter:
             if node.level == Level.BLOCK and phase_of[node] <= phase
         }
         totals = {
-            node: b.variable(b.splat(I32(REDUCTIONS[node.op]), self.register_lanes))
+            node: b.variable(self._neutral(node, self.register_lanes))
             for node in self.scratch
             if node.op in REDUCTIONS and phase_of[node] == phase + 1
         }
@@ -152,9 +150,8 @@ class TileWriter:
         with b.if_then(b.icmp_signed("<", whole, length), likely=False):
             self._vector(block, whole, b.first_lanes(b.sub(length, whole), LANES))
         for node, total in totals.items():
-            vector = b.read(total, I32, self.register_lanes)
-            name = f"vector.reduce.{_LLVM_NAMES[node.op]}"
-            b.put(b.intrinsic(name, [vector.type], I32, vector), self.scratch[node], position)
+            vector = b.read(total, self._kept_type(node), self.register_lanes)
+            b.put(b.across_lanes(node.op, vector), self.scratch[node], position)
 
     def _vector(self, block: _Block, offset: Value, mask: Value) -> None:
         b, phase_of = self.b, self.schedule.phase
@@ -183,7 +180,7 @@ class TileWriter:
             if node.level == Level.ELEMENT and phase_of[node] == block.phase:
                 self._keep(node, values[node], kept_at(node))
         for node, total in block.totals.items():
-            self._accumulate(node.op, total, values[node.args[0]], mask)
+            self._accumulate(node, total, values[node.args[0]], mask)
         # All loads come before any store, because buffers change in place.
         stores = {
             buffer: values.narrowed(node, buffer.dtype)
@@ -197,16 +194,18 @@ class TileWriter:
             else:
                 b.write(value, address, mask)
 
-    def _accumulate(self, op: str, total: Value, new: Value, mask: Value) -> None:
+    def _accumulate(self, node: Expr, total: Value, new: Value, mask: Value) -> None:
         """Fold into one register's worth: wider totals would push other values out to memory."""
-        b, name, width = self.b, _LLVM_NAMES[op], self.register_lanes
+        b, width = self.b, self.register_lanes
         if mask is not None:
-            new = b.select(mask, new, b.splat(I32(REDUCTIONS[op]), LANES))
-        so_far = b.read(total, I32, width)
+            new = b.select(mask, new, self._neutral(node, LANES))
+        so_far = b.read(total, self._kept_type(node), width)
         for start in range(0, LANES, width):
-            part = b.shuffle_vector(new, new, b.iota(width, start))
-            so_far = b.add(so_far, part) if name == "add" else b.math(name, so_far, part)
+            so_far = b.combine(node.op, so_far, b.shuffle_vector(new, new, b.iota(width, start)))
         b.put(so_far, total)
+
+    def _neutral(self, reduction: Expr, lanes: int) -> Value:
+        return self.b.splat(self._kept_type(reduction)(REDUCTIONS[reduction.op]), lanes)
 
     def _prefetch(self, block: _Block, offset: Value) -> None:
         """Ask for the same place in the next tile. Past a tensor's end this does nothing."""

@@ -174,7 +174,8 @@ class _Printer:
             case "to_float":
                 return f"{args[0]}.to({self._types['float']})"
             case op if op in REDUCTIONS:
-                inside = f"tl.where(in_block, {args[0]}, tl.full((), {REDUCTIONS[op]}, tl.int32))"
+                neutral = f"tl.full((), {REDUCTIONS[op]}, {self._types[node.kind]})"
+                inside = f"tl.where(in_block, {args[0]}, {neutral})"
                 reduce, chunks = "tl." + op.removeprefix("block_"), self._axes.index("CHUNKS")
                 return f"{reduce}({reduce}({inside}, {chunks}, keep_dims=True), 2, keep_dims=True)"
             case "fma":  # unlike the operators, it does not broadcast in every version

@@ -1,0 +1,209 @@
+"""Two ways to spend less memory on gradients."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from lowbit.noise import key_for
+from lowbit.optim.accumulator import Accumulator
+from lowbit.optim.base import Optimizer
+from lowbit.optim.modes import Mode
+from lowbit.optim.plan import check_parameter, usable_gradient
+from lowbit.optim.stepping import take_step
+from lowbit.options import Precision
+
+
+class Handle:
+    """Ends a gradient mode: call `remove()`, or use it in a `with` statement."""
+
+    def __init__(self, kind: type[Mode], optimizer: Optimizer) -> None:
+        if not isinstance(optimizer, Optimizer):
+            found = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
+            raise TypeError(f"{kind.name} takes a lowbit optimizer itself, not a {found}")
+        self._mode = kind(optimizer)
+
+    def remove(self) -> None:
+        """Gradients go to `.grad` again, with any that were waiting for a step."""
+        self._mode.remove()
+
+    def __enter__(self) -> Handle:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
+
+
+def step_in_backward(opt: Optimizer) -> Handle:
+    """torch's `clip_grad_norm_`, which Trainer calls by default, clips nothing in this mode.
+
+    It finds no gradients: each parameter steps as soon as its gradient is complete, and the
+    gradient is then freed. Keep the usual loop, `opt.step()` included; the result is the same
+    to the bit. Once backward has run, the step cannot be skipped.
+
+    Raises:
+        RuntimeError: here or in backward, with `max_grad_norm`, DDP or a GradScaler, or at a
+            parameter's second gradient before `step()`, as with gradient accumulation. In
+            `step()`, if a hyperparameter has changed since backward.
+
+    >>> import lowbit
+    >>> weight = torch.nn.Parameter(torch.zeros(2))
+    >>> optimizer = lowbit.SGD([weight], lr=0.5)
+    >>> with lowbit.step_in_backward(optimizer):
+    ...     weight.sum().backward()
+    ...     print(weight.tolist(), weight.grad)
+    ...     optimizer.step()
+    [-0.5, -0.5] None
+    """
+    return Handle(_StepInBackward, opt)
+
+
+def quantize_gradients(opt: Optimizer) -> Handle:
+    """torch's `clip_grad_norm_`, which Trainer calls by default, clips nothing in this mode.
+
+    It finds no gradients, so give the optimizer `max_grad_norm` instead. Each gradient is added
+    to a sum of one byte per element, without bias, and is then freed. `opt.step()` reads those
+    sums and clears them, as `opt.zero_grad()` does. Any number of micro-batches may come first.
+
+    Raises:
+        RuntimeError: here or in backward, with DDP or a GradScaler.
+
+    >>> import lowbit
+    >>> weight = torch.nn.Parameter(torch.zeros(64, 64))
+    >>> optimizer = lowbit.SGD([weight], lr=0.5)
+    >>> with lowbit.quantize_gradients(optimizer):
+    ...     for micro_batch in range(2):
+    ...         weight.sum().backward()
+    ...     optimizer.step()
+    >>> weight.unique().tolist()
+    [-1.0]
+    """
+    return Handle(_QuantizeGradients, opt)
+
+
+class _StepInBackward(Mode):
+    name = "step_in_backward"
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._stepped: set[torch.Tensor] = set()
+        self._settings: list[dict[str, Any]] = []  # of each group, when this backward began
+        _refuse_clipping(optimizer)
+        super().__init__(optimizer)
+
+    def _take(self, optimizer: Optimizer, param: torch.Tensor) -> None:
+        _refuse_clipping(optimizer)
+        self._refuse_second_gradient(optimizer, param)
+        if not self._stepped:
+            self.attach(optimizer)
+            self._settings = _settings(optimizer)
+        take_step(optimizer, self._listings.get(param, ()))
+        self._stepped.add(param)
+
+    def step(self, optimizer: Optimizer) -> None:
+        _refuse_clipping(optimizer)
+        self.attach(optimizer)
+        left = [param for param in self._listings if param.grad is not None]
+        for param in left:
+            self._refuse_second_gradient(optimizer, param)
+        used, self._stepped, self._settings = self._settings, set(), []
+        for before, now in zip(used, _settings(optimizer), strict=False):
+            if changed := [key for key in before if before[key] != now[key]]:
+                raise RuntimeError(
+                    f"{changed[0]!r} changed after backward, in which step_in_backward had "
+                    "already stepped with the old value; set it before backward"
+                )
+        take_step(optimizer, optimizer._numbered())  # gradients that no hook has seen
+        for param in left:
+            param.grad = None
+
+    def zero_grad(self) -> None:
+        """A step that has been taken cannot be called off."""
+
+    def _refuse_second_gradient(self, optimizer: Optimizer, param: torch.Tensor) -> None:
+        if param in self._stepped:
+            self._check_company(optimizer)
+            raise RuntimeError(
+                f"{optimizer._describe(self._listings[param][0][0])} has a second gradient "
+                "before step(), and step_in_backward has stepped with the first. To accumulate "
+                "gradients use quantize_gradients, and checkpoint with use_reentrant=False"
+            )
+
+    def _check_parameters(self, optimizer: Optimizer) -> None:
+        params = {param: number for number, _, param in optimizer._numbered()}
+        spans = sorted(
+            (str(p.device), p.data_ptr(), p.nbytes, number)
+            for p, number in params.items()
+            if p.layout is torch.strided and p.is_contiguous() and p.numel() and p.data_ptr()
+        )
+        for (device, start, size, _), (other, following, _, number) in pairwise(spans):
+            if device == other and start + size > following:
+                raise RuntimeError(
+                    f"{optimizer._describe(number)} shares memory with another, which would "
+                    "change it while backward needs it; tie weights by using one Parameter"
+                )
+
+
+def _refuse_clipping(optimizer: Optimizer) -> None:
+    if optimizer.defaults["max_grad_norm"] is not None:
+        raise RuntimeError(
+            "step_in_backward cannot work with max_grad_norm: the norm is known only after "
+            "backward. quantize_gradients can"
+        )
+
+
+def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:
+    def comparable(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):  # reading one on a device would wait for it
+            return value.tolist() if value.is_cpu else (id(value), value._version)
+        return list(map(comparable, value)) if isinstance(value, list | tuple) else value
+
+    keys = optimizer.defaults
+    return [{key: comparable(group.get(key)) for key in keys} for group in optimizer.param_groups]
+
+
+class _QuantizeGradients(Mode):
+    name = "quantize_gradients"
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._sums: dict[torch.Tensor, Accumulator] = {}
+        super().__init__(optimizer)
+
+    def _take(self, optimizer: Optimizer, param: torch.Tensor) -> None:
+        assert param.grad is not None
+        number, i, _ = self._listings[param][0]
+        group, state = optimizer.param_groups[i], optimizer.state.get(param, {})
+        backend = optimizer.defaults["backend"]
+        try:
+            check_parameter(param)
+            grad = usable_gradient(param, param.grad, optimizer._takes_sparse_gradients)
+            total = self._sums.get(param) or Accumulator(param, Precision.of(group), backend)
+            step = int(state.get("step", 0)) + 1
+            key = key_for(group["seed"], state.get("number", number), step, total.count + 1)
+            total.add(param, grad, key)
+        except ValueError as error:
+            which = optimizer._describe(number)
+            raise RuntimeError(f"cannot take the gradient of {which}: {error}") from None
+        self._sums[param] = total
+
+    def step(self, optimizer: Optimizer) -> None:
+        self.attach(optimizer)
+        left = [param for param in self._listings if param.grad is not None]
+        if not self._sums.keys().isdisjoint(left):  # DDP writes into .grad after the hook
+            self._check_company(optimizer)
+        for param in left:  # gradients that no hook has seen
+            self._take(optimizer, param)
+            param.grad = None
+        take_step(optimizer, optimizer._numbered(), self._sums)
+        self.zero_grad()
+
+    def zero_grad(self) -> None:
+        self._sums.clear()
+
+    def remove(self) -> None:
+        while self._sums:
+            param, total = self._sums.popitem()
+            grad = total.dense().to(getattr(param, "grad_dtype", None) or param.dtype)
+            param.grad = grad if param.grad is None else grad + param.grad
+        super().remove()

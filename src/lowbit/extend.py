@@ -1,0 +1,26 @@
+"""Everything needed to write a new optimizer: see docs/extending.md.
+
+Subclass `Rule` for the arithmetic and `Optimizer` for the hyperparameters. Every format, back
+end and gradient mode then works with it, and so do checkpoints.
+"""
+
+from lowbit.expr import Expr, clamp, fma, maximum, minimum, scalar, where
+from lowbit.formats.base import Slot
+from lowbit.optim.base import Optimizer
+from lowbit.rule import Rule, State, lerp, sign
+
+__all__ = [
+    "Expr",
+    "Optimizer",
+    "Rule",
+    "Slot",
+    "State",
+    "clamp",
+    "fma",
+    "lerp",
+    "maximum",
+    "minimum",
+    "scalar",
+    "sign",
+    "where",
+]

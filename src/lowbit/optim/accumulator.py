@@ -1,0 +1,61 @@
+"""One parameter's gradient, summed over micro-batches in a byte per element."""
+
+from dataclasses import replace
+
+import torch
+
+from lowbit.backends import kernel_for
+from lowbit.backends.base import Job
+from lowbit.layout import Layout, real_view
+from lowbit.optim.plan import check_dtypes, check_fit
+from lowbit.options import Precision
+from lowbit.recode import recode
+from lowbit.step import DEFAULT_BLOCK_SIZE, accumulate_graph, gradient_storage
+from lowbit.storage import Encoding, full_precision
+
+
+class Accumulator:
+    """A tensor too small to quantize gets a sum in full precision."""
+
+    def __init__(self, param: torch.Tensor, precision: Precision, backend: str) -> None:
+        self._storage = gradient_storage(full_precision(param.dtype), _encoding(param, precision))
+        self._shape, self._device, self._backend = param.shape, param.device, backend
+        self.tensors = self._storage.zeros(param.shape, param.device)
+        self.count = 0
+
+    def add(self, param: torch.Tensor, grad: torch.Tensor, noise_key: int) -> None:
+        """Add a usable gradient. Raises ValueError if the parameter has changed meanwhile."""
+        self._check(param)
+        check_dtypes(param, grad.dtype)
+        layout = Layout.of(param.shape, param.is_complex())
+        graph = accumulate_graph(self._storage.simplest(), grad.dtype.to_real())
+        tensors = [real_view(tensor) for tensor in (*self.tensors.values(), grad)]
+        kernel = kernel_for(graph, self._device, self._backend, layout.row_length)
+        kernel.run([Job(tensors, layout, {}, noise_key)])
+        self.count += 1
+
+    def for_step(
+        self, param: torch.Tensor, precision: Precision
+    ) -> tuple[torch.dtype | Encoding, list[torch.Tensor]]:
+        """The kind of gradient to plan for, and its tensors."""
+        self._check(param)
+        encoding = self._storage.encoding
+        if encoding and encoding != _encoding(param, precision):  # changed since backward
+            return self._storage.dtype, [self.dense()]
+        return encoding or self._storage.dtype, list(self.tensors.values())
+
+    def dense(self) -> torch.Tensor:
+        plain, where = replace(self._storage, encoding=None), (self._shape, self._device)
+        [values] = recode(self.tensors, self._storage, plain, *where, self._backend).values()
+        return values
+
+    def _check(self, param: torch.Tensor) -> None:
+        check_fit(param, self._shape, self._device)
+        check_dtypes(param, self._storage.dtype)
+
+
+def _encoding(param: torch.Tensor, precision: Precision) -> Encoding | None:
+    """A kernel has one block size, so the gradient takes that of the state."""
+    state = precision.encoding_for(param)
+    size = state.block_size if state else DEFAULT_BLOCK_SIZE
+    return Encoding("auto", 8, size) if precision.is_worth_it(param) else None

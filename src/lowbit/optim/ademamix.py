@@ -1,0 +1,94 @@
+"""AdEMAMix (Pagliardini et al., arXiv 2409.03137)."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from lowbit.backends.base import Scalars
+from lowbit.expr import Expr, fma, scalar
+from lowbit.formats.base import Slot
+from lowbit.optim.adam import AdamRule
+from lowbit.optim.base import Optimizer
+from lowbit.optim.hyperparameters import (
+    Group,
+    check_sizes,
+    number_of,
+)
+from lowbit.optim.moments import MOMENTS, check_moments, moment_scalars
+from lowbit.options import Options
+from lowbit.rule import Rule, State, lerp
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_SLOTS = (*MOMENTS, Slot("exp_avg_slow", over="exp_avg_sq", slow=True))
+
+
+class AdEMAMixRule(AdamRule):
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return _SLOTS
+
+    def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
+        weight = super().update(weight, grad, state)
+        # fp32 holds 1 - beta3 to seven digits, and beta3 would give that only three.
+        slow = state["exp_avg_slow"] = lerp(state["exp_avg_slow"], grad, scalar("1 - beta3"))
+        ratio = slow / (state["exp_avg_sq"].sqrt() + state.eps)
+        return fma(-(scalar("lr") * scalar("root_bias") * scalar("alpha")), ratio, weight)
+
+
+class AdEMAMix(Optimizer):
+    """AdEMAMix with low-bit state: AdamW, with alpha times a slow momentum added to m.
+
+        s = beta3 * s + (1 - beta3) * g
+        w = w - lr * ((m / (1 - beta1**t) + alpha * s) / (sqrt(v / (1 - beta2**t)) + eps)
+                      + weight_decay * w)
+
+    Over `t_alpha` steps alpha rises evenly from zero, and over `t_beta3` steps the half-life of
+    s rises evenly from that of m. It takes `lowbit.options.Options` too. With `bits=4`, s still
+    gets 8 bits.
+    """
+
+    slots = _SLOTS
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor, float | Tensor] = (0.9, 0.999, 0.9999),
+        alpha: float = 5.0,
+        t_alpha: int | None = None,
+        t_beta3: int | None = None,
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        **options: Unpack[Options],
+    ) -> None:
+        hyperparameters = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        slow = {"alpha": alpha, "t_alpha": t_alpha, "t_beta3": t_beta3}
+        super().__init__(params, hyperparameters | slow, options)
+
+    def check(self, group: Group) -> None:
+        check_moments(group, betas=3)
+        check_sizes(
+            group, "alpha", *(key for key in ("t_alpha", "t_beta3") if group[key] is not None)
+        )
+
+    def rule(self, group: Group) -> Rule:
+        return AdEMAMixRule()
+
+    def scalars(self, group: Group, step: int) -> Scalars:
+        beta3 = number_of(group["betas"][2])
+        if (done := _done(step, group["t_beta3"])) < 1:
+            first, last = (-1 / math.log(b) if b else 0.0 for b in map(float, group["betas"][::2]))
+            life = min(first + done * (last - first), last)
+            beta3 = math.exp(-1 / life) if life else 0.0
+        alpha = number_of(group["alpha"]) * _done(step, group["t_alpha"])
+        return moment_scalars(group, step) | {"alpha": alpha, "1 - beta3": 1 - beta3}
+
+
+def _done(step: int, warm_up: int | None) -> float:
+    return min(step / warm_up, 1.0) if warm_up else 1.0

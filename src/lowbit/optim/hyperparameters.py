@@ -1,0 +1,54 @@
+"""Checking and reading a group's hyperparameters."""
+
+import math
+import warnings
+from typing import Any, TypeAlias
+
+import torch
+
+Group: TypeAlias = dict[str, Any]
+Number: TypeAlias = float | torch.Tensor
+
+
+def check_range(name: str, value: Any, below: float = math.inf, signed: bool = False) -> None:
+    """Raise ValueError unless it is one number, as such or in a tensor, from 0 to under `below`."""
+    one = value.numel() == 1 if isinstance(value, torch.Tensor) else hasattr(value, "__float__")
+    if not one or not (abs(float(value)) < below and (signed or float(value) >= 0)):
+        limits = "" if signed else " of at least 0"
+        limits += f" and below {below}" if below < math.inf else ""
+        raise ValueError(f"{name} must be a number{limits}, not {value!r}")
+
+
+def check_sizes(group: Group, *keys: str) -> None:
+    for key in keys:
+        check_range(key, group[key])
+
+
+def check_betas(group: Group, count: int) -> None:
+    betas = group["betas"]
+    if not hasattr(betas, "__len__") or len(betas) != count:
+        what = "a pair of" if count == 2 else count
+        raise ValueError(f"betas must be {what} numbers, not {betas!r}")
+    for i, beta in enumerate(betas):
+        check_range(f"betas[{i}]", beta, below=1)
+
+
+def warn_of_long_memory(group: Group, name: str, decay: Number) -> None:
+    """Each step adds a fortieth of a 4-bit momentum's variance, which its decay must remove."""
+    if group["bits"] == 4 and decay > 0.97:
+        warnings.warn(
+            f"with {name}={float(decay):g}, a 4-bit momentum gathers rounding noise as large as "
+            "itself; use bits=8",
+            stacklevel=3,
+        )
+
+
+def number_of(value: Number) -> Number:
+    """A hyperparameter as a float, unless reading it would mean waiting for a device."""
+    if isinstance(value, torch.Tensor):
+        return value.item() if value.is_cpu else value.detach()
+    return float(value)
+
+
+def numbers_of(group: Group, *keys: str) -> dict[str, Number]:
+    return {key: number_of(group[key]) for key in keys}

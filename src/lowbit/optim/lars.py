@@ -1,0 +1,98 @@
+"""LARS (You et al., arXiv 1708.03888)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from lowbit.backends.base import Scalars
+from lowbit.expr import Expr, fma, scalar, where
+from lowbit.formats.base import Slot
+from lowbit.optim.base import Optimizer
+from lowbit.optim.hyperparameters import (
+    Group,
+    check_sizes,
+    numbers_of,
+    warn_of_long_memory,
+)
+from lowbit.options import Options
+from lowbit.rule import NormRule, Rule, State, with_decay
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_SLOTS = (Slot("momentum_buffer"),)
+
+
+@dataclass(frozen=True)
+class LARSRule(NormRule):
+    has_momentum: bool
+    nesterov: bool
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return _SLOTS if self.has_momentum else ()
+
+    def norms(self, weight: Expr, grad: Expr, state: State) -> Mapping[str, Expr]:
+        return {"|w|": weight, "|g|": grad}
+
+    def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
+        w, g, momentum = scalar("|w|"), scalar("|g|"), scalar("momentum")
+        trust = scalar("trust_coefficient") * w / fma(scalar("weight_decay"), w, g)
+        trust = where(w.equals(0.0) | g.equals(0.0), 1.0, trust)
+        move = scalar("lr") * trust * with_decay(grad, weight)
+        if self.has_momentum:
+            buffer = state["momentum_buffer"] = fma(momentum, state["momentum_buffer"], move)
+            move = fma(momentum, buffer, move) if self.nesterov else buffer
+        return weight - move
+
+
+class LARS(Optimizer):
+    """LARS with low-bit momentum. With L2 norms over each tensor:
+
+        r = trust_coefficient * |w| / (|g| + weight_decay * |w|)      (1 if |w| or |g| is zero)
+        d = lr * r * (g + weight_decay * w)
+        b = momentum * b + d
+        w = w - (d + momentum * b if nesterov else b)
+
+    As in the paper, lr goes into the momentum. It takes `lowbit.options.Options` too.
+    """
+
+    slots = _SLOTS
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor,
+        momentum: float = 0.9,
+        weight_decay: float = 0,
+        trust_coefficient: float = 1e-3,
+        nesterov: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        hyperparameters = {
+            "lr": lr,
+            "momentum": momentum,
+            "weight_decay": weight_decay,
+            "trust_coefficient": trust_coefficient,
+            "nesterov": nesterov,
+        }
+        super().__init__(params, hyperparameters, options)
+
+    def check(self, group: Group) -> None:
+        check_sizes(group, "momentum", "weight_decay", "trust_coefficient")
+        warn_of_long_memory(group, "momentum", group["momentum"])
+
+    def rule(self, group: Group) -> Rule:
+        moving = bool(group["momentum"] != 0)
+        return LARSRule(moving, moving and bool(group["nesterov"]))
+
+    def scalars(self, group: Group, step: int) -> Scalars:
+        return numbers_of(group, "lr", "momentum", "weight_decay", "trust_coefficient")
+
+    def _torch_counts_steps(self, group: Group) -> bool:
+        return False

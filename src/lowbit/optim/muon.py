@@ -1,0 +1,181 @@
+"""Muon (Jordan et al., 2024), with AdamW for the groups that are not its matrices."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from lowbit.backends.base import Scalars
+from lowbit.expr import Buffer, Expr, fma, load, scalar
+from lowbit.formats.base import Slot
+from lowbit.optim.adam import AdamRule
+from lowbit.optim.base import Optimizer
+from lowbit.optim.hyperparameters import (
+    Group,
+    check_range,
+    check_sizes,
+    numbers_of,
+    warn_of_long_memory,
+)
+from lowbit.optim.moments import MOMENTS, check_moments, moment_scalars
+from lowbit.options import Options, choice
+from lowbit.rule import Rule, State, TwoPassRule, lerp
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_ADAMW = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 1e-2}
+_ORTHOGONAL = Buffer("orthogonal", torch.bfloat16)
+_NEWTON_SCHULZ = ("a", "b", "c")
+
+
+@dataclass(frozen=True)
+class MuonRule(TwoPassRule):
+    nesterov: bool
+    match_adamw: bool
+
+    slots = (Slot("momentum_buffer"),)
+
+    def first_pass(self, weight: Expr, grad: Expr, state: State) -> Mapping[str, Expr]:
+        buffer = _update_momentum(grad, state)
+        return {"direction": lerp(grad, buffer, scalar("momentum")) if self.nesterov else buffer}
+
+    def between(self, scratch: dict[str, Tensor], scalars: Scalars) -> Scalars:
+        matrix = _orthogonalise(scratch.pop("direction").bfloat16(), scalars)
+        rows, columns = (max(size, 1) for size in matrix.shape)
+        gain = (
+            0.2 * max(rows, columns) ** 0.5 if self.match_adamw else max(1, rows / columns) ** 0.5
+        )
+        return {_ORTHOGONAL.name: matrix, "step_size": scalars["lr"] * gain}
+
+    def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
+        _update_momentum(grad, state)
+        decayed = weight * scalar("1 - lr * weight_decay")
+        return fma(-scalar("step_size"), load(_ORTHOGONAL), decayed)
+
+
+def _update_momentum(grad: Expr, state: State) -> Expr:
+    state["momentum_buffer"] = lerp(state["momentum_buffer"], grad, scalar("1 - momentum"))
+    return state["momentum_buffer"]
+
+
+def _orthogonalise(matrix: Tensor, scalars: Scalars) -> Tensor:
+    """Push every singular value s towards 1, by repeating s = a s + b s**3 + c s**5.
+
+    In bf16, any other order of operations would differ from torch's by about 1%.
+    """
+    a, b, c = (float(scalars[name]) for name in _NEWTON_SCHULZ)
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = matrix.T if tall else matrix  # so that the Gram matrix is the smaller one
+    x = x.div_(x.norm().clamp(min=float(scalars["least_norm"])))
+    for _ in range(int(scalars["ns_steps"])):
+        gram = torch.mm(x, x.T, out=x.new_empty(0))  # autocast leaves `out` forms alone
+        gram = torch.addmm(gram, gram, gram, beta=b, alpha=c, out=x.new_empty(0))
+        x = torch.addmm(x, gram, x, beta=a, out=x.new_empty(0))
+    return (x.T if tall else x).contiguous()
+
+
+class Muon(Optimizer):
+    """`torch.optim.Muon` with low-bit momentum, for matrices:
+
+        b = momentum * b + (1 - momentum) * g
+        o = (momentum * b + (1 - momentum) * g if nesterov else b), orthogonalised
+        w = w - lr * (gain * o + weight_decay * w)
+
+    The gain depends on the shape and on `adjust_lr_fn`. It takes `lowbit.options.Options` too.
+
+    A group with `use_muon=False` runs AdamW. Its `lr`, `betas`, `eps` and `weight_decay` are its
+    own, or else AdamW's defaults. `lowbit.param_groups` makes such groups:
+
+    >>> import lowbit
+    >>> model = torch.nn.Linear(64, 64)
+    >>> optimizer = lowbit.Muon(lowbit.param_groups(model, adamw={"lr": 3e-4}), lr=0.02)
+    >>> [(group["use_muon"], group["lr"]) for group in optimizer.param_groups]
+    [(True, 0.02), (False, 0.0003)]
+    """
+
+    slots = (*MuonRule.slots, *MOMENTS)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.7750, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        hyperparameters = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "ns_coefficients": ns_coefficients,
+            "eps": eps,
+            "ns_steps": ns_steps,
+            "adjust_lr_fn": adjust_lr_fn,
+        }
+        super().__init__(params, hyperparameters, options)
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict) and not _uses_muon(param_group):
+            param_group |= _ADAMW | param_group
+        super().add_param_group(param_group)
+
+    def check(self, group: Group) -> None:
+        if not _uses_muon(group):
+            if group.get("amsgrad") or "betas" not in group:
+                raise ValueError("a group with use_muon=False needs 'betas', and has no 'amsgrad'")
+            return check_moments(group)
+        check_sizes(group, "weight_decay", "momentum", "eps")
+        warn_of_long_memory(group, "momentum", group["momentum"])
+        choice(group, "adjust_lr_fn", (None, "original", "match_rms_adamw"))
+        if type(group["ns_steps"]) is not int or not 0 <= group["ns_steps"] < 100:
+            raise ValueError(f"ns_steps must be an int from 0 to 99, not {group['ns_steps']!r}")
+        coefficients = group["ns_coefficients"]
+        if not hasattr(coefficients, "__len__") or len(coefficients) != 3:
+            raise ValueError(f"ns_coefficients must be 3 numbers, not {coefficients!r}")
+        for value in coefficients:
+            check_range("each of ns_coefficients", value, signed=True)
+
+    def rule(self, group: Group) -> Rule:
+        if not _uses_muon(group):
+            return AdamRule()
+        return MuonRule(bool(group["nesterov"]), group["adjust_lr_fn"] == "match_rms_adamw")
+
+    def scalars(self, group: Group, step: int) -> Scalars:
+        if not _uses_muon(group):
+            return moment_scalars(group, step)
+        lr, decay, momentum = numbers_of(group, "lr", "weight_decay", "momentum").values()
+        return {
+            "lr": lr,
+            "1 - lr * weight_decay": 1 - lr * decay,
+            "momentum": momentum,
+            "1 - momentum": 1 - momentum,
+            "least_norm": group["eps"],
+            "ns_steps": group["ns_steps"],
+            **dict(zip(_NEWTON_SCHULZ, group["ns_coefficients"], strict=True)),
+        }
+
+    def _torch_counts_steps(self, group: Group) -> bool:
+        return not _uses_muon(group)
+
+    def _check_parameter(self, param: Tensor, group: Group) -> None:
+        if _uses_muon(group) and (param.dim() != 2 or param.is_complex()):
+            raise ValueError(
+                f"Muon is for real matrices, not a {param.dtype} of shape {tuple(param.shape)}; "
+                "put that in a group with use_muon=False, as lowbit.param_groups(model) does"
+            )
+
+
+def _uses_muon(group: Group) -> bool:
+    return bool(group.get("use_muon", True))

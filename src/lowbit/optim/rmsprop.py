@@ -1,0 +1,111 @@
+"""RMSprop."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from lowbit.backends.base import Scalars
+from lowbit.expr import Expr, fma, scalar
+from lowbit.formats.base import MeanSlot, Slot
+from lowbit.optim.base import Optimizer
+from lowbit.optim.hyperparameters import (
+    Group,
+    check_sizes,
+    numbers_of,
+    warn_of_long_memory,
+)
+from lowbit.options import Options
+from lowbit.rule import Rule, State, lerp, with_decay
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_SLOTS = (
+    Slot("square_avg", signed=False, squared=True),
+    Slot("momentum_buffer"),
+    MeanSlot("grad_avg", over="square_avg"),
+)
+
+
+@dataclass(frozen=True)
+class RMSpropRule(Rule):
+    has_momentum: bool
+    centered: bool
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return _SLOTS[:1] + _SLOTS[1:2] * self.has_momentum + _SLOTS[2:] * self.centered
+
+    def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
+        grad, share = with_decay(grad, weight), scalar("1 - alpha")
+        square = state["square_avg"] = fma(
+            share * grad, grad, scalar("alpha") * state["square_avg"]
+        )
+        if self.centered:
+            mean = state["grad_avg"] = lerp(state["grad_avg"], grad, share)
+            square = abs(square - mean * mean)  # only fp32's own rounding can make it negative
+        direction = grad / (square.sqrt() + state.eps)
+        if self.has_momentum:
+            direction = fma(scalar("momentum"), state["momentum_buffer"], direction)
+            state["momentum_buffer"] = direction
+        return fma(-scalar("lr"), direction, weight)
+
+
+class RMSprop(Optimizer):
+    """`torch.optim.RMSprop` with low-bit state. With g the gradient plus decay * w:
+
+        v = alpha * v + (1 - alpha) * g**2
+        a = alpha * a + (1 - alpha) * g      (a = 0 unless centered)
+        b = momentum * b + g / (sqrt(v - a**2) + eps)
+        w = w - lr * b
+
+    It takes torch's arguments and `lowbit.options.Options`.
+    """
+
+    slots = _SLOTS
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        hyperparameters = {
+            "lr": lr,
+            "momentum": momentum,
+            "alpha": alpha,
+            "eps": eps,
+            "centered": centered,
+            "weight_decay": weight_decay,
+            "capturable": capturable,
+            "foreach": foreach,
+            "maximize": maximize,
+            "differentiable": differentiable,
+        }
+        super().__init__(params, hyperparameters, options)
+
+    def check(self, group: Group) -> None:
+        check_sizes(group, "alpha", "eps", "momentum", "weight_decay")
+        if group["alpha"] > 1:
+            raise ValueError(f"alpha must be a number from 0 to 1, not {group['alpha']!r}")
+        warn_of_long_memory(group, "momentum", group["momentum"])
+
+    def rule(self, group: Group) -> Rule:
+        return RMSpropRule(bool(group["momentum"] > 0), bool(group["centered"]))
+
+    def scalars(self, group: Group, step: int) -> Scalars:
+        scalars = numbers_of(group, "lr", "alpha", "eps", "momentum", "weight_decay")
+        return scalars | {"1 - alpha": 1 - scalars["alpha"]}
