@@ -48,31 +48,35 @@ class Errors(NamedTuple):
         return f"{' / '.join(shares)} / {float(f'{self.worst[which].max():.2g}'):g}"
 
 
-def record(task, tensors):
+def record(task, tensors, make=None):
+    """Every step's gradients, and the last weights. `make` gives a model its optimizer."""
     torch.manual_seed(0)
     model = task.model()
-    optimizer = torch.optim.AdamW(model.parameters(), task.lr, fused=True, **task.hyperparameters)
+    adamw = partial(torch.optim.AdamW, lr=task.lr, fused=True, **task.hyperparameters)
+    optimizer = make(model) if make else adamw(model.parameters())
     kept = [(model.get_submodule(name).weight, stride) for name, stride in tensors.items()]
     steps = training_steps(task, model, optimizer, 0, "Recording")
-    return [[param.grad[::stride].clone() for param, stride in kept] for _ in steps]
+    trace = [[param.grad[::stride].clone() for param, stride in kept] for _ in steps]
+    return trace, [param.detach()[::stride].clone() for param, stride in kept]
 
 
-def updates(make, trace):
-    """Each step's updates in units of lr. Starting each from zero weights reads them exactly."""
-    params = [torch.nn.Parameter(torch.zeros_like(grad)) for grad in trace[0]]
+def updates(make, trace, weights=None):
+    """Each step's updates in units of lr, always from the same weights: by default, zeros."""
+    weights = weights or [torch.zeros_like(grad) for grad in trace[0]]
+    params = [torch.nn.Parameter(weight.clone()) for weight in weights]
     optimizer = make(params, lr=1.0, weight_decay=0.0)
     for grads in trace:
-        for param, grad in zip(params, grads, strict=True):
-            param.data.zero_()
+        for param, weight, grad in zip(params, weights, grads, strict=True):
+            param.data.copy_(weight)
             param.grad = grad.clone()
         optimizer.step()
-        yield [param.detach().clone() for param in params]
+        yield [param.detach() - weight for param, weight in zip(params, weights, strict=True)]
 
 
-def replay(name, make, trace, truth):
+def replay(name, make, trace, truth, weights=None):
     errors, sizes, worst = torch.zeros(3, len(trace[0]), dtype=torch.float64)
     drifts, totals = [0] * len(errors), [0] * len(errors)
-    both = zip(updates(make, trace), truth, strict=True)
+    both = zip(updates(make, trace, weights), truth, strict=True)
     for found, right in progress(both, f"Replaying {name}", len(trace)):
         for i, (update, true) in enumerate(zip(found, right, strict=True)):
             error = update - true
@@ -136,7 +140,7 @@ def main():
     columns, checks = {}, []
     for name, task in tasks.items():
         task.steps = args.steps or task.steps
-        trace = record(task, TRACES[name][1])
+        trace, _ = record(task, TRACES[name][1])
         results = compare("AdamW", trace, peers, betas=task.hyperparameters["betas"])
         heading = name if name == "distilgpt2" else f"beta2 {name}"
         columns[heading] = {key: errors.cell() for key, errors in results.items()}

@@ -25,9 +25,8 @@ class Journal:
             cut_short = self._text()[-1:] not in ("", "\n")
             with self._path.open("a") as file:
                 file.write("\n" * cut_short + line)
-            print(
-                f"{label}: loss {result['loss']:.4f} in {result['seconds']:.0f} s", file=sys.stderr
-            )
+            outcome = f"loss {result['loss']:.4f}" if "loss" in result else "done"
+            print(f"{label}: {outcome} in {result['seconds']:.0f} s", file=sys.stderr)
         return result
 
     def _find(self, settings):

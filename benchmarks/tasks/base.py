@@ -16,6 +16,7 @@ class Task:
     algorithm = "AdamW"
     metric = "loss"
     clip = 1.0  # of the gradient's norm
+    micro_batches = 1
     seeds = 3
     steps: int
     hyperparameters: dict
@@ -57,8 +58,10 @@ def training_steps(task, model, optimizer, seed, label):
     model.train()
     for _ in progress(range(task.steps), label, task.steps):
         optimizer.zero_grad()
-        loss = task.loss(model, next(batches))
-        loss.backward()
+        batch = next(batches)
+        for part in batch.chunk(task.micro_batches) if task.micro_batches > 1 else [batch]:
+            loss = task.loss(model, part)
+            (loss / task.micro_batches).backward()
         if task.clip:
             torch.nn.utils.clip_grad_norm_(model.parameters(), task.clip)
         optimizer.step()
@@ -67,10 +70,13 @@ def training_steps(task, model, optimizer, seed, label):
 
 
 def train(task, make_optimizer, seed, label):
-    """One run's held-out results. A seed fixes the weights, the batches and the dropout."""
+    """One run's held-out results. A seed fixes the weights, the batches and the dropout.
+
+    `make_optimizer` is given the model.
+    """
     torch.manual_seed(seed)
     model = task.model()
-    optimizer = make_optimizer(model.parameters())
+    optimizer = make_optimizer(model)
     diverged = {task.metric: 0.0, "loss": math.inf}
     for loss in training_steps(task, model, optimizer, seed, label):
         if not math.isfinite(loss):

@@ -44,9 +44,11 @@ class Transformer(nn.Module):
 
     def forward(self, windows: Tensor) -> Tensor:
         """The mean loss, in nats, of predicting each token of each window from those before."""
-        x = self.layers(self.tokens(windows[:, :-1]) + self.positions.weight)
+        x = self.layers(
+            self.tokens(windows[:, :-1]) + self.positions.weight[: windows.shape[1] - 1]
+        )
         logits = F.linear(self.norm(x), self.tokens.weight)
-        return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+        return F.cross_entropy(logits.flatten(0, 1).float(), windows[:, 1:].flatten())
 
 
 def sample_windows(tokens: Tensor, count: int, generator: torch.Generator) -> Tensor:

@@ -36,7 +36,7 @@ def _auto(slot: Slot, bits: int, size: int) -> Format:
         return GradientMinifloat(bits, size)
     if slot.squared:
         return Log(bits, size)
-    return Ratio(bits, size, Uniform(bits, size)) if slot.over else Minifloat(bits, size)
+    return Ratio(bits, size, Uniform(bits, size, slot.slow)) if slot.over else Minifloat(bits, size)
 
 
 def format_for(scheme: str, slot: Slot, bits: int, size: int) -> Format:

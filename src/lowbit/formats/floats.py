@@ -31,9 +31,10 @@ def smallest_from(patterns: Expr, floor: Expr) -> Expr:
     return block_min(patterns + offset) - offset
 
 
-def bfloat16_above(patterns: Expr) -> Expr:
-    """The smallest bfloat16 value that is not below a non-negative one."""
-    return ((patterns + 0xFFFF) & TOP_HALF).from_bits()
+def bfloat16_above(patterns: Expr, mantissa_bits: int = 7) -> Expr:
+    """The smallest bfloat16 value of so many bits that is not below a non-negative one."""
+    unit = 1 << (MANTISSA_BITS - mantissa_bits)
+    return ((patterns + (unit - 1)) & -unit).from_bits()
 
 
 def with_sign_of(source: Expr, magnitude: Expr) -> Expr:

@@ -1,5 +1,7 @@
 """Evenly spaced signed levels under a bfloat16 scale: the format with the least arithmetic."""
 
+from dataclasses import dataclass
+
 import torch
 
 from lowbit.expr import Expr, Level, clamp, maximum
@@ -11,12 +13,16 @@ from lowbit.noise import below
 _SMALLEST, _LARGEST = 2.0**-96, 2.0**96
 
 
+@dataclass(frozen=True)
 class Uniform(Format):
     """The value is code / top * scale.
 
     It is for updates. One that is not finite has made its weight so too: it gets any code, and
-    no say in the scale.
+    no say in the scale. A `steady` scale moves in quarters of an octave, and so rarely: each
+    move rounds the whole block again.
     """
+
+    steady: bool = False
 
     family = "uniform"
 
@@ -29,7 +35,7 @@ class Uniform(Format):
 
     def encode(self, value: Expr, context: Context) -> Parts:
         largest = largest_below(abs(value).bits(), _LARGEST)
-        scale = bfloat16_above(maximum(largest, pattern(_SMALLEST)))
+        scale = bfloat16_above(maximum(largest, pattern(_SMALLEST)), 2 if self.steady else 7)
         fraction = min(16, 30 - self.bits)  # fixed point, with room for the noise
         fixed = (value * (float(self._top << fraction) / scale)).to_int()
         code = (fixed + below(context.noise, fraction)) >> fraction
