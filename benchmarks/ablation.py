@@ -102,9 +102,7 @@ def main():
         label = f"{number} of {len(GRID) * len(ROWS)}: {name}"
         settings = {"row": name, "steps": task.steps, "text": len(task.text), **point}
         losses[name].append(
-            journal.run(
-                settings, label, lambda: train(task, lambda m: make(m.parameters()), 0, label)
-            )["loss"]
+            journal.run(settings, label, partial(train, task, make, 0, label))["loss"]
         )
 
     limit, rows = frequency_loss(tasks[Brief]), []

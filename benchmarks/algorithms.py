@@ -58,7 +58,7 @@ def run(journal, label, task, bits, lr, seed):
     settings = {"optimizer": label, "steps": task.steps, "bits": bits, "lr": lr, "seed": seed}
     title = f"{label}, {bits} bits, lr {lr:g}, seed {seed}"
     make = partial(build, ALGORITHMS[label], lr, bits, seed)
-    return journal.run(settings, title, lambda: train(task, make, seed, title))
+    return journal.run(settings, title, lambda: train(task, make, seed, title, lambda model: model))
 
 
 def replay(journal, label, task, lr):

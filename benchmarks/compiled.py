@@ -20,23 +20,36 @@ from triton.compiler import ASTSource
 
 from lowbit.backends.triton.program import Program
 from lowbit.optim.adam import AdamRule
+from lowbit.optim.lamb import LAMBRule
 from lowbit.optim.sgd import SGDRule
-from lowbit.step import step_graph
+from lowbit.step import Operands, first_pass_graph, gradient_storage, step_graph
 from lowbit.storage import Encoding, Storage
+from lowbit.weight import Weight
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-ADAMW = AdamRule(decoupled=True, amsgrad=False, maximize=False)
+ADAMW = AdamRule()
 AUTO = Encoding("auto", 8, 128)
 
 
-def variant(rule=ADAMW, encoding=AUTO, dtype=torch.float32, width=None, wide=True):
+def variant(
+    rule=ADAMW,
+    encoding=AUTO,
+    dtype=torch.float32,
+    width=None,
+    wide=True,
+    master_bits=None,
+    gradient=None,
+):
     storage = Storage(rule.slots, encoding, torch.promote_types(dtype, torch.float32))
     rounding = "compensated" if encoding and encoding[:2] == ("auto", 4) else "stochastic"
-    graph = step_graph(rule, storage, rounding, dtype, dtype)
+    stored = gradient_storage(storage.dtype if gradient else dtype, gradient)
+    operands = Operands(Weight.of(dtype, master_bits), stored, storage)
+    two_pass = isinstance(rule, LAMBRule)
+    graph = first_pass_graph(rule, operands) if two_pass else step_graph(rule, operands, rounding)
     return Program(graph, width or graph.block_size or 128), graph, wide
 
 
@@ -54,8 +67,14 @@ VARIANTS = {
     "4-bit, rows of 8": {"encoding": Encoding("auto", 4, 128), "width": 8},
     "affine 4-bit": {"encoding": Encoding("affine", 4, 256)},
     "dynamic": {"encoding": Encoding("dynamic", 8, 256)},
-    "amsgrad, 4096": {"rule": AdamRule(False, True, True), "encoding": Encoding("auto", 8, 4096)},
-    "SGD": {"rule": SGDRule(True, True, False)},
+    "amsgrad, 4096": {"rule": AdamRule(False, True), "encoding": Encoding("auto", 8, 4096)},
+    "SGD": {"rule": SGDRule(True, True)},
+    "master_bits=24, one-byte gradients": {
+        "dtype": torch.bfloat16,
+        "master_bits": 24,
+        "gradient": AUTO,
+    },
+    "LAMB's norms": {"rule": LAMBRule()},
 }
 
 

@@ -56,9 +56,7 @@ def run(journal, task_name, task, optimizer, lr, seed):
         "lr": lr,
         "seed": seed,
     }
-    return journal.run(
-        settings, label, lambda: train(task, lambda m: make(m.parameters()), seed, label)
-    )
+    return journal.run(settings, label, lambda: train(task, make, seed, label))
 
 
 def tune(run_fp32, lr):

@@ -1,6 +1,7 @@
 """Tensors are made on LOWBIT_TEST_DEVICE, so that the same tests run on the CPU and on a GPU."""
 
 import os
+import sys
 
 import pytest
 import torch
@@ -30,3 +31,12 @@ def flush_denormal(request):
     torch.set_flush_denormal(request.param)
     yield
     torch.set_flush_denormal(False)
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()

@@ -8,21 +8,35 @@ import subprocess
 import sys
 import textwrap
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from itertools import product
 
+import papers
 import pytest
 import torch
 
 import lowbit
 from lowbit.backends import COMPILED
 
-#: The class in both lowbit and torch.optim, and arguments that make it use its slots.
+#: The class, in lowbit and in torch.optim or papers.py, and arguments that make it use its slots.
 OPTIMIZERS = {
     "adamw": ("AdamW", {"weight_decay": 0}),
     "amsgrad": ("Adam", {"amsgrad": True}),
     "sgd": ("SGD", {"momentum": 0.9}),
+    "rmsprop": ("RMSprop", {"lr": 1e-3, "momentum": 0.9, "centered": True}),
+    "adagrad": ("Adagrad", {}),
+    "lion": ("Lion", {"betas": (0.9, 0.95)}),  # at 4 bits, its default gets a warning
+    "ademamix": ("AdEMAMix", {"weight_decay": 0}),
+    "lamb": ("LAMB", {"lr": 0.1, "weight_decay": 0}),
+    "lars": ("LARS", {"lr": 10.0}),
+    "muon": ("Muon", {"lr": 0.01, "weight_decay": 0}),
 }
+#: Between them these have every common format, so the others need not cross with all of those.
+BASIC = ["adamw", "amsgrad", "sgd"]
+WHOLE_TENSOR = ["lamb", "lars", "muon"]
+ANY_SHAPE = [name for name in OPTIMIZERS if name != "muon"]
+ELEMENTWISE = [name for name in OPTIMIZERS if name not in WHOLE_TENSOR]
 
 #: Options, and the most error against torch that ordinary gradients may cause.
 FORMATS = {
@@ -75,7 +89,11 @@ class Setup:
 
     @property
     def tolerance(self):
-        return EVERY_FORMAT[self.format][1]
+        """A sign, or bf16's orthogonalisation, magnifies the least error in a momentum."""
+        bound = EVERY_FORMAT[self.format][1]
+        if self.optimizer not in ("lion", "muon") or (self.bits, DEVICE) == (32, "cpu"):
+            return bound
+        return max(bound, 0.1) if self.bits == 8 else max(1.5 * bound, 0.02)
 
     @property
     def bits(self):
@@ -83,7 +101,12 @@ class Setup:
 
     @property
     def is_adam(self):
-        return self.optimizer != "sgd"
+        return self.optimizer in ("adamw", "amsgrad", "ademamix", "lamb")
+
+    @property
+    def divides(self):
+        """By the root of a squared slot."""
+        return self.is_adam or self.optimizer in ("rmsprop", "adagrad")
 
     def ours(self, params, **extra):
         name, arguments = OPTIMIZERS[self.optimizer]
@@ -92,16 +115,30 @@ class Setup:
 
     def torchs(self, params, **extra):
         name, arguments = OPTIMIZERS[self.optimizer]
-        return getattr(torch.optim, name)(params, **({"foreach": False} | arguments | extra))
+        return reference(name)(params, **(arguments | extra))
 
 
-def over(optimizers=OPTIMIZERS, formats=FORMATS, backends=BACKENDS):
+def reference(name):
+    """The independent implementation: torch's plainest, or else the paper's."""
+    if name != "Muon":
+        return partial(getattr(papers, name, None) or getattr(torch.optim, name), foreach=False)
+    if not hasattr(torch.optim, name):
+        pytest.skip("this torch has no Muon")
+    return torch.optim.Muon
+
+
+def over(optimizers=OPTIMIZERS, formats=FORMATS, backends=BACKENDS, fully=False):
     """Run a test with each `setup` of the table, or of a part of it.
 
     The other formats skip the slow torch back end. The tests of agreement cover them there.
+    Unless `fully`, where a test has a choice, an optimizer that is not basic takes only the
+    first format and the first back end.
     """
     setups = [Setup(*row) for row in product(optimizers, formats, backends)]
     setups = [s for s in setups if s.format in FORMATS or s.backend != "torch"]
+    if not fully:
+        first = next(iter(formats)), backends[0]
+        setups = [s for s in setups if s.optimizer in BASIC or (s.format, s.backend) == first]
     return pytest.mark.parametrize("setup", setups, ids=str)
 
 

@@ -4,16 +4,18 @@ import copy
 import functools
 import importlib
 import math
-from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
 from table import (
+    BASIC,
+    ELEMENTWISE,
     EVERY_COMPILED,
     EVERY_FORMAT,
     EVERY_QUANTIZED,
     NATIVE,
+    OPTIMIZERS,
     assert_identical,
     codes_of,
     over,
@@ -26,18 +28,13 @@ from table import (
 
 import lowbit
 from lowbit import backends
-from lowbit.backends import selfcheck
 from lowbit.backends import table as tables
 from lowbit.backends.base import Job
-from lowbit.backends.eager import EagerKernel
-from lowbit.expr import Buffer, Graph, Level, block_max, element_index, load
+from lowbit.expr import Buffer, Graph, Level, block_max, element_index, fma, load
 from lowbit.layout import Layout
-from lowbit.optim.adam import AdamRule
 from lowbit.optim.plan import Planner
-from lowbit.step import Operands, gradient_storage, step_graph
-from lowbit.storage import Encoding, Storage
-from lowbit.weight import Weight
 
+OTHERS = [name for name in OPTIMIZERS if name not in BASIC]
 SHAPES = [(7, 512), (301, 16), (67, 101), (3, 2049), (9, 7, 5, 3), (500, 1), (4099,), (5,)]
 
 
@@ -64,20 +61,27 @@ def assert_within_a_level(ours, theirs):
             torch.testing.assert_close(a, b, rtol=rtol, atol=atol)
 
 
-@over(formats=EVERY_FORMAT, backends=EVERY_COMPILED)
+@over(BASIC, EVERY_FORMAT, EVERY_COMPILED)
 def test_one_step_from_the_same_state_agrees_with_the_torch_backend(setup):
     assert_one_step_agrees(setup, torch.float32)
 
 
-@over(formats=["auto8", "auto4", "dynamic", "fp32"], backends=EVERY_COMPILED)
+@over(BASIC, ["auto8", "auto4", "dynamic", "fp32"], EVERY_COMPILED)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_so_does_one_of_half_precision_weights(setup, dtype):
     assert_one_step_agrees(setup, dtype)
 
 
-def assert_one_step_agrees(setup, dtype):
-    options = {"min_size": 64, "weight_decay": 0.1}
-    eager = replace(setup, backend="torch").ours(weights(*SHAPES, dtype=dtype), **options)
+@over(OTHERS, ["auto8", "auto4", "auto16", "fp32"], EVERY_COMPILED, fully=True)
+def test_so_does_one_of_every_other_optimizer(setup):
+    # With no iterations, since in bf16 they would magnify a last bit to 1%.
+    extra = {"ns_steps": 0, "lr": 1e-5} if setup.optimizer == "muon" else {}
+    assert_one_step_agrees(setup, torch.float32, [(31, 301)], **extra)
+
+
+def assert_one_step_agrees(setup, dtype, shapes=SHAPES, **extra):
+    options = {"min_size": 64, "weight_decay": 0.1, **extra}
+    eager = replace(setup, backend="torch").ours(weights(*shapes, dtype=dtype), **options)
     train(eager, steps=3)
     compiled = setup.ours(twins(params_of(eager)), **options)
     compiled.load_state_dict(eager.state_dict())
@@ -91,7 +95,7 @@ def assert_one_step_agrees(setup, dtype):
             assert (values - dense[1][i][key]).abs().max() <= 0.15 * values.abs().max()
 
 
-@over(formats=EVERY_QUANTIZED, backends=EVERY_COMPILED)
+@over(ELEMENTWISE, formats=EVERY_QUANTIZED, backends=EVERY_COMPILED)
 def test_agreement_around_broken_gradients(setup):
     compiled = setup.ours(weights((67, 101)))
     eager = replace(setup, backend="torch").ours(twins(params_of(compiled)))
@@ -120,7 +124,7 @@ def test_other_devices_take_the_torch_backend():
             lowbit.AdamW([param], backend=backend).step()
 
 
-@over(optimizers=["adamw"], formats=EVERY_FORMAT, backends=["auto"])
+@over(formats=EVERY_FORMAT, backends=["auto"])
 def test_no_format_reads_a_value_back_from_its_device(setup):
     with torch.device("meta"):
         optimizer = setup.ours(weights((16, 512)))
@@ -238,24 +242,15 @@ def test_a_faulty_kernel_never_sees_a_weight(backend, fault, cause, fresh_kernel
     assert_identical(params, before)
 
 
-@pytest.mark.parametrize(("flips", "passes"), [(1, True), (3, False)])
-def test_the_self_check_excuses_a_rare_compensated_weight(flips, passes):
-    storage = Storage(AdamRule().slots, Encoding("auto", 4, 128))
-    operands = Operands(Weight(torch.float32), gradient_storage(torch.float32), storage)
-    graph = step_graph(AdamRule(), operands, "compensated")
-
-    class RoundsTheOtherWay(EagerKernel):
-        def launch(self, jobs):
-            super().launch(jobs)
-            weight, _, _, _, codes, _, _ = jobs[0].tensors
-            codes[:flips] ^= 1
-            weight[: 2 * flips : 2] += 0.1
-
-    with nullcontext() if passes else pytest.raises(RuntimeError, match=r"1 of .*'weight'"):
-        selfcheck.check(RoundsTheOtherWay(graph, torch.device("cpu")), 128)
+@pytest.mark.parametrize("backend", EVERY_COMPILED)
+def test_the_self_check_passes_a_rule_that_magnifies_last_bits(backend, fresh_kernels):
+    x = load(Buffer("x", torch.float32)) / 3.0
+    error = fma(x, x, -(x * x)) + (abs(x).sqrt() * abs(x).sqrt() - abs(x))
+    graph = Graph({Buffer("y", torch.float32): error * 1e9})
+    assert backends.kernel_for(graph, torch.get_default_device(), backend, 128).graph is graph
 
 
-@over(formats=["auto8"], backends=EVERY_COMPILED)
+@over(["adamw", "lamb"], formats=["auto8"], backends=EVERY_COMPILED)
 @pytest.mark.filterwarnings("ignore:.*(non-leaf|Dynamo|Profiler)")
 def test_a_step_inside_torch_compile(setup):
     torch.compiler.reset()

@@ -6,8 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 from table import (
+    ANY_SHAPE,
     EVERY_QUANTIZED,
     NATIVE,
+    OPTIMIZERS,
     UNCOMPENSATED,
     assert_identical,
     error,
@@ -26,7 +28,7 @@ from torch.distributed.checkpoint import state_dict as distributed
 import lowbit
 from lowbit.memory import state_bytes
 
-SHAPES = [(16, 500), (7,), (16, 4, 128)]
+SHAPES = [(16, 500), (1, 7), (16, 512)]
 
 
 def trained(make, dtype=torch.float32, **options):
@@ -105,7 +107,7 @@ def test_our_checkpoint_restores_its_format_but_not_its_backend(setup):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_torchs_checkpoint_is_converted(setup, dtype):
     saved = through_file(trained(setup.torchs, dtype, lr=0.01).state_dict())
-    del saved["param_groups"][0]["maximize"]  # as in files of older versions
+    saved["param_groups"][0].pop("maximize", None)  # as in files of older versions
     start = weights(*SHAPES)
     ours, theirs = setup.ours(twins(start)), setup.torchs(twins(start))
     ours.load_state_dict(saved)
@@ -122,7 +124,8 @@ def test_torch_continues_from_the_dense_state(setup):
     straight = setup.torchs(twins(params_of(ours)), lr=0.01)
     train(ours, straight)
     before, dense, truth = snapshot(ours), ours.dense_state_dict(), straight.state_dict()
-    assert dense["param_groups"] == [truth["param_groups"][0] | {"foreach": None}]
+    [group], [true_group] = dense["param_groups"], truth["param_groups"]
+    assert group | {"foreach": None} == true_group | {"foreach": None, "maximize": False}
     for i, state in truth["state"].items():
         assert dense["state"][i].keys() == state.keys()
         for key, value in state.items():
@@ -157,7 +160,7 @@ def test_load_hooks_run_around_the_real_state(setup):
     assert_identical(seen, [snapshot(source)] * 2)
 
 
-@over(formats=["auto8", "dynamic", "fp32"])
+@over(ANY_SHAPE, formats=["auto8", "dynamic", "fp32"])
 @pytest.mark.parametrize("flatten", [False, True])
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_torchs_distributed_checkpoint_in_one_process(setup, flatten, tmp_path):
@@ -176,7 +179,7 @@ def test_torchs_distributed_checkpoint_in_one_process(setup, flatten, tmp_path):
     assert_identical(snapshot(second), snapshot(first))
 
 
-@over(formats=["auto8"], backends=NATIVE)
+@over(ANY_SHAPE, formats=["auto8"], backends=NATIVE)
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_torchs_distributed_checkpoint_loads_at_32_bits_and_then_switches(setup, tmp_path):
     model = torch.nn.Linear(500, 16)
@@ -199,15 +202,6 @@ def test_torchs_distributed_checkpoint_loads_at_32_bits_and_then_switches(setup,
     train(ours, theirs)
     assert is_quantized(ours, other.weight)
     assert error(other.weight, model.weight, start) < setup.tolerance
-
-
-@pytest.fixture
-def one_rank(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    store = torch.distributed.HashStore()
-    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-    yield
-    torch.distributed.destroy_process_group()
 
 
 @needs_llvm
@@ -292,21 +286,26 @@ def test_a_lost_slot_is_refused(setup):
         assert_refused(optimizer, saved, f"lacks '{slot}'")
 
 
-@over(backends=NATIVE)
+@over(ANY_SHAPE, backends=NATIVE)
 @pytest.mark.parametrize("shape", [(16, 4, 129), (4, 16, 128), (16, 4, 2, 64), (8192,)], ids=str)
 def test_state_of_another_shape_is_refused(setup, shape):
     for make in (setup.ours, setup.torchs):
         other = make(weights(*SHAPES[:2], shape))
         train(other, steps=1)
-        assert_refused(trained(setup.ours), other.state_dict(), "parameter 2 of group 0.*shape")
+        ours = setup.ours(weights(*SHAPES[:2], (16, 4, 128)))
+        train(ours, steps=1)
+        assert_refused(ours, other.state_dict(), "parameter 2 of group 0.*shape")
 
 
 @over(formats=["auto8", "fp32"], backends=NATIVE)
 def test_state_of_another_optimizer_is_refused(setup):
     optimizer = trained(setup.ours)
-    rival = replace(setup, optimizer="sgd" if setup.is_adam else "adamw")
-    for make in (rival.ours, rival.torchs, torch.optim.RAdam, torch.optim.RMSprop):
-        assert_refused(optimizer, trained(make).state_dict(), "was it saved by")
+    for name in OPTIMIZERS.keys() - {setup.optimizer}:
+        rival = replace(setup, optimizer=name)
+        if {name, setup.optimizer} != {"adamw", "amsgrad"}:
+            for make in (rival.ours, rival.torchs):
+                assert_refused(optimizer, trained(make).state_dict(), "saved by|another|betas")
+    rival = replace(setup, optimizer="adagrad" if setup.is_adam else "adamw")
     saved = optimizer.state_dict() | {"state": trained(rival.ours).state_dict()["state"]}
     assert_refused(optimizer, saved, "another optimizer's")
 

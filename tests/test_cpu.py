@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 from table import (
+    ANY_SHAPE,
     assert_identical,
     needs_llvm,
     over,
@@ -21,7 +22,7 @@ import lowbit
 pytestmark = needs_llvm
 
 
-@over(formats=["auto8", "dynamic2048sr", "fp32"])
+@over(ANY_SHAPE, formats=["auto8", "dynamic2048sr", "fp32"])
 @pytest.mark.parametrize("pool", ["torch", "python"])
 def test_threads_do_not_change_results(setup, pool, set_threads, monkeypatch, flush_denormal):
     if pool == "python":

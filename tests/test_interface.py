@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from table import (
+    BASIC,
     EVERY_BACKEND,
     OPTIMIZERS,
     assert_identical,
@@ -37,21 +38,21 @@ one_of_each = over(formats=["auto8"], backends=["torch"])
         ({"rounding": "up"}, "'nearest', 'stochastic'"),
         ({"min_size": -1}, "min_size must be an int of at least 0"),
         ({"seed": None}, "seed must be an int"),
+        ({"master_bits": 16}, "one of None, 24, 32, not 16"),
         ({"lr": -1e-3}, "lr must be a number of at least 0"),
         ({"lr": float("nan")}, "lr must be a number"),
         ({"lr": "1e-3"}, "lr must be a number"),
         ({"lr": torch.ones(2)}, "lr must be a number"),
         ({"weight_decay": -1}, "weight_decay must be"),
-        ({"differentiable": True}, "differentiable=True is not supported"),
     ],
     ids=str,
 )
 def test_bad_options_are_refused(setup, bad, message):
     with pytest.raises(ValueError, match=message):
-        setup.ours(weights((4,)), **bad)
-    optimizer = setup.ours(weights((4,)))
+        setup.ours(weights((4, 4)), **bad)
+    optimizer = setup.ours(weights((4, 4)))
     with pytest.raises(ValueError, match=message):
-        optimizer.add_param_group({"params": weights((4,)), **bad})
+        optimizer.add_param_group({"params": weights((4, 4)), **bad})
     assert len(optimizer.param_groups) == 1
 
 
@@ -61,16 +62,32 @@ def test_bad_options_are_refused(setup, bad, message):
         (lowbit.Adam, {"betas": (0.9, 1.0)}, r"betas\[1\].*below 1"),
         (lowbit.Adam, {"betas": 0.9}, "pair"),
         (lowbit.Adam, {"eps": -1}, "eps"),
+        *[
+            (make, {"differentiable": True}, "differentiable=True is not supported")
+            for make in (lowbit.Adam, lowbit.SGD, lowbit.RMSprop, lowbit.Adagrad)
+        ],
         (lowbit.Adam, {"capturable": True}, "capturable=True is not supported"),
         (lowbit.Adam, {"backend": "cuda"}, "one of 'auto', 'cpu', 'triton'"),
         (lowbit.AdamW, {"decoupled_weight_decay": False}, "belongs to Adam"),
         (lowbit.SGD, {"nesterov": True}, "needs a momentum"),
         (lowbit.SGD, {"momentum": -0.1}, "momentum"),
+        (lowbit.SGD, {"max_grad_norm": 0}, "max_grad_norm must be a number above 0"),
+        (lowbit.RMSprop, {"alpha": 1.5}, "alpha must be a number from 0 to 1"),
+        (lowbit.RMSprop, {"capturable": True}, "capturable=True is not supported"),
+        (lowbit.Adagrad, {"initial_accumulator_value": -1}, "initial_accumulator_value"),
+        (lowbit.Lion, {"betas": (0.9, 0.99, 0.999)}, "pair"),
+        (lowbit.AdEMAMix, {"betas": (0.9, 0.999)}, "3 numbers"),
+        (lowbit.AdEMAMix, {"t_beta3": -5}, "t_beta3"),
+        (lowbit.LAMB, {"eps": -1}, "eps"),
+        (lowbit.LARS, {"lr": 1, "trust_coefficient": "big"}, "trust_coefficient"),
+        (lowbit.Muon, {"adjust_lr_fn": "spectral"}, "'original', 'match_rms_adamw'"),
+        (lowbit.Muon, {"ns_steps": 100}, "from 0 to 99"),
+        (lowbit.Muon, {"ns_coefficients": (1, 2)}, "3 numbers"),
     ],
 )
 def test_bad_hyperparameters_are_refused(make, bad, message):
     with pytest.raises(ValueError, match=message):
-        make(weights((4,)), **bad)
+        make(weights((4, 4)), **bad)
 
 
 @one_of_each
@@ -82,42 +99,44 @@ def test_bad_hyperparameters_are_refused(make, bad, message):
         ("num_bits", "bits"),
         ("blocksize", "block_size"),
         ("Scheme", "scheme"),
+        ("master_weight_bits", "master_bits"),
+        ("max_norm", "max_grad_norm"),
     ],
 )
 def test_near_misses_name_the_right_key(setup, key, meant):
     with pytest.warns(UserWarning, match=f"{key!r}.*did you mean {meant!r}"):
-        setup.ours([{"params": weights((4,)), key: 32}])
+        setup.ours([{"params": weights((4, 4)), key: 32}])
     with pytest.raises(TypeError, match=f"{key!r}.*did you mean {meant!r}"):
-        setup.ours(weights((4,)), **{key: 32})
+        setup.ours(weights((4, 4)), **{key: 32})
 
 
 def test_a_long_memory_at_4_bits_gets_a_warning():
     with pytest.warns(UserWarning, match="momentum=0.99, a 4-bit"):
-        lowbit.SGD(weights((4,)), momentum=0.99, bits=4)
+        lowbit.SGD(weights((4, 4)), momentum=0.99, bits=4)
     with pytest.warns(UserWarning, match=r"betas\[0\]=0.98, a 4-bit"):
-        lowbit.Adam([{"params": weights((4,)), "bits": 4}], betas=(0.98, 0.999))
-    lowbit.SGD(weights((4,)), momentum=0.99)
+        lowbit.Adam([{"params": weights((4, 4)), "bits": 4}], betas=(0.98, 0.999))
+    lowbit.SGD(weights((4, 4)), momentum=0.99)
 
 
 def test_betas_that_unbound_the_ratio_get_a_warning():
     with pytest.warns(UserWarning, match="use scheme='dynamic' or bits=32"):
-        lowbit.AdamW([{"params": weights((4,)), "betas": (0.99, 0.95)}])
-    lowbit.AdamW(weights((4,)), betas=(0.99, 0.95), scheme="dynamic")
-    lowbit.AdamW(weights((4,)), betas=(0.95, 0.95))
+        lowbit.AdamW([{"params": weights((4, 4)), "betas": (0.99, 0.95)}])
+    lowbit.AdamW(weights((4, 4)), betas=(0.99, 0.95), scheme="dynamic")
+    lowbit.AdamW(weights((4, 4)), betas=(0.95, 0.95))
 
 
 @one_of_each
 def test_other_group_keys_pass_quietly(setup):
     extras = {"name": "head", "initial_lr": 1.0, "min_lr": 0.0, "lr_scale": 2, "max_momentum": 1}
-    optimizer = setup.ours([{"params": weights((4,)), **extras}])
+    optimizer = setup.ours([{"params": weights((4, 4)), **extras}])
     assert extras.items() <= optimizer.state_dict()["param_groups"][0].items()
 
 
 @one_of_each
 def test_backend_is_not_a_group_option(setup):
     with pytest.raises(ValueError, match="whole optimizer"):
-        setup.ours([{"params": weights((4,)), "backend": "auto"}])
-    optimizer = setup.ours(weights((4,)))
+        setup.ours([{"params": weights((4, 4)), "backend": "auto"}])
+    optimizer = setup.ours(weights((4, 4)))
     optimizer.param_groups[0]["backend"] = "auto"
     with pytest.raises(ValueError, match="whole optimizer"):
         optimizer.step()
@@ -147,7 +166,7 @@ def test_changing_a_groups_format_converts_its_state(setup):
         fresh = setup.ours([{**ours.param_groups[0], "params": twins([a])}])
         train(fresh, steps=1)
         assert ours.state[a].keys() == fresh.state_dict()["state"][0].keys()
-    assert error(a, b, start) < (0.15 if setup.bits == 4 else 0.05)
+    assert error(a, b, start) < (0.15 if setup.bits == 4 else max(setup.tolerance, 0.05))
 
 
 @one_of_each
@@ -164,7 +183,7 @@ def test_a_bad_change_of_format_changes_nothing(setup):
 @over()
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_copies_continue_bit_exactly(setup, clone):
-    optimizer = setup.ours(weights((16, 500), (7,), dtype=torch.bfloat16), seed=5)
+    optimizer = setup.ours(weights((16, 500), (1, 7), dtype=torch.bfloat16), seed=5)
     train(optimizer, steps=2)
     copied = clone(optimizer)
     train(optimizer, copied, steps=2)
@@ -182,7 +201,7 @@ def test_rebuilding_from_class_and_defaults(setup):
 
 @over()
 def test_swapped_parameters_and_rebound_storage(setup):
-    steady, moving = setup.ours(weights((16, 512))), setup.ours(weights((3,)))
+    steady, moving = setup.ours(weights((16, 512))), setup.ours(weights((3, 3)))
     moving.param_groups[0]["params"] = [param] = twins(params_of(steady))
     train(steady, moving, steps=2)
     old = [param.data, *filter(torch.is_tensor, moving.state[param].values())]
@@ -196,7 +215,7 @@ def test_swapped_parameters_and_rebound_storage(setup):
 @over()
 def test_state_written_by_a_wrapper_is_used(setup):
     """ZeroRedundancyOptimizer renumbers parameters, and loads by writing into `state`."""
-    params = weights((5,), (16, 512), dtype=torch.bfloat16)
+    params = weights((1, 5), (16, 512), dtype=torch.bfloat16)
     whole = setup.ours(params)
     train(whole, steps=2)
     [param] = twins(params[1:])
@@ -244,7 +263,8 @@ def test_schedulers_and_shapes_compile_nothing_new(setup):
     [a] = weights((16, 512))
     [b], [start] = twins([a]), twins([a])
     both = [make([p], weight_decay=0.1) for make, p in ((setup.ours, a), (setup.torchs, b))]
-    cycles = [torch.optim.lr_scheduler.OneCycleLR(o, 0.01, total_steps=12) for o in both]
+    top, moving = 10 * both[0].defaults["lr"], setup.optimizer != "adagrad"
+    cycles = [torch.optim.lr_scheduler.OneCycleLR(o, top, 12, cycle_momentum=moving) for o in both]
     train(*both, steps=1)
     compiled = _build.cache_info().currsize
     for _ in range(10):
@@ -252,7 +272,7 @@ def test_schedulers_and_shapes_compile_nothing_new(setup):
             cycle.step()
         train(*both, steps=1)
     assert error(a, b, start) < setup.tolerance
-    train(setup.ours(weights((33, 7, 391)), lr=torch.tensor(0.5), weight_decay=0), steps=1)
+    train(setup.ours(weights((231, 391)), lr=torch.tensor(0.5), weight_decay=0), steps=1)
     assert _build.cache_info().currsize == compiled
 
 
@@ -291,13 +311,13 @@ def test_closure_and_hooks(setup):
     assert is_quantized(optimizer, param)
 
 
-@over(formats=["auto8"])
+@over(BASIC, formats=["auto8"])
 def test_noise_depends_on_seed_and_parameter_but_not_on_torchs_generator(setup):
     def run(seed):
         params = [torch.nn.Parameter(torch.ones(16, 512, dtype=torch.bfloat16)) for _ in range(2)]
         for param in params:
             param.grad = torch.ones_like(param)
-        setup.ours(params, seed=seed).step()
+        setup.ours(params, seed=seed, lr=1e-3).step()
         return params
 
     generator = torch.get_rng_state()

@@ -1,5 +1,7 @@
 """Saved state means what docs/formats.md says. Nothing here shares code with the formats."""
 
+import re
+
 import pytest
 import torch
 from table import EVERY_QUANTIZED, NATIVE, codes_of, over, params_of, train, weights
@@ -18,7 +20,7 @@ def as_float(patterns):
 def decode(state, slot, group):
     [key] = [key for key in state if key.startswith(f"{slot}:") and key.endswith(":codes")]
     _, name, block_size, _ = key.split(":")
-    bits, code = group["bits"], codes_of(state, key)[:, :WIDTH]
+    bits, code = int(re.search(r"\d+", name)[0]), codes_of(state, key)[:, :WIDTH]
     top, unsigned = 2 ** (bits - 1) - 1, code % 2**bits
 
     def part(name):
@@ -34,12 +36,14 @@ def decode(state, slot, group):
         base = ((127 - 63) << 23) + ((part("grids") >> 5) << 20)
         return as_float(base + ((unsigned - 1) << (part("grids") & 31))).where(unsigned > 0, 0)
 
+    def minifloat():
+        return code.sign() * minifloat_level(code.abs()) / minifloat_level(top) * part("scales")
+
     formulas = {
         "log": lambda: log_root() ** 2,
         "ratio": lambda: code / top * part("scales"),
-        "minifloat": lambda: (
-            code.sign() * minifloat_level(code.abs()) / minifloat_level(top) * part("scales")
-        ),
+        "minifloat": minifloat,
+        "tangent": lambda: minifloat().atan().sin() * decode(state, "square_avg", group).sqrt(),
         "dynamic": lambda: torch.tensor(levels(True, bits))[code] * part("scales"),
         "udynamic": lambda: torch.tensor(levels(False, bits))[code] * part("scales"),
         "linear": lambda: (unsigned - top) / top * part("scales"),

@@ -7,7 +7,17 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from table import DEVICE, NATIVE, assert_identical, is_quantized, over, snapshot, train
+from table import (
+    ANY_SHAPE,
+    BASIC,
+    DEVICE,
+    NATIVE,
+    assert_identical,
+    is_quantized,
+    over,
+    snapshot,
+    train,
+)
 
 import lowbit
 from lowbit.cli.text import built_in_text
@@ -53,7 +63,7 @@ JOURNEYS = {
 }
 
 
-@over(formats=["auto8", "dynamic"])
+@over(BASIC, formats=["auto8", "dynamic"])
 @pytest.mark.parametrize("journey", JOURNEYS.values(), ids=JOURNEYS)
 def test_stable_embedding_keeps_32_bit_state(setup, journey):
     net = journey(model())
@@ -63,7 +73,7 @@ def test_stable_embedding_keeps_32_bit_state(setup, journey):
     assert is_quantized(optimizer, net[1].weight)
 
 
-@over(formats=["auto8"])
+@over(ANY_SHAPE, formats=["auto8"])
 def test_a_copy_of_the_optimizer_alone_keeps_it_too(setup):
     optimizer = setup.ours(model().parameters())
     train(optimizer, steps=1)
@@ -120,7 +130,35 @@ def test_param_groups():
         lowbit.param_groups(net, embedding_bits=3)
 
 
-@over(formats=["auto8", "dynamic"], backends=NATIVE)
+def test_param_groups_give_muon_the_hidden_matrices():
+    class Net(torch.nn.Sequential):
+        def get_output_embeddings(self):  # as Hugging Face's models have
+            return self[4]
+
+    net = Net(*model(), torch.nn.Conv1d(8, 8, 3), torch.nn.Linear(8, 2), torch.nn.Linear(8, 9))
+    groups = lowbit.param_groups(net, heads=[net[3]], adamw={"lr": 0.5, "weight_decay": 0.3})
+    optimizer = lowbit.Muon(groups, lr=0.02)
+    train(optimizer, steps=1)
+    assert [p for p, state in optimizer.state.items() if state["slots"] == 1] == [net[1].weight]
+    settings = [(g["name"], g["lr"], g["weight_decay"]) for g in optimizer.param_groups]
+    assert settings == [
+        ("decay", 0.02, 0.1),
+        ("other_decay", 0.5, 0.3),
+        ("no_decay", 0.5, 0),
+        ("stable_embedding", 0.5, 0.3),
+    ]
+    for saved in (optimizer.state_dict(), optimizer.dense_state_dict()):
+        resumed = lowbit.Muon(lowbit.param_groups(net, heads=net[3]))
+        resumed.load_state_dict(saved)
+        assert [g["lr"] for g in resumed.param_groups] == [0.02, 0.5, 0.5, 0.5]
+        assert resumed.state[net[3].weight]["step"] == 1
+    with pytest.raises(ValueError, match=r"real matrices, not .* \(64,\).*use_muon=False"):
+        lowbit.Muon(net.parameters())
+    with pytest.raises(ValueError, match="modules of the model"):
+        lowbit.param_groups(net, heads=["head"])
+
+
+@over(BASIC, formats=["auto8", "dynamic"], backends=NATIVE)
 def test_a_transformer_trains_to_torchs_loss(setup):
     tokens = torch.frombuffer(bytearray(built_in_text()), dtype=torch.uint8).to(DEVICE)
     start, steps, lr = Transformer(256, width=64, layers=1), 150, 1e-3 if setup.is_adam else 0.03

@@ -5,10 +5,21 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from table import EVERY_BACKEND, EVERY_FORMAT, NATIVE, QUANTIZED, error, over
+from table import (
+    BASIC,
+    ELEMENTWISE,
+    EVERY_BACKEND,
+    EVERY_FORMAT,
+    NATIVE,
+    QUANTIZED,
+    WHOLE_TENSOR,
+    error,
+    over,
+)
 
 AUTO = ["auto8", "auto16"]
 SHAPE = (16, 512)
+WITHOUT_LION = [name for name in ELEMENTWISE if name != "lion"]
 
 
 class Outcome(NamedTuple):
@@ -57,7 +68,7 @@ def others():
     return mask
 
 
-@over(formats=AUTO)
+@over(ELEMENTWISE, formats=AUTO)
 @pytest.mark.parametrize("size", [1e4, 1e8])
 def test_neighbours_of_an_outlier_carry_on(setup, size):
     outcome = replay(setup, spike(size), 200)
@@ -67,7 +78,7 @@ def test_neighbours_of_an_outlier_carry_on(setup, size):
     outcome.assert_follows()
 
 
-@over(formats=["dynamic", "dynamic2048sr"])
+@over(BASIC, formats=["dynamic", "dynamic2048sr"])
 @pytest.mark.parametrize("size", [1e4, 1e8])
 def test_an_outlier_stays_in_its_row_with_the_papers_codes(setup, size):
     outcome = replay(setup, spike(size), 60)
@@ -77,22 +88,22 @@ def test_an_outlier_stays_in_its_row_with_the_papers_codes(setup, size):
         assert outcome.our_steps.max() < 10 * outcome.their_steps.max()
 
 
-@over(formats=EVERY_FORMAT)
+@over(ELEMENTWISE, formats=EVERY_FORMAT)
 @pytest.mark.parametrize("value", [math.nan, -math.nan, math.inf, -math.inf, 1e21], ids=repr)
 def test_one_broken_element_harms_only_itself(setup, value):
     outcome = replay(setup, spike(value), 40)
     assert torch.equal(outcome.ours.isfinite(), outcome.theirs.isfinite())
-    if setup.is_adam or not math.isfinite(value):
+    if setup.divides or not math.isfinite(value):
         outcome.assert_follows(others())
     else:  # 1e21 is a valid momentum for SGD: an outlier of 70 octaves in that block
         outcome.assert_follows(torch.arange(16) != 3)
         assert outcome.our_steps[others()].max() < 1
-    if setup.is_adam and math.isfinite(value):
+    if setup.divides and math.isfinite(value):
         outcome.assert_no_large_step()
     outcome.optimizer.load_state_dict(outcome.optimizer.state_dict())  # and it can be resumed
 
 
-@over(formats=["auto8", "dynamic", "codebook4"])
+@over(WITHOUT_LION, formats=["auto8", "dynamic", "codebook4"])
 @pytest.mark.parametrize("width", [64, 100])
 def test_rare_embedding_rows_train(setup, width):
     rare = torch.arange(64) % 4 != 0
@@ -126,6 +137,45 @@ def test_rounding_errors_do_not_feed_back_through_the_gradient(setup, lr, moment
     assert param.std() < 0.01
 
 
+@over(["rmsprop", "adagrad", "lion", "ademamix", *WHOLE_TENSOR], ["auto8", "auto4"], NATIVE, True)
+def test_every_optimizer_settles_as_its_fp32_form_does(setup):
+    """The same loss, with a learning rate that falls to zero."""
+    start, ends = torch.randn(8, 512) * 0.05, []
+    for make in (setup.ours, setup.torchs):
+        param = torch.nn.Parameter(start.clone())
+        optimizer = make([param], **({"lr": 1e-3} if setup.optimizer == "lion" else {}))
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, 400)
+        for _ in range(400):
+            param.grad = param.detach().clone()
+            optimizer.step()
+            schedule.step()
+        ends.append(param.norm() / start.norm())
+    assert ends[1] < 0.2
+    assert ends[0] < max(2 * ends[1], 0.01)
+
+
+@over(["adagrad", "ademamix"], ["auto8", "auto4"], NATIVE, fully=True)
+def test_a_slow_slot_does_not_stall(setup):
+    """In the end a step changes it by far less than a level, which nearest rounding would lose."""
+    scales, slot = (
+        10 ** (-2 * torch.rand(8, 512)),
+        {"adagrad": "sum"}.get(setup.optimizer, "exp_avg_slow"),
+    )
+    outcome = replay(setup, lambda grad, _: grad.mul_(scales), 6000, (8, 512))
+    assert error(outcome.ours, outcome.theirs) < (0.4 if setup.bits == 4 else 0.1)
+    truth = 6000 * 1.09 * scales**2 if slot == "sum" else 0.3 * (1 - 0.9999**6000) * scales
+    found = outcome.optimizer.dense_state_dict()["state"][0][slot]
+    assert (found / truth).median().item() == pytest.approx(1, abs=0.03 if setup.bits == 8 else 0.3)
+
+
+@over(["rmsprop"], ["auto8", "auto4", "dynamic", "linear8"], NATIVE, fully=True)
+def test_a_steady_gradient_leaves_centered_rmsprop_a_variance(setup):
+    """Its variance is a hundredth of its mean square: less than the rounding of either."""
+    outcome = replay(setup, lambda grad, _: grad.mul_(0.1).add_(1), 1000)
+    outcome.assert_no_large_step()
+    outcome.assert_follows()
+
+
 @over(optimizers=["adamw"], formats=["auto4"], backends=NATIVE)
 @pytest.mark.parametrize("beta1", [0.9, 0.97])
 def test_compensation_lets_adam_settle_within_a_step(setup, beta1):
@@ -137,7 +187,7 @@ def test_compensation_lets_adam_settle_within_a_step(setup, beta1):
     assert param.std() < 1e-3
 
 
-@over(formats=["auto4"], backends=NATIVE)
+@over(BASIC, formats=["auto4"], backends=NATIVE)
 @pytest.mark.parametrize("size", [1e4, 1e8])
 def test_an_outlier_at_4_bits_throws_no_neighbour_far(setup, size):
     outcome = replay(setup, spike(size), 300)
@@ -147,12 +197,12 @@ def test_an_outlier_at_4_bits_throws_no_neighbour_far(setup, size):
     assert outcome.our_steps[others()].max() < factor * outcome.their_steps[others()].max()
 
 
-@over(formats=AUTO)
+@over(ELEMENTWISE, formats=AUTO)
 def test_scales_over_four_decades(setup):
     scales = 10 ** (-4 * torch.rand(SHAPE))
     outcome = replay(setup, lambda grad, _: grad.mul_(scales), 300)
     outcome.assert_follows()
-    if setup.is_adam:  # its steps are as large for small gradients, so they count as much
+    if setup.divides:  # its steps are as large for small gradients, so they count as much
         outcome.assert_follows(scales < 1e-3)
 
 
@@ -162,7 +212,7 @@ def test_rounding_noise_does_not_build_up(setup):
     replay(setup, lambda grad, _: grad.mul_(scales), 10000, (8, 512)).assert_follows()
 
 
-@over(formats=["auto8"])
+@over(ELEMENTWISE, formats=["auto8"])
 def test_second_moment_decays_when_gradients_fall(setup):
     def alter(grad, step):
         if step >= 200:
@@ -171,7 +221,7 @@ def test_second_moment_decays_when_gradients_fall(setup):
     replay(setup, alter, 4000, (8, 512)).assert_follows((..., slice(0, None, 2)))
 
 
-@over(formats=[*AUTO, "auto4", "dynamic2048sr", "affine4", "codebook4"])
+@over(BASIC, formats=[*AUTO, "auto4", "dynamic2048sr", "affine4", "codebook4"])
 def test_momentum_reaches_exactly_zero(setup):
     def alter(grad, step):
         if step >= 50:
@@ -185,7 +235,7 @@ def test_momentum_reaches_exactly_zero(setup):
     assert momentum[:, 1::2].any()
 
 
-@over(formats=EVERY_FORMAT)
+@over(ELEMENTWISE, formats=EVERY_FORMAT)
 @pytest.mark.parametrize("factor", [1e-20, 1e15])
 def test_tiny_and_huge_gradients(setup, factor, flush_denormal):
     replay(setup, lambda grad, _: grad.mul_(factor), 30).assert_follows()
@@ -200,13 +250,21 @@ def test_zero_blocks_do_not_move(setup, flush_denormal):
     assert not any(slot[::2].any() for key, slot in state.items() if key != "step")
 
 
-@over(formats=["auto8"], backends=NATIVE)
+@over(["lion"], ["auto8"], NATIVE)
+def test_lion_may_stop_early_where_gradients_do(setup, flush_denormal):
+    """In full precision it goes on at full speed, however small its momentum has become."""
+    outcome = replay(setup, lambda grad, step: grad.mul_(step < 5), 1500)
+    assert error(outcome.ours, outcome.theirs) < 0.2
+    assert (outcome.ours.abs() <= outcome.theirs.abs() + 1e-3).all()
+
+
+@over(WITHOUT_LION, formats=["auto8"], backends=NATIVE)
 def test_state_decays_to_nothing_without_nan(setup, flush_denormal):
     outcome = replay(setup, lambda grad, step: grad.mul_(step < 5), 1500)
     outcome.assert_follows()
 
 
-@over(formats=["auto8"])
+@over(ELEMENTWISE, formats=["auto8"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision_weights_take_small_steps(setup, dtype):
     ours = torch.nn.Parameter(torch.ones(SHAPE, dtype=dtype))
@@ -221,7 +279,7 @@ def test_half_precision_weights_take_small_steps(setup, dtype):
     assert moved[0] == pytest.approx(moved[1], rel=0.1)
 
 
-@over(formats=["fp32", "auto8"])
+@over(BASIC, formats=["fp32", "auto8"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("size", [1.0, -300.0, 3e-6], ids=str)  # the last is subnormal in fp16
 def test_half_precision_weights_are_rounded_once_without_bias(setup, dtype, size):
@@ -238,7 +296,7 @@ def test_half_precision_weights_are_rounded_once_without_bias(setup, dtype, size
     assert abs(ours.detach().double().mean().item() - truth) < 0.01 * gap
 
 
-@over(formats=QUANTIZED, backends=EVERY_BACKEND)
+@over(ELEMENTWISE, formats=QUANTIZED, backends=EVERY_BACKEND)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision_weights_keep_nan_and_infinity(setup, dtype):
     param = torch.nn.Parameter(torch.ones(SHAPE, dtype=dtype))
@@ -247,5 +305,5 @@ def test_half_precision_weights_keep_nan_and_infinity(setup, dtype):
     param.grad[1] = math.inf
     setup.ours([param]).step()
     assert param[0].isnan().all()
-    assert not param[1].isfinite().any()
+    assert (param[1].isfinite() == (setup.optimizer == "lion")).all()  # infinity has a sign
     assert param[2:].isfinite().all()

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from table import EVERY_QUANTIZED, NATIVE, over, params_of, train
+from table import ANY_SHAPE, BASIC, EVERY_QUANTIZED, NATIVE, over, params_of, train
 
 import lowbit
 from lowbit.layout import Layout
@@ -46,12 +46,16 @@ def guarded(tensor):
     return inside, [raw[:256], raw[-256:]]
 
 
-@over(formats=["auto8", "auto4", "auto16", "dynamic2048sr", "affine4", "fp32"], backends=NATIVE)
+@over(
+    ANY_SHAPE,
+    formats=["auto8", "auto4", "auto16", "dynamic2048sr", "affine4", "fp32"],
+    backends=NATIVE,
+)
 @quick(15)
-@given(shape=shapes)
-def test_a_step_writes_only_inside_its_tensors(setup, shape):
+@given(shape=shapes, master_bits=st.sampled_from([None, 24]))
+def test_a_step_writes_only_inside_its_tensors(setup, shape, master_bits):
     data, guards = guarded(torch.randn(shape, dtype=torch.bfloat16))
-    optimizer = setup.ours([torch.nn.Parameter(data)], min_size=0)
+    optimizer = setup.ours([torch.nn.Parameter(data)], min_size=0, master_bits=master_bits)
     train(optimizer, steps=1)
     [param] = params_of(optimizer)
     state = optimizer.state[param]
@@ -63,7 +67,7 @@ def test_a_step_writes_only_inside_its_tensors(setup, shape):
     assert (torch.cat(guards) == 0xA5).all()
 
 
-@over(formats=EVERY_QUANTIZED)
+@over([*BASIC, "adagrad", "lion", "ademamix"], formats=EVERY_QUANTIZED)
 @quick(10)
 @given(low=st.integers(-44, 38), spread=st.integers(0, 80), seed=st.integers(0, 99))
 def test_any_finite_gradients_leave_a_state_that_loads_and_decodes(setup, low, spread, seed):

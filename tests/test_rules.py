@@ -1,11 +1,20 @@
-"""With 32-bit state, each optimizer is its torch namesake."""
+"""With 32-bit state, each optimizer is its torch namesake, or the algorithm of its paper."""
 
 import inspect
-from functools import partial
 
 import pytest
 import torch
-from table import BACKENDS, EVERY_FORMAT, error, over, train, twins, weights
+from table import (
+    BACKENDS,
+    EVERY_FORMAT,
+    Setup,
+    error,
+    over,
+    reference,
+    train,
+    twins,
+    weights,
+)
 
 import lowbit
 
@@ -30,26 +39,51 @@ SGD = [
     {"nesterov": True},
     {"maximize": True},
 ]
+COMMON = [{"lr": 0.03}, {"weight_decay": 0.7}, {"maximize": True}]
+OTHERS = {
+    "RMSprop": [{"alpha": 0.5}, {"eps": 0.5}, {"momentum": 0.5}, {"centered": True}],
+    "Adagrad": [{"lr_decay": 0.1}, {"eps": 0.5}, {"initial_accumulator_value": 3.0}],
+    "Lion": [{"betas": (0.5, 0.99)}, {"betas": (0.9, 0.6)}],
+    "AdEMAMix": [
+        *({"betas": betas} for betas in [(0.5, 0.8, 0.99), (0.9, 0.95, 0.99), (0.9, 0.8, 0.9999)]),
+        *({key: 15} for key in ("alpha", "t_alpha", "t_beta3", "eps")),
+    ],
+    "LAMB": [{"betas": (0.5, 0.8)}, {"betas": (0.9, 0.999)}, {"eps": 0.5}],
+    "LARS": [{"momentum": 0.0}, {"trust_coefficient": 0.1}, {"nesterov": True}],
+}
+MUON = [
+    *COMMON[:2],
+    *({"momentum": 0.3}, {"nesterov": False}, {"ns_coefficients": (2.0, -1.5, 0.5)}),
+    *({"eps": 100.0}, {"ns_steps": 2}, {"adjust_lr_fn": "match_rms_adamw"}),
+]
 BASES = {
     "Adam": {"lr": 0.01, "betas": (0.9, 0.8), "weight_decay": 0.2},
     "AdamW": {"lr": 0.01, "betas": (0.9, 0.8), "weight_decay": 0.2},
     "SGD": {"lr": 0.01, "momentum": 0.9, "weight_decay": 0.2},
+    "RMSprop": {"lr": 0.01, "alpha": 0.9, "weight_decay": 0.2},
+    "Adagrad": {"lr": 0.1, "weight_decay": 0.2},
+    "Lion": {"lr": 0.01, "weight_decay": 0.2},
+    "AdEMAMix": {"lr": 0.01, "betas": (0.9, 0.8, 0.99), "weight_decay": 0.2},
+    "LAMB": {"lr": 0.01, "betas": (0.9, 0.8), "weight_decay": 0.2},
+    "LARS": {"lr": 0.01, "weight_decay": 0.2, "trust_coefficient": 0.5},
 }
 CASES = [
     *[(name, option) for name in ("Adam", "AdamW") for option in ADAM],
     ("Adam", {"decoupled_weight_decay": True}),
     *[("SGD", option) for option in SGD],
+    *[(name, option) for name, own in OTHERS.items() for option in (*COMMON, *own)],
+    ("RMSprop", {"centered": True, "momentum": 0.9}),
 ]
 
 
-def movement(make, dtype=torch.float32):
+def movement(make, shape=(40, 131)):
     """Weights near 1 make decay count, and shrinking gradients make amsgrad count."""
     torch.manual_seed(0)
-    start = torch.randn(40, 131).to(dtype)
+    start = torch.randn(shape)
     param = torch.nn.Parameter(start.clone())
     optimizer = make(param)
     for step in range(20):
-        param.grad = ((torch.randn(40, 131) + 0.3) * 0.85**step).to(dtype)
+        param.grad = (torch.randn(shape) + 0.3) * 0.85**step
         optimizer.step()
     return param.detach() - start
 
@@ -58,11 +92,9 @@ def movement(make, dtype=torch.float32):
 @pytest.mark.parametrize(("name", "option"), CASES, ids=str)
 @pytest.mark.parametrize(("bits", "bound"), [(32, 2e-5), (16, 2e-3)])
 def test_each_option_acts_as_in_torch(name, option, backend, bits, bound):
-    ours, torchs, base = (
-        getattr(lowbit, name),
-        partial(getattr(torch.optim, name), foreach=False),
-        BASES[name],
-    )
+    ours, torchs, base = getattr(lowbit, name), reference(name), BASES[name]
+    if name == "Lion" and bits == 16:
+        bound = 0.01  # a few signs turn
     truth = movement(lambda p: torchs([p], **(base | option)))
     assert error(movement(lambda p: torchs([p], **base)), truth) > 0.02, "the option must matter"
     chosen = {"bits": bits, "backend": backend}
@@ -71,19 +103,62 @@ def test_each_option_acts_as_in_torch(name, option, backend, bits, bound):
     assert error(in_group, truth) < bound
 
 
-@pytest.mark.parametrize("name", BASES)
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("option", MUON, ids=str)
+@pytest.mark.parametrize("shape", [(16, 48), (48, 16)], ids=str)
+def test_each_option_of_muon_acts_as_in_torch(option, shape, backend):
+    torchs, base = reference("Muon"), {"lr": 0.1}
+    truth = movement(lambda p: torchs([p], **(base | option)), shape)
+    assert error(movement(lambda p: torchs([p], **base), shape), truth) > 0.02
+    groups = movement(
+        lambda p: lowbit.Muon([{"params": p, **option}], **base, bits=32, backend=backend), shape
+    )
+    assert error(groups, truth) < Setup("muon", "fp32", backend).tolerance
+
+
+@pytest.mark.parametrize(
+    "own", [{}, {"lr": 0.02, "betas": (0.5, 0.9), "eps": 0.1, "weight_decay": 2}]
+)
+def test_muons_other_groups_are_adamw(own):
+    def muon(param):
+        return lowbit.Muon([{"params": param, "use_muon": False, **own}], lr=9, eps=9, bits=32)
+
+    assert error(movement(muon), movement(lambda p: torch.optim.AdamW([p], **own))) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["LAMB", "LARS"])
+def test_zero_weights_and_gradients_get_a_trust_of_one(name):
+    ours = [torch.nn.Parameter(torch.full((16, 512), x)) for x in (0.0, 1.0)]
+    theirs = twins(ours)
+    for make, params in ((getattr(lowbit, name), ours), (reference(name), theirs)):
+        params[0].grad, params[1].grad = torch.ones(16, 512), torch.zeros(16, 512)
+        make(params, lr=0.1, weight_decay=0).step()
+    assert ours[0].mean().item() == pytest.approx(-0.1, rel=1e-4)
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "SGD", "RMSprop", "Adagrad", "Muon"])
 def test_signature_is_torchs(name):
     def described(cls):
         parameters = inspect.signature(cls).parameters.values()
         return [(p.name, p.kind, p.default) for p in parameters]
 
-    theirs = described(getattr(torch.optim, name))
+    theirs = described(reference(name) if name == "Muon" else getattr(torch.optim, name))
     assert described(getattr(lowbit, name))[: len(theirs)] == theirs
 
 
-@over(formats=EVERY_FORMAT)
+@pytest.mark.parametrize("name", ["Lion", "AdEMAMix", "LAMB", "LARS"])
+def test_defaults_are_the_papers(name):
+    given = {"lr": 1.0} if name == "LARS" else {}
+    ours, paper = (
+        make(weights((4,)), **given) for make in (getattr(lowbit, name), reference(name))
+    )
+    assert paper.defaults.items() <= ours.defaults.items()
+
+
+@over(formats=EVERY_FORMAT, fully=True)
 def test_every_format_follows_torch(setup):
-    ours = weights((16, 512), (70, 101), (100,))
+    ours = weights((16, 512), (70, 101), (1, 100))
     theirs, start = twins(ours), twins(ours)
     train(setup.ours(ours), setup.torchs(theirs), steps=30)
     for found, truth, origin in zip(ours, theirs, start, strict=True):

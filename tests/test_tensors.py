@@ -3,7 +3,9 @@
 import pytest
 import torch
 from table import (
+    ANY_SHAPE,
     DEVICE,
+    ELEMENTWISE,
     EVERY_BACKEND,
     NATIVE,
     UNCOMPENSATED,
@@ -36,7 +38,7 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(Kernel, "piece_size", 4096)
 
 
-@over()
+@over(ANY_SHAPE)
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 def test_views_are_updated_in_place_like_plain_tensors(setup, view, small_pieces):
     flat = torch.randn(45001)
@@ -69,18 +71,19 @@ def test_gradients_with_any_strides(setup, kind, small_pieces):
     assert torch.equal(grad, plain.grad)
 
 
-@over(formats=[name for name in UNCOMPENSATED if name != "fp32"])
+@over(ANY_SHAPE, formats=[name for name in UNCOMPENSATED if name != "fp32"])
 @pytest.mark.parametrize("shape", [(1001, 101), (2048, 16), (64, 33, 3, 3), (70001,)], ids=str)
 def test_any_size_is_quantized(setup, shape):
     [param] = weights(shape)
     [theirs], [start] = twins([param]), twins([param])
     ours, torchs = setup.ours([param]), setup.torchs([theirs])
     train(ours, torchs, steps=3)
-    assert state_bytes(ours) < state_bytes(torchs) * (0.56 if setup.format == "auto16" else 0.32)
+    fp32 = 4 * sum(x.numel() for x in torchs.state[theirs].values())
+    assert state_bytes(ours) < fp32 * (0.56 if setup.format == "auto16" else 0.32)
     assert error(param, theirs, start) < setup.tolerance
 
 
-@over(formats=["auto8"])
+@over(ANY_SHAPE, formats=["auto8"])
 def test_min_size(setup):
     params = weights((63, 65), (64, 64), (65535,), (65536,))
     optimizer = setup.ours(params)
@@ -88,7 +91,7 @@ def test_min_size(setup):
     assert [is_quantized(optimizer, p) for p in params] == [False, True, False, True]
 
 
-@over(formats=UNCOMPENSATED, backends=EVERY_BACKEND)
+@over(ANY_SHAPE, formats=UNCOMPENSATED, backends=EVERY_BACKEND)
 @pytest.mark.parametrize("min_size", [0, 4096])
 def test_empty_scalar_frozen_and_idle_parameters(setup, min_size):
     ours = weights((0,), (5, 0), (0, 5000), (), (1, 1), (8, 600), (8, 600))
@@ -109,21 +112,21 @@ def test_empty_scalar_frozen_and_idle_parameters(setup, min_size):
     optimizers[0].load_state_dict(optimizers[0].state_dict())
 
 
-@over(formats=UNCOMPENSATED)
+@over(ANY_SHAPE, formats=UNCOMPENSATED)
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
 @pytest.mark.parametrize("tie", [lambda p: p, lambda p: torch.nn.Parameter(p.data)])
 def test_tied_weights_step_once_for_each_listing(setup, tie):
     [a] = weights((300, 512))
     [b], [start] = twins([a]), twins([a])
     both = setup.ours([a, tie(a)]), setup.torchs([b, tie(b)], foreach=False)
-    if not setup.is_adam:  # torch would start a twice-listed momentum twice
+    if setup.optimizer == "sgd":  # torch would start a twice-listed momentum twice
         for optimizer, param in zip(both, (a, b), strict=True):
             optimizer.state[param] = {"momentum_buffer": torch.zeros_like(param)}
     train(*both, steps=3)
     assert error(a, b, start) < setup.tolerance
 
 
-@over(backends=EVERY_BACKEND)
+@over(ANY_SHAPE, backends=EVERY_BACKEND)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
 def test_double_precision_stays_double(setup, dtype):
     [a] = weights((16, 300), dtype=dtype)
@@ -132,7 +135,7 @@ def test_double_precision_stays_double(setup, dtype):
     assert error(a, b, start) < 1e-13
 
 
-@over(formats=UNCOMPENSATED)
+@over(ANY_SHAPE, formats=UNCOMPENSATED)
 @pytest.mark.parametrize("shape", [(16, 300), (40000,), (700, 3), ()], ids=str)
 def test_complex(setup, shape):
     [a] = weights(shape, dtype=torch.complex64)
@@ -150,12 +153,13 @@ def test_complex(setup, shape):
 
 
 @over(formats=UNCOMPENSATED)
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 def test_sparse_gradients(setup):
     tables = [torch.nn.Embedding(100, 64, sparse=True) for _ in range(2)]
     tables[1].load_state_dict(tables[0].state_dict())
     [start] = twins([tables[0].weight])
     optimizers = [setup.ours(tables[0].parameters()), setup.torchs(tables[1].parameters())]
-    if setup.is_adam:
+    if setup.optimizer not in ("sgd", "adagrad"):
         tables[0](torch.tensor([1])).sum().backward()
         with pytest.raises(RuntimeError, match="gradient is sparse"):
             optimizers[0].step()
@@ -192,7 +196,7 @@ def test_freed_memory_is_an_error(setup):
             optimizer.step()
 
 
-@over()
+@over(ELEMENTWISE)
 def test_infinite_weights_stay_as_masks(setup):
     [param] = weights((16, 512))
     param.data[:, 7] = -torch.inf
@@ -226,14 +230,14 @@ def test_an_unfit_parameter_stops_the_step_before_anything_changes(setup, spoil,
     assert_identical(snapshot(optimizer), before)
 
 
-@over(formats=["auto8", "auto4", "dynamic", "fp32"])
+@over(ANY_SHAPE, formats=["auto8", "auto4", "dynamic", "fp32"])
 @pytest.mark.parametrize("shape", [(2048, 2048), (2, 1 << 21)], ids=str)
 @pytest.mark.parametrize("strided", [False, True])
 def test_a_steps_extra_memory_is_bounded(setup, shape, strided, monkeypatch):
     assert_bounded_memory(setup, shape, strided, monkeypatch)
 
 
-@over(formats=["auto8"], backends=["torch"])
+@over(["adamw", "sgd", "lars"], ["auto8"], ["torch"])
 def test_so_is_that_of_one_scale_for_the_tensor(setup, monkeypatch):
     assert_bounded_memory(setup, (2048, 2048), False, monkeypatch, block_size="tensor")
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from table import (
+    BASIC,
     DEVICE,
     assert_identical,
     error,
@@ -46,7 +47,7 @@ def test_follows_torch_and_resumes(setup):
     assert error(params_of(ours)[0], params_of(theirs)[0], start) < setup.tolerance
 
 
-@over(formats=["auto8", "fp32"], **triton_only)
+@over(BASIC, formats=["auto8", "fp32"], **triton_only)
 @pytest.mark.parametrize("length", [8, 24, 260])
 def test_wide_narrow_and_staged_launches_give_the_same_bits(setup, length, monkeypatch):
     monkeypatch.setattr(Kernel, "piece_size", 2048)
@@ -62,7 +63,7 @@ def test_wide_narrow_and_staged_launches_give_the_same_bits(setup, length, monke
     assert flat[0] == flat[-1] == 1
 
 
-@over(formats=["auto8"], **triton_only)
+@over(BASIC, formats=["auto8"], **triton_only)
 def test_many_tensors_share_a_launch(setup, monkeypatch):
     params = weights(*[(1 + i % 5, 128 + 100 * i) for i in range(11)])
     together = setup.ours(params, min_size=0)
@@ -124,7 +125,7 @@ def test_kernels_compile_ahead_of_time_with_wide_loads_and_no_spills(target, tmp
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_a_step_never_waits_for_the_device(setup):
     lr = torch.tensor(1e-3)
-    params = weights((64, 512), (300, 16), (67, 101), (7,))
+    params = weights((64, 512), (300, 16), (67, 101), (1, 7))
     params.append(torch.nn.Parameter(torch.randn(300, 70).t()))
     optimizer, plain = setup.ours(params, lr=lr), setup.ours(twins(params), lr=1e-3)
     train(optimizer, plain, steps=1)

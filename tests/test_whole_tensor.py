@@ -3,6 +3,7 @@
 import pytest
 import torch
 from table import (
+    ELEMENTWISE,
     EVERY_COMPILED,
     assert_identical,
     error,
@@ -18,7 +19,7 @@ from table import (
 import lowbit
 from lowbit.backends.base import Kernel
 
-each_family = over(formats=["auto8", "auto4", "dynamic", "affine4"], backends=["auto"])
+each_family = over(ELEMENTWISE, ["auto8", "auto4", "dynamic", "affine4"], ["auto"])
 
 
 @each_family

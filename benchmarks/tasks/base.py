@@ -69,14 +69,14 @@ def training_steps(task, model, optimizer, seed, label):
         yield loss.item()
 
 
-def train(task, make_optimizer, seed, label):
+def train(task, make_optimizer, seed, label, give=torch.nn.Module.parameters):
     """One run's held-out results. A seed fixes the weights, the batches and the dropout.
 
-    `make_optimizer` is given the model.
+    `make_optimizer` gets what `give` makes of the model.
     """
     torch.manual_seed(seed)
     model = task.model()
-    optimizer = make_optimizer(model)
+    optimizer = make_optimizer(give(model))
     diverged = {task.metric: 0.0, "loss": math.inf}
     for loss in training_steps(task, model, optimizer, seed, label):
         if not math.isfinite(loss):

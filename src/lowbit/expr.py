@@ -45,15 +45,12 @@ class Buffer:
 
     A `packed` buffer holds two 4-bit ints in each byte, signed if `dtype` is. The earlier one
     has the low bits. Each row starts a new byte, and a row of odd length ends in a zero.
-
-    A buffer that `extends` another holds signed fractions of the last place of that one's floats.
     """
 
     name: str
     dtype: torch.dtype
     level: Level = Level.ELEMENT
     packed: bool = False
-    extends: Buffer | None = None
 
     @property
     def kind(self) -> Kind:
@@ -259,7 +256,7 @@ class Graph:
     `buffers` is the order in which a caller passes tensors; by default, that of first use.
     `block_size` is None for a graph that treats every element on its own. Floats are fp32,
     or float64 if any buffer is. `samples` are valid contents, for the self-check, of buffers
-    that the graph only reads, and in which random bytes would mean nothing.
+    in which random bytes would mean nothing.
     """
 
     def __init__(
@@ -274,7 +271,7 @@ class Graph:
         self.nodes = in_order(self.stores.values())
         loaded = [node.detail for node in self.nodes if node.op == "load"]
         self.buffers: tuple[Buffer, ...] = tuple(dict.fromkeys([*buffers, *loaded, *stores]))
-        self.samples = {b: x for b, x in (samples or {}).items() if b in loaded and b not in stores}
+        self.samples = {b: x for b, x in (samples or {}).items() if b in loaded}
         self.written = tuple(i for i, buffer in enumerate(self.buffers) if buffer in stores)
         self.scalars: tuple[str, ...] = tuple(n.detail for n in self.nodes if n.op == "scalar")
         wide = any(buffer.dtype == torch.float64 for buffer in self.buffers)

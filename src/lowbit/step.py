@@ -98,7 +98,9 @@ def accumulate_graph(gradient: Storage, dtype: torch.dtype) -> Graph:
     """Add to a gradient, without bias. It takes that one's buffers, then what to add."""
     [total], added = gradient.decode().values(), Buffer("added", dtype)
     stores = gradient.encode({_GRADIENT.name: total + load(added)}, None, "stochastic")
-    return Graph(stores, gradient.block_size, (*gradient.buffers, added))
+    return Graph(
+        stores, gradient.block_size, (*gradient.buffers, added), _gradient_samples(gradient)
+    )
 
 
 def _gradient_samples(gradient: Storage) -> dict[Buffer, Expr]:

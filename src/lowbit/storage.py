@@ -179,7 +179,7 @@ class Storage:
     def samples(self) -> dict[Buffer, Expr]:
         """Valid contents, made from noise alone. See `Graph`."""
         noise = {s: uniform(2 * i + 101).to_float() * 2.0**-31 for i, s in enumerate(self.slots)}
-        values = {s.name: x if s.signed else x + 3.0 for s, x in noise.items()}
+        values = {s.name: x if s.signed else x * x * 3.0 + 1.0 for s, x in noise.items()}
         return self.encode(values, None, "nearest")
 
     def _context(

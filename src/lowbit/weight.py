@@ -47,7 +47,7 @@ class Weight(NamedTuple):
     @property
     def buffers(self) -> tuple[Buffer, ...]:
         weight = Buffer("weight", self.dtype)
-        return (weight, Buffer(*self.residual, extends=weight)) if self.residual else (weight,)
+        return (weight, Buffer(*self.residual)) if self.residual else (weight,)
 
     def decode(self) -> Expr:
         weight, *rest = map(load, self.buffers)

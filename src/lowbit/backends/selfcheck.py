@@ -1,20 +1,39 @@
 """Try a compiled kernel on scratch data, against the torch back end, before it sees a weight."""
 
 from collections import defaultdict
+from typing import TypeAlias
 
 import torch
 
 from lowbit.backends import fork
 from lowbit.backends.base import Job, Kernel
-from lowbit.backends.eager import EagerKernel, unpack
-from lowbit.expr import Buffer, Graph, Level
+from lowbit.backends.eager import EagerKernel, Window, unpack
+from lowbit.expr import Buffer, Expr, Graph, Level
 from lowbit.layout import Layout
 
 _CPU = torch.device("cpu")
 _SIZE = 2500  # elements per job: more than one tile of any back end
 _MARGIN = 16  # elements around each tensor, which must come back untouched
-_MOST_EXCUSED = 2
-_SINGLE = 1e-5  # the tolerance of fp32 values
+
+_Memory: TypeAlias = list[list[torch.Tensor]]  # each job's tensors
+
+
+class _Reference(EagerKernel):
+    """Rounds fp32 exactly as a processor with, or without, a fused multiply-add does.
+
+    Any other last bit could turn a sign or a code, and move a weight far.
+    """
+
+    def __init__(self, graph: Graph, fused: bool) -> None:
+        super().__init__(graph, _CPU)
+        self._fused = fused
+
+    def _compute(self, node: Expr, args: list[torch.Tensor], window: Window) -> torch.Tensor:
+        if node.op == "fma" and not self._fused:
+            return args[0] * args[1] + args[2]
+        if node.op in ("fma", "sqrt"):
+            return super()._compute(node, [x.double() for x in args], window).to(args[0].dtype)
+        return super()._compute(node, args, window)
 
 
 def check(kernel: Kernel, width: int) -> None:
@@ -24,39 +43,39 @@ def check(kernel: Kernel, width: int) -> None:
     # Aligned rows of whole and short blocks, then ragged rows at an odd address.
     cases = [(2 * width + 16 if whole else width, _MARGIN), (width - 3, _MARGIN + 1)]
     layouts = [Layout((_SIZE // length + 2,), (length,)) for length, _ in cases]
-    # Powers of two, times values of few digits, come out the same fused or not.
     scalars = defaultdict(float, {n: 2.0 ** -(1 + i % 8) for i, n in enumerate(graph.scalars)})
 
-    def run(runner: Kernel, memory: list[list[torch.Tensor]]) -> None:
+    def run(runner: Kernel, before: _Memory) -> _Memory:
+        memory = [[t.to(runner.device, copy=True) for t in tensors] for tensors in before]
         jobs = [
             Job([t[margin:-margin] for t in tensors], layout, scalars, 0xC0FFEE42 + margin, 77)
             for tensors, layout, (_, margin) in zip(memory, layouts, cases, strict=True)
         ]
         runner.run(jobs)
+        return memory
 
     with fork.serial_in_child():
-        generator, reference = torch.Generator(_CPU).manual_seed(0), EagerKernel(graph, _CPU)
-        expected = [
+        generator = torch.Generator(_CPU).manual_seed(0)
+        start = [
             [_scratch(graph, buffer, layout, margin, generator) for buffer in graph.buffers]
             for layout, (_, margin) in zip(layouts, cases, strict=True)
         ]
         if graph.samples:
-            run(EagerKernel(Graph(graph.samples, graph.block_size, graph.buffers), _CPU), expected)
-        if any(node.op == "load" and node.detail in graph.stores for node in graph.nodes):
-            run(reference, expected)  # only a first step can make valid state out of zeros
-        found = [[t.to(kernel.device, copy=True) for t in tensors] for tensors in expected]
-        run(reference, expected)
-        run(kernel, found)
-        for ours, theirs, layout, (_, margin) in zip(found, expected, layouts, cases, strict=True):
-            ours = [tensor.cpu() for tensor in ours]
-            _excuse_compensation(graph, layout, margin, ours, theirs)
-            _excuse_last_places(graph, margin, ours, theirs)
-            for buffer, a, b in zip(graph.buffers, ours, theirs, strict=True):
-                if wrong := _disagreements(buffer, a, b):
-                    raise RuntimeError(
-                        f"self-check failed: {wrong} of {len(b)} values of {buffer.name!r} "
-                        "differ from the torch back end's"
-                    )
+            start = run(
+                EagerKernel(Graph(graph.samples, graph.block_size, graph.buffers), _CPU), start
+            )
+        found = run(kernel, start)
+        faults = (_fault(graph, found, run(_Reference(graph, x), start)) for x in (True, False))
+        if (fault := next(faults)) and next(faults):
+            raise RuntimeError(f"self-check failed: {fault} differ from the torch back end's")
+
+
+def _fault(graph: Graph, found: _Memory, expected: _Memory) -> str | None:
+    for ours, theirs in zip(found, expected, strict=True):
+        for buffer, a, b in zip(graph.buffers, ours, theirs, strict=True):
+            if wrong := _disagreements(buffer, a.cpu(), b):
+                return f"{wrong} of {len(b)} values of {buffer.name!r}"
+    return None
 
 
 def _scratch(
@@ -64,40 +83,9 @@ def _scratch(
 ) -> torch.Tensor:
     rows, per_row = layout.shape_of(buffer.span(graph.block_size))
     size = (rows * per_row + 2 * margin,)
-    written = buffer in graph.stores
-    if written and (buffer.kind == "int" or buffer.level == Level.BLOCK):
-        return torch.zeros(size, dtype=buffer.dtype, device=_CPU)
     if buffer.kind == "int":
         return torch.randint(2**15, size, generator=generator, device=_CPU).to(buffer.dtype)
-    # A written buffer may hold squares, so only inputs get both signs.
-    digits = torch.randint(1 if written else -128, 128, size, generator=generator, device=_CPU)
-    return (digits / 64).to(buffer.dtype)
-
-
-def _excuse_compensation(
-    graph: Graph, layout: Layout, margin: int, ours: list[torch.Tensor], theirs: list[torch.Tensor]
-) -> None:
-    """Where a rare 4-bit code has rounded the other way, its weight may have moved to match."""
-    weight = [i for i, b in enumerate(graph.buffers) if graph.buffers[0] in (b, b.extends)]
-    for buffer, a, b in zip(graph.buffers, ours, theirs, strict=True):
-        if buffer.packed and graph.buffers[0] in graph.stores:
-            a, b = (unpack(t[margin:-margin].view(layout.rows, -1)) for t in (a, b))
-            rare = (a != b)[:, : layout.row_length].flatten().nonzero()[:_MOST_EXCUSED] + margin
-            for i in weight:
-                ours[i][rare] = theirs[i][rare]
-
-
-def _excuse_last_places(
-    graph: Graph, margin: int, ours: list[torch.Tensor], theirs: list[torch.Tensor]
-) -> None:
-    """Where a buffer extends a float, the two together need only agree as fp32 values do."""
-    for buffer, a, b in zip(graph.buffers, ours, theirs, strict=True):
-        if buffer.extends:
-            size = theirs[graph.buffers.index(buffer.extends)].double().abs()
-            unit = size * torch.finfo(buffer.extends.dtype).eps / 2 ** (8 * a.itemsize + 1)
-            steps = (a - b).double().abs()  # it wraps, as a carry into the float does
-            close = ((steps - 1) * unit <= _SINGLE * (size + 1 / 8))[margin:-margin]
-            a[margin:-margin][close] = b[margin:-margin][close]
+    return (torch.randint(-128, 128, size, generator=generator, device=_CPU) / 64).to(buffer.dtype)
 
 
 def _disagreements(buffer: Buffer, found: torch.Tensor, expected: torch.Tensor) -> int:
@@ -106,7 +94,7 @@ def _disagreements(buffer: Buffer, found: torch.Tensor, expected: torch.Tensor) 
     if buffer.kind == "int":
         slack = 1 if buffer.level == Level.ELEMENT else 0  # a code may round the other way
         return int(((found.long() - expected.long() + slack) % 2**16 > 2 * slack).sum())
-    tolerance = max(torch.finfo(buffer.dtype).eps, _SINGLE if buffer.dtype.itemsize == 4 else 1e-13)
+    tolerance = max(torch.finfo(buffer.dtype).eps, 1e-5 if buffer.dtype.itemsize == 4 else 1e-13)
     # A result near zero carries the rounding of its terms, which are of sizes up to 2.
     floor = tolerance / (8 if buffer.dtype.itemsize >= 4 and buffer.level == Level.ELEMENT else 64)
     close = found.double().isclose(expected.double(), tolerance, floor, equal_nan=True)

@@ -1,0 +1,47 @@
+"""A new optimizer, outside the package: RAdam (Liu et al., arXiv 1908.03265)."""
+
+import torch
+
+from lowbit.extend import Optimizer, Rule, Slot, lerp, scalar
+
+
+class RAdamRule(Rule):
+    slots = (Slot("exp_avg", over="exp_avg_sq"), Slot("exp_avg_sq", signed=False, squared=True))
+
+    def update(self, weight, grad, state):
+        m = state["exp_avg"] = lerp(state["exp_avg"], grad, scalar("1 - beta1"))
+        v = state["exp_avg_sq"] = lerp(state["exp_avg_sq"], grad * grad, scalar("1 - beta2"))
+        return weight - scalar("plain") * m - scalar("adaptive") * (m / (v.sqrt() + state.eps))
+
+
+class RAdam(Optimizer):
+    slots = RAdamRule.slots
+
+    def __init__(self, params, lr=1e-3, betas=(0.9, 0.999), eps=1e-8, **options):
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps}, options)
+
+    def rule(self, group):
+        return RAdamRule()
+
+    def scalars(self, group, step):
+        beta1, beta2 = group["betas"]
+        size, bias = group["lr"] / (1 - beta1**step), 1 - beta2**step
+        limit = 2 / (1 - beta2) - 1
+        rho = limit - 2 * step * beta2**step / bias  # v counts once it holds enough gradients
+        trust = (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho) if rho > 5 else 0
+        sizes = {"plain": size * (rho <= 5), "adaptive": size * (trust * bias) ** 0.5}
+        return {"1 - beta1": 1 - beta1, "1 - beta2": 1 - beta2, "eps": group["eps"], **sizes}
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    model, inputs = torch.nn.Linear(128, 128), torch.randn(256, 128)
+    optimizer = RAdam(model.parameters(), lr=1e-2)
+    for step in range(201):
+        optimizer.zero_grad()
+        loss = (model(inputs) - inputs).square().mean()
+        loss.backward()
+        optimizer.step()
+        if step % 50 == 0:
+            print(f"step {step}: loss {loss.item():.4f}")
+    print("state:", *optimizer.state[model.weight])

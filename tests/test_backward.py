@@ -1,0 +1,323 @@
+"""step_in_backward and quantize_gradients."""
+
+import copy
+import gc
+import math
+import weakref
+
+import pytest
+import torch
+from table import (
+    DEVICE,
+    EVERY_BACKEND,
+    NATIVE,
+    assert_identical,
+    error,
+    needs_llvm,
+    over,
+    params_of,
+    snapshot,
+    twins,
+    weights,
+)
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import lowbit
+from lowbit import quantize_gradients, step_in_backward
+
+modes = pytest.mark.parametrize("mode", [step_in_backward, quantize_gradients])
+
+
+class Net(nn.Module):
+    """Its output layer is its embedding, one layer runs twice, and one never."""
+
+    def __init__(self, reentrant=False):
+        super().__init__()
+        self.table, self.reentrant = nn.Embedding(80, 64), reentrant
+        self.layer = nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 64), nn.GELU())
+        self.unused = nn.Linear(4, 4)
+
+    def forward(self, tokens):
+        x = self.table(tokens)
+        for _ in range(2):
+            x = x + checkpoint(self.layer, x, use_reentrant=self.reentrant)
+        return nn.functional.cross_entropy(x @ self.table.weight.T / 8, tokens.roll(1))
+
+
+def batch():
+    return torch.randint(80, (32,))
+
+
+def feed(param, grad):
+    """Deliver a gradient through autograd."""
+    param.backward(grad.to(param.dtype))
+
+
+@over(formats=["auto8", "auto4", "fp32"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_stepping_in_backward_is_bit_identical(setup, dtype):
+    nets = [Net().to(dtype)]
+    nets.append(copy.deepcopy(nets[0]))
+    optimizers = [setup.ours(lowbit.param_groups(net, 0.1), master_bits=24) for net in nets]
+    schedules = [torch.optim.lr_scheduler.ExponentialLR(x, 0.8) for x in optimizers]
+    handle = step_in_backward(optimizers[0])
+    for step in range(4):
+        tokens = batch()
+        for net, optimizer, schedule in zip(nets, optimizers, schedules, strict=True):
+            optimizer.zero_grad()
+            net(tokens).backward()
+            freed = all(param.grad is None for param in net.parameters())
+            assert freed == (net is nets[0] and step < 3)
+            optimizer.step()
+            schedule.step()
+        assert_identical(*map(snapshot, optimizers))
+        if step == 2:
+            handle.remove()
+
+
+@modes
+def test_only_one_gradient_is_alive_at_a_time(mode):
+    net = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(4)))
+    seen, alive = [], []
+
+    def count(param):
+        seen.append(weakref.ref(param.grad))
+        alive.append(sum(ref() is not None for ref in seen))
+
+    for param in net.parameters():
+        param.register_post_accumulate_grad_hook(count)
+    optimizer = lowbit.AdamW(net.parameters())
+    mode(optimizer)
+    net(torch.ones(64)).sum().backward()
+    assert alive == [1] * 4
+
+
+@pytest.mark.parametrize("cause", ["accumulation", "reentrant", "by hand"])
+def test_a_second_gradient_raises(cause):
+    net = Net(reentrant=cause == "reentrant")
+    optimizer = lowbit.AdamW(net.named_parameters())
+    step_in_backward(optimizer)
+    if cause != "reentrant":
+        net(batch()).backward()
+        optimizer.zero_grad()
+    if cause == "by hand":
+        net.table.weight.grad = torch.ones(80, 64)
+    with pytest.raises(RuntimeError, match=r"parameter '(layer|table).*second gradient"):
+        optimizer.step() if cause == "by hand" else net(batch()).backward()
+    assert all(state["step"] == 1 for state in optimizer.state.values())
+
+
+@pytest.mark.parametrize("lr", [float, torch.tensor])
+def test_a_learning_rate_set_after_backward_raises(lr):
+    [param] = weights((4,))
+    optimizer = lowbit.SGD([param], lr=lr(1.0))
+    step_in_backward(optimizer)
+    param.sum().backward()
+    optimizer.param_groups[0]["lr"] *= 2
+    with pytest.raises(RuntimeError, match="'lr' changed after backward"):
+        optimizer.step()
+
+
+def test_what_cannot_step_in_backward_raises():
+    [param] = weights((16, 512))
+    with pytest.raises(RuntimeError, match="cannot work with max_grad_norm"):
+        step_in_backward(lowbit.AdamW([param], max_grad_norm=1.0))
+    with pytest.raises(RuntimeError, match="shares memory"):
+        step_in_backward(lowbit.AdamW([param, nn.Parameter(param.data)]))
+    optimizer = lowbit.AdamW([param])
+    step_in_backward(optimizer)
+    optimizer.defaults["max_grad_norm"] = 1.0
+    with pytest.raises(RuntimeError, match="cannot work with max_grad_norm"):
+        param.sum().backward()
+
+
+@modes
+def test_a_grad_scaler_raises_before_any_change(mode):
+    [param] = weights((16, 512))
+    optimizer, idle = lowbit.AdamW([param]), torch.amp.GradScaler(DEVICE, enabled=False)
+    mode(optimizer)
+    before, scaler = snapshot(optimizer), torch.amp.GradScaler(DEVICE)
+    with pytest.raises(RuntimeError, match="cannot work with a GradScaler"):
+        scaler.scale(param.sum()).backward()
+    assert_identical(snapshot(optimizer), before)
+    del scaler
+    idle.scale(param.sum()).backward()
+    idle.step(optimizer)
+    assert optimizer.state[param]["step"] == 1
+
+
+@needs_llvm
+@modes
+@pytest.mark.parametrize("steps_before", [None, 0, 1])
+def test_ddp_raises_whenever_it_is_wrapped(mode, steps_before, one_rank):
+    net = nn.Linear(64, 64)
+    optimizer = lowbit.AdamW(net.parameters())
+
+    def iteration(model):
+        model(torch.ones(64)).sum().backward()
+        optimizer.step()
+
+    if steps_before is not None:
+        mode(optimizer)
+    if steps_before:
+        iteration(net)
+    wrapped = nn.parallel.DistributedDataParallel(net)
+    with pytest.raises(RuntimeError, match="cannot work with DistributedDataParallel"):
+        mode(optimizer) if steps_before is None else iteration(wrapped)
+
+
+@modes
+def test_one_mode_at_a_time_and_only_on_our_optimizers(mode):
+    [param] = weights((4,))
+    first, second = lowbit.AdamW([param]), lowbit.AdamW([param])
+    with pytest.raises(TypeError, match=r"lowbit optimizer itself, not a torch\.optim"):
+        mode(torch.optim.AdamW([param]))
+    with mode(first) as handle:
+        with pytest.raises(RuntimeError, match="already"):
+            quantize_gradients(first)
+        for attempt in (second.step, lambda: mode(second)):
+            with pytest.raises(RuntimeError, match="another optimizer's"):
+                attempt()
+    mode(first)
+    handle.remove()  # a second time, which must not end the new mode
+    param.sum().backward()
+    assert param.grad is None
+
+
+@modes
+def test_a_mode_ends_with_its_optimizer_and_is_not_copied(mode):
+    [param] = weights((4,))
+    optimizer = lowbit.AdamW([param])
+    mode(optimizer)
+    [copied] = params_of(copy.deepcopy(optimizer))
+    del optimizer
+    gc.collect()
+    (param + copied).sum().backward()
+    assert param.grad.tolist() == copied.grad.tolist() == [1.0] * 4
+
+
+@modes
+def test_added_and_unfrozen_parameters_and_loaded_groups_are_followed(mode):
+    params = [nn.Parameter(torch.zeros(4), requires_grad=i != 1) for i in range(3)]
+    optimizer = lowbit.SGD(params[:2], lr=1.0)
+    mode(optimizer)
+    optimizer.add_param_group({"params": params[2]})
+    params[1].requires_grad_()
+    for _ in range(2):
+        sum(params).sum().backward()
+        optimizer.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+        optimizer.param_groups[0]["lr"] = 2.0
+    assert [param[0].item() for param in params] == [-3, -3, -2]
+    assert all(param.grad is None for param in params)
+
+
+@modes
+def test_closures_and_torch_compile(mode):
+    torch.compiler.reset()
+    nets = [nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 1))]
+    nets.append(copy.deepcopy(nets[0]))
+    optimizers, inputs = [lowbit.AdamW(net.parameters()) for net in nets], torch.randn(8, 16)
+    mode(optimizers[0])
+    compiled = torch.compile(nets[0], backend="aot_eager")
+    for _ in range(2):
+        optimizers[0].step(lambda: compiled(inputs).sum().backward())
+        optimizers[1].step(lambda: nets[1].zero_grad() or nets[1](inputs).sum().backward())
+    torch.testing.assert_close(*map(params_of, optimizers))
+
+
+@over(formats=["auto8", "auto4", "dynamic2048sr", "fp32"])
+def test_one_byte_gradients_follow_torch_with_micro_batches_and_clipping(setup):
+    ours = weights((16, 512), (70, 101), (1, 9))
+    theirs, start = twins(ours), twins(ours)
+    optimizer, truth = setup.ours(ours, max_grad_norm=100.0), setup.torchs(theirs)
+    quantize_gradients(optimizer)
+    for step in range(20):
+        for a, b in [*zip(ours, theirs, strict=True)] * 3:
+            grad = (torch.randn_like(a) + 0.3) * (0.1 + step % 2)
+            feed(a, grad)
+            feed(b, grad)
+        norm = torch.nn.utils.clip_grad_norm_(theirs, 100.0)
+        optimizer.step()
+        truth.step()
+        truth.zero_grad()  # ours needs none
+        assert optimizer.grad_norm.item() == pytest.approx(norm.item(), rel=0.005)
+    assert max(map(error, ours, theirs, start)) < max(setup.tolerance, 0.03)
+
+
+def summed(grads, backend="auto", **options):
+    """What the step reads, once these have been accumulated."""
+    param = nn.Parameter(torch.zeros_like(grads[0]))
+    optimizer = lowbit.SGD([param], lr=1.0, backend=backend, **options)
+    quantize_gradients(optimizer)
+    for grad in grads:
+        feed(param, grad)
+    optimizer.step()
+    return -param.detach()
+
+
+def test_accumulation_has_no_bias():
+    """Each addition is far less than a level of the sum, so nearest rounding would lose all."""
+    first, small = torch.rand(64, 512) + 1, torch.full((64, 512), 1e-3)
+    assert (summed([first, *[small] * 200]) - first).mean().item() == pytest.approx(0.2, rel=0.02)
+
+
+def test_small_gradients_keep_their_relative_precision():
+    scales = 10 ** (-4 * torch.rand(16, 512))
+    grad = torch.randn(16, 512) * scales
+    assert error(summed([grad]) / scales, grad / scales) < 0.06
+
+
+@pytest.mark.parametrize("backend", EVERY_BACKEND)
+def test_a_broken_gradient_is_not_hidden_and_stays_in_its_element(backend):
+    grad = torch.randn(16, 300)
+    grad[0, :3], grad[1] = torch.tensor([math.nan, math.inf, -math.inf]), 0
+    found, finite = summed([grad, grad], backend), grad.isfinite()
+    assert torch.equal(found.isnan(), ~finite)
+    assert not found[1].any()
+    assert error(found[finite], 2 * grad[finite]) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "bound"),
+    [
+        ((9,), torch.float32, 1e-6),
+        ((16, 512), torch.float64, 1e-14),
+        ((16, 300), torch.complex64, 0.03),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("options", [{}, {"block_size": "tensor"}], ids=str)
+def test_other_kinds_of_tensor(shape, dtype, bound, options):
+    grads = torch.randn(2, *shape, dtype=dtype)
+    assert error(summed(grads, **options), grads.sum(0)) < bound
+
+
+@over(["adamw"], ["auto8"], NATIVE)
+def test_the_sums_take_a_byte_each_and_are_cleared(setup):
+    [param] = weights((16, 512), dtype=torch.bfloat16)
+    optimizer = setup.ours([param])
+    sums = quantize_gradients(optimizer)._mode._sums
+    for clear in (optimizer.step, optimizer.zero_grad):
+        param.sum().backward()
+        assert sum(x.nbytes for x in sums[param].tensors.values()) < 1.03 * param.numel()
+        clear()
+        before = snapshot(optimizer)
+        optimizer.step()
+        assert_identical(snapshot(optimizer), before)
+
+
+@over(["adamw"], ["auto8"], NATIVE)
+def test_waiting_gradients_survive_a_new_format_and_removal(setup):
+    [a], grad = weights((16, 512)), torch.rand(16, 512) + 1
+    [b], [start] = twins([a]), twins([a])
+    optimizer, b.grad = setup.ours([a]), grad
+    with quantize_gradients(optimizer):
+        feed(a, grad)
+        optimizer.param_groups[0]["block_size"] = 64
+        optimizer.step()
+        feed(a, grad)
+    setup.torchs([b]).step()
+    assert error(a, b, start) < 1e-3
+    assert error(a.grad, grad) < 0.03
