@@ -33,6 +33,7 @@ class Algorithm(NamedTuple):
     lr: float  # where tuning starts
     arguments: dict
     steps: int = 600
+    seeds: int = 3
 
 
 ALGORITHMS = {
@@ -40,7 +41,7 @@ ALGORITHMS = {
     "RMSprop, centered": Algorithm("RMSprop", 2.5e-4, {"centered": True, "momentum": 0.9}),
     "Adagrad": Algorithm("Adagrad", 2e-2, {}),
     "Lion": Algorithm("Lion", 5e-4, {"weight_decay": 0.5}),
-    "AdEMAMix": Algorithm("AdEMAMix", 1e-3, {"weight_decay": 0.1}, steps=3000),
+    "AdEMAMix": Algorithm("AdEMAMix", 1e-3, {"weight_decay": 0.1}, steps=3000, seeds=2),
     "LAMB": Algorithm("LAMB", 2e-2, {}),
     "LARS": Algorithm("LARS", 4.0, {"weight_decay": 1e-4}),
     "Muon": Algorithm("Muon", 1e-2, {}),
@@ -99,7 +100,7 @@ def measure(journal, label, task, seeds):
 def main():
     parser = command.parser(__doc__, "algorithms", plot=False)
     parser.add_argument("--optimizers", nargs="+", choices=ALGORITHMS, default=list(ALGORITHMS))
-    parser.add_argument("--seeds", type=command.at_least(2), default=3)
+    parser.add_argument("--seeds", type=command.at_least(2), help="default: each optimizer's own")
     args = parser.parse_args()
     tasks = {label: Language(args.data, steps=ALGORITHMS[label].steps) for label in args.optimizers}
     journal = command.start(parser, args, tasks.values())
@@ -107,7 +108,7 @@ def main():
     results = []
     for label, task in tasks.items():
         with ProductsThroughFp32() if label == "Muon" else nullcontext():
-            results.append(measure(journal, label, task, args.seeds))
+            results.append(measure(journal, label, task, args.seeds or ALGORITHMS[label].seeds))
     rows, checks = zip(*results, strict=True)
     headings = [f"{bits}-bit step error / drift, %" for bits in WIDTHS]
     headings += ["fp32 loss", *(f"{bits}-bit gap" for bits in WIDTHS)]

@@ -36,7 +36,7 @@ class RAdam(Optimizer):
 if __name__ == "__main__":
     torch.manual_seed(0)
     model, inputs = torch.nn.Linear(128, 128), torch.randn(256, 128)
-    optimizer = RAdam(model.parameters(), lr=1e-2)
+    optimizer = RAdam(model.parameters(), lr=0.05)
     for step in range(201):
         optimizer.zero_grad()
         loss = (model(inputs) - inputs).square().mean()

@@ -33,7 +33,9 @@ class Paper(torch.optim.Optimizer):
                 w, g = real(param).double(), real(param.grad).double()
                 slots = [real(state[name]) for name in self.slots]
                 t = int(state.get("step", 0))
-                real(param).copy_(self.update(w, -g if group["maximize"] else g, t, group, *slots))
+                real(param).copy_(
+                    self.update(w, -g if group.get("maximize") else g, t, group, *slots)
+                )
 
 
 def decay(w, group):

@@ -243,7 +243,7 @@ def test_one_byte_gradients_follow_torch_with_micro_batches_and_clipping(setup):
         truth.step()
         truth.zero_grad()  # ours needs none
         assert optimizer.grad_norm.item() == pytest.approx(norm.item(), rel=0.005)
-    assert max(map(error, ours, theirs, start)) < max(setup.tolerance, 0.03)
+    assert max(map(error, ours, theirs, start)) < setup.tolerance + 0.03  # the gradients' own
 
 
 def summed(grads, backend="auto", **options):

@@ -139,7 +139,7 @@ def test_torch_continues_from_the_dense_state(setup):
     assert_identical(snapshot(ours), before)
 
 
-@over(formats=UNCOMPENSATED)
+@over(ANY_SHAPE, UNCOMPENSATED)
 def test_a_model_can_change_to_double_precision(setup):
     single = trained(setup.ours)
     double = setup.ours([torch.nn.Parameter(p.detach().double()) for p in params_of(single)])

@@ -139,7 +139,7 @@ def test_backend_is_not_a_group_option(setup):
     optimizer = setup.ours(weights((4, 4)))
     optimizer.param_groups[0]["backend"] = "auto"
     with pytest.raises(ValueError, match="whole optimizer"):
-        optimizer.step()
+        train(optimizer)
 
 
 @over(formats=["auto8"])

@@ -54,7 +54,9 @@ def test_weights_go_in_and_out(backend, dtype, master_bits):
     found, gap = optimizer.master_weight(param), last_place(values, dtype)
     assert ((param.double() - found.double()).abs() <= gap / 2).all(), "the weight is the nearest"
     extra = min(master_bits - 16, 13 if dtype == torch.float16 else 16)
-    assert ((found.double() - values.double()).abs() <= gap * 2.0 ** -(extra + 1)).all()
+    # fp16's subnormals are first rounded to 13 extra bits.
+    twice = 2.0**-14 * (values.abs() < torch.finfo(dtype).smallest_normal)
+    assert ((found.double() - values.double()).abs() <= gap * (2.0 ** -(extra + 1) + twice)).all()
     if master_bits == 32:
         normal = values.abs() >= torch.finfo(dtype).smallest_normal
         assert_identical(found[normal], values[normal])
@@ -95,10 +97,10 @@ def test_tiny_steps_add_up_in_every_element(setup, dtype, master_bits, start):
 @halves
 def test_steps_under_the_residuals_last_place_cross_a_rounding_boundary(dtype):
     param, gap = torch.nn.Parameter(torch.ones(64, 512, dtype=dtype)), torch.finfo(dtype).eps
-    optimizer = lowbit.SGD([param], lr=gap / 256 / 10, master_bits=24)
+    optimizer = lowbit.SGD([param], lr=gap / 256 / 8, master_bits=24)
     optimizer.set_master_weight(param, torch.full(param.shape, 1 + gap * 125 / 256))
     param.grad = -torch.ones_like(param)
-    for _ in range(100):
+    for _ in range(80):
         optimizer.step()
     moved = (optimizer.master_weight(param).double().mean() - 1) / gap * 256
     assert moved.item() == pytest.approx(135, abs=0.3)

@@ -92,6 +92,10 @@ class Optimizer(torch.optim.Optimizer):
         common = (*options.DEFAULTS, *_HINTS, *_UNSUPPORTED, "maximize")
         return tuple(key for key in self.defaults if key not in common)
 
+    def _slots_for(self, group: Group) -> tuple[Slot, ...]:
+        """Those that the group's state may hold."""
+        return self.slots
+
     def _torch_counts_steps(self, group: Group) -> bool:
         """Does a checkpoint of the algorithm's fp32 form hold a "step"?"""
         return True
@@ -206,7 +210,7 @@ class Optimizer(torch.optim.Optimizer):
     def _read(self, state: Any, param: torch.Tensor, number: int, group: Group) -> Entry:
         needed, counts = self.rule(group).slots, self._torch_counts_steps(group)
         try:
-            return read_entry(state, param, number, self.slots, needed, counts)
+            return read_entry(state, param, number, self._slots_for(group), needed, counts)
         except ValueError as error:
             raise ValueError(f"bad state for {self._describe(number)}: {error}") from None
 

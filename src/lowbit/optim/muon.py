@@ -166,6 +166,9 @@ class Muon(Optimizer):
             **dict(zip(_NEWTON_SCHULZ, group["ns_coefficients"], strict=True)),
         }
 
+    def _slots_for(self, group: Group) -> tuple[Slot, ...]:
+        return self.rule(group).slots
+
     def _torch_counts_steps(self, group: Group) -> bool:
         return not _uses_muon(group)
 

@@ -1,0 +1,93 @@
+"""The step time of each optimizer at 8 bits, beside torch's quickest form of it.
+
+They take turns on the same tensors, and each speed is the median over rounds of the fastest
+rival's time divided by ours. torch has no Lion or AdEMAMix, so their rivals are the in-place
+operations below, as they are and through torch.compile. Run it with nothing else running.
+"""
+
+import argparse
+import statistics
+from functools import partial
+
+import report
+import torch
+from speed import WORKLOADS, describe, parameters, seconds
+
+import lowbit
+
+
+def lion(w, g, m):
+    w.sub_(m.lerp(g, 0.1).sign_(), alpha=1e-4)
+    m.lerp_(g, 0.01)
+
+
+def ademamix(w, g, m, slow, v):
+    """Late in a run, when the bias corrections are 1."""
+    v.mul_(0.999).addcmul_(g, g, value=0.001)
+    mixed = m.lerp_(g, 0.1).add(slow.lerp_(g, 1e-4), alpha=5.0)
+    w.mul_(1 - 1e-5).addcdiv_(mixed, v.sqrt().add_(1e-8), value=-1e-3)
+
+
+def by_hand(update, slots):
+    def rivals(params):
+        flat = [(p.data.view(-1), p.grad.view(-1)) for p in params]
+        tensors = [(w, g, *(torch.zeros_like(w) for _ in range(slots))) for w, g in flat]
+        forms = {"in place": update, "compiled": torch.compile(update, dynamic=True)}
+        return {name: lambda f=f: [f(*x) for x in tensors] for name, f in forms.items()}
+
+    return rivals
+
+
+def torchs(name, *forms, **arguments):
+    def rivals(params):
+        make = partial(getattr(torch.optim, name), params, **arguments)
+        found = {form: make(**{form: True}).step for form in forms}
+        return found | {"default": make().step}
+
+    return name, arguments, rivals
+
+
+#: Our class, its arguments, and what makes the rivals' steps.
+RULES = {
+    "SGD": torchs("SGD", "fused", "foreach", momentum=0.9),
+    "RMSprop": torchs("RMSprop", "foreach"),
+    "RMSprop, centered": torchs("RMSprop", "foreach", centered=True, momentum=0.9),
+    "Adagrad": torchs("Adagrad", "fused", "foreach"),
+    "Lion": ("Lion", {}, by_hand(lion, 1)),
+    "AdEMAMix": ("AdEMAMix", {}, by_hand(ademamix, 3)),
+}
+
+
+def measure(label, params, args):
+    name, arguments, make_rivals = RULES[label]
+    rivals = make_rivals(params)
+    timed = partial(seconds, device=args.device)
+    quickest = min(rivals, key=lambda form: min(timed(rivals[form]) for _ in range(3)))
+    works = rivals[quickest], getattr(lowbit, name)(params, **arguments).step
+    works[1]()
+    times = [[timed(work) for work in works] for _ in range(args.rounds)]
+    speed = statistics.median(theirs / ours for theirs, ours in times)
+    medians = [f"{1e3 * statistics.median(column):.0f}" for column in zip(*times, strict=True)]
+    return [label, quickest, *medians, f"{speed:.2f}"], (
+        f"{label} is faster: {speed:.2f}",
+        speed > 1,
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--optimizers", nargs="+", choices=RULES, default=list(RULES))
+    parser.add_argument("--workload", choices=WORKLOADS, default="gpt2")
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--rounds", type=int, default=15)
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    params = parameters(WORKLOADS[args.workload], torch.float32, args.device)
+    rows, checks = zip(*(measure(label, params, args) for label in args.optimizers), strict=True)
+    print(f"{args.workload}, torch {torch.__version__}, {describe(args.device)}")
+    report.print_table(["Optimizer", "Quickest rival", "Its step, ms", "Ours, ms", "Speed"], rows)
+    report.finish(checks)
+
+
+if __name__ == "__main__":
+    main()
