@@ -272,7 +272,7 @@ def test_schedulers_and_shapes_compile_nothing_new(setup):
             cycle.step()
         train(*both, steps=1)
     assert error(a, b, start) < setup.tolerance
-    train(setup.ours(weights((231, 391)), lr=torch.tensor(0.5), weight_decay=0), steps=1)
+    train(setup.ours(weights((231, 391)), lr=torch.tensor(0.5), weight_decay=0.3), steps=1)
     assert _build.cache_info().currsize == compiled
 
 

@@ -10,13 +10,12 @@ import math
 
 import torch
 
-from lowbit.expr import Expr, Level, block_sum, const, maximum, minimum, where
+from lowbit.expr import Expr, Level, block_max, block_sum, const, fma, maximum, minimum, where
 from lowbit.formats.base import Context, Format, Part, Parts
 from lowbit.formats.floats import (
     LARGEST,
     MANTISSA_BITS,
     bfloat16_above,
-    largest_below,
     pattern,
     with_sign_of,
 )
@@ -48,16 +47,16 @@ class Minifloat(Format):
 
     def decode(self, parts: Parts, root: Expr | None = None) -> Expr:
         code, shift = parts["codes"], self._shift(parts["exponent_bits"] & 7)
-        fraction = _level(minimum(abs(code), self._top), shift) * (1.0 / _level(self._top, shift))
-        return with_sign_of(code, fraction * parts["scales"])
+        fraction = _twice_level(abs(code), shift) * (2.0 / _twice_level(self._top, shift))
+        return with_sign_of(code, fraction * (parts["scales"] * 0.5))
 
     def encode(self, value: Expr, context: Context) -> Parts:
         size = where(abs(value) < LARGEST, abs(value), 0.0)
-        largest = maximum(largest_below(size.bits(), LARGEST), pattern(_SMALLEST))
+        largest = maximum(block_max(size.bits()), pattern(_SMALLEST))
         scale = bfloat16_above(largest)
-        exponent_bits = self._exponent_bits(largest, where(context.grad.equals(0.0), 0.0, size))
+        exponent_bits = self._exponent_bits(largest, size, dead=context.grad.equals(0.0))
         shift = self._shift(exponent_bits)
-        level = size * (1.0 / scale) * _level(self._top, shift)
+        level = size * (1.0 / scale) * (_twice_level(self._top, shift) * 0.5)
         if self.bits == 4:
             widest = exponent_bits.equals(self._most_exponent_bits)
             level = where(widest & (level < _FAINTEST), 0.0, level)
@@ -72,6 +71,10 @@ class Minifloat(Format):
     def is_intact(self, part: str, tensor: torch.Tensor) -> bool:
         if part == "exponent_bits":
             return bool((tensor <= self._most_exponent_bits).all())
+        if part == "codes" and tensor.numel():  # the lowest has no level
+            halves = (tensor, tensor << 4) if self.bits == 4 else (tensor,)
+            shift = 4 * (self.bits == 4)
+            return all(int(half.min()) >> shift >= -self._top for half in halves)
         return super().is_intact(part, tensor)
 
     @property
@@ -87,10 +90,10 @@ class Minifloat(Format):
     def _shift(self, exponent_bits: Expr) -> Expr:
         return exponent_bits + (MANTISSA_BITS - (self.bits - 1))
 
-    def _exponent_bits(self, largest: Expr, live: Expr) -> Expr:
+    def _exponent_bits(self, largest: Expr, size: Expr, dead: Expr) -> Expr:
         """The fewest that reach from the largest value to the geometric mean of the live ones."""
-        exponent = live.bits() >> MANTISSA_BITS
-        count = block_sum(minimum(exponent, 1))
+        exponent = where(dead, 0, size.bits() >> MANTISSA_BITS)
+        count = block_sum(where(dead, 0, 1))
         typical = block_sum(exponent).to_float() / maximum(count, 1).to_float()
         spread = (largest >> MANTISSA_BITS).to_float() - typical
         needed = where(count > 0, spread + self._margin, 0.0)
@@ -121,6 +124,7 @@ class GradientMinifloat(Minifloat):
         return 7.0
 
 
-def _level(code: Expr | int, shift: Expr) -> Expr:
+def _twice_level(code: Expr | int, shift: Expr) -> Expr:
+    """Doubled, it takes one instruction less."""
     x = ((code << shift) + _ONE).from_bits()
-    return minimum(x - 1.0, x * 0.5)
+    return minimum(fma(x, 2.0, -2.0), x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -11,11 +12,7 @@ from lowbit.backends.base import Scalars
 from lowbit.expr import Expr, fma, scalar, where
 from lowbit.formats.base import Slot
 from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import (
-    Group,
-    check_sizes,
-    numbers_of,
-)
+from lowbit.optim.hyperparameters import Group, check_sizes, is_used, numbers_of
 from lowbit.options import Options
 from lowbit.rule import Rule, State, with_decay
 
@@ -23,13 +20,19 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
+@dataclass(frozen=True)
 class AdagradRule(Rule):
+    decays: bool
+    has_start: bool
+
     slots = (Slot("sum", signed=False, squared=True),)
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
-        grad = with_decay(grad, weight)
-        start = where(state.is_new, scalar("initial_accumulator_value"), 0.0)
-        state["sum"] = fma(grad, grad, state["sum"] + start)
+        if self.decays:
+            grad = with_decay(grad, weight)
+        if self.has_start:
+            state["sum"] += where(state.is_new, scalar("initial_accumulator_value"), 0.0)
+        state["sum"] = fma(grad, grad, state["sum"])
         return fma(-scalar("step_size"), grad / (state["sum"].sqrt() + state.eps), weight)
 
 
@@ -77,7 +80,9 @@ class Adagrad(Optimizer):
         check_sizes(group, "lr_decay", "weight_decay", "initial_accumulator_value", "eps")
 
     def rule(self, group: Group) -> Rule:
-        return AdagradRule()
+        return AdagradRule(
+            is_used(group["weight_decay"]), is_used(group["initial_accumulator_value"])
+        )
 
     def scalars(self, group: Group, step: int) -> Scalars:
         lr, lr_decay = numbers_of(group, "lr", "lr_decay").values()

@@ -13,11 +13,7 @@ from lowbit.expr import Expr, fma, scalar
 from lowbit.formats.base import Slot
 from lowbit.optim.adam import AdamRule
 from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import (
-    Group,
-    check_sizes,
-    number_of,
-)
+from lowbit.optim.hyperparameters import Group, check_sizes, number_of
 from lowbit.optim.moments import MOMENTS, check_moments, moment_scalars
 from lowbit.options import Options
 from lowbit.rule import Rule, State, lerp

@@ -50,5 +50,10 @@ def number_of(value: Number) -> Number:
     return float(value)
 
 
+def is_used(value: Number) -> bool:
+    """Can it be other than zero? A kernel that leaves out its term is faster."""
+    return isinstance(value, torch.Tensor) or value != 0
+
+
 def numbers_of(group: Group, *keys: str) -> dict[str, Number]:
     return {key: number_of(group[key]) for key in keys}

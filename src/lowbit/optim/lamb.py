@@ -11,9 +11,7 @@ from torch.optim.optimizer import ParamsT
 from lowbit.backends.base import Scalars
 from lowbit.expr import Expr, fma, scalar, where
 from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import (
-    Group,
-)
+from lowbit.optim.hyperparameters import Group
 from lowbit.optim.moments import MOMENTS, check_moments, moment_scalars, update_moments
 from lowbit.options import Options
 from lowbit.rule import NormRule, Rule, State, with_decay

@@ -13,12 +13,7 @@ from lowbit.backends.base import Scalars
 from lowbit.expr import Expr, fma, scalar, where
 from lowbit.formats.base import Slot
 from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import (
-    Group,
-    check_sizes,
-    numbers_of,
-    warn_of_long_memory,
-)
+from lowbit.optim.hyperparameters import Group, check_sizes, numbers_of, warn_of_long_memory
 from lowbit.options import Options
 from lowbit.rule import NormRule, Rule, State, with_decay
 

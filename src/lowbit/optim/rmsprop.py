@@ -12,12 +12,7 @@ from lowbit.backends.base import Scalars
 from lowbit.expr import Expr, fma, scalar
 from lowbit.formats.base import MeanSlot, Slot
 from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import (
-    Group,
-    check_sizes,
-    numbers_of,
-    warn_of_long_memory,
-)
+from lowbit.optim.hyperparameters import Group, check_sizes, numbers_of, warn_of_long_memory
 from lowbit.options import Options
 from lowbit.rule import Rule, State, lerp, with_decay
 

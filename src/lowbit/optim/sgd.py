@@ -16,6 +16,7 @@ from lowbit.optim.hyperparameters import (
     Group,
     check_range,
     check_sizes,
+    is_used,
     number_of,
     numbers_of,
     warn_of_long_memory,
@@ -33,13 +34,14 @@ _SLOTS = (Slot("momentum_buffer"),)
 class SGDRule(Rule):
     has_momentum: bool
     nesterov: bool
+    decays: bool = True
 
     @property
     def slots(self) -> tuple[Slot, ...]:
         return _SLOTS if self.has_momentum else ()
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
-        direction = with_decay(grad, weight)
+        direction = with_decay(grad, weight) if self.decays else grad
         if self.has_momentum:
             momentum = scalar("momentum")
             share = where(state.is_new, 1.0, scalar("1 - dampening"))
@@ -106,7 +108,7 @@ class SGD(Optimizer):
 
     def rule(self, group: Group) -> Rule:
         moving = bool(group["momentum"] != 0)
-        return SGDRule(moving, moving and bool(group["nesterov"]))
+        return SGDRule(moving, moving and bool(group["nesterov"]), is_used(group["weight_decay"]))
 
     def scalars(self, group: Group, step: int) -> Scalars:
         scalars = numbers_of(group, "lr", "momentum", "weight_decay")
