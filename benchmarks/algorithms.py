@@ -37,10 +37,10 @@ class Algorithm(NamedTuple):
 
 
 ALGORITHMS = {
-    "RMSprop": Algorithm("RMSprop", 1e-3, {}),
-    "RMSprop, centered": Algorithm("RMSprop", 2.5e-4, {"centered": True, "momentum": 0.9}),
+    "RMSprop": Algorithm("RMSprop", 5e-4, {}),
+    "RMSprop, centered": Algorithm("RMSprop", 6.25e-5, {"centered": True, "momentum": 0.9}),
     "Adagrad": Algorithm("Adagrad", 2e-2, {}),
-    "Lion": Algorithm("Lion", 5e-4, {"weight_decay": 0.5}),
+    "Lion": Algorithm("Lion", 5e-4, {"weight_decay": 0.5}, steps=1500),
     "AdEMAMix": Algorithm("AdEMAMix", 1e-3, {"weight_decay": 0.1}, steps=3000, seeds=2),
     "LAMB": Algorithm("LAMB", 2e-2, {}),
     "LARS": Algorithm("LARS", 4.0, {"weight_decay": 1e-4}),
