@@ -1,11 +1,12 @@
 """The error of each format on gradients that are hard for low-bit state.
 
-Each cell is the relative L2 error of the total movement against torch.optim, over the
-elements at risk, and then their largest step as a multiple of torch's largest. The weight is
+Each cell is the relative L2 error of the total movement against fp32, over the
+elements at risk, and then their largest step as a multiple of fp32's largest. The weight is
 16 x 512, and gradients are N(0.3, 1) before each case changes them.
 """
 
 import math
+from functools import partial
 
 import report
 import torch
@@ -19,6 +20,7 @@ OPTIMIZERS = {
     "amsgrad": ("Adam", {"amsgrad": True}),
     "SGD": ("SGD", {"momentum": 0.9}),
 }
+OTHERS = {name: (name, {"weight_decay": 0}) for name in ("RMSprop", "Adagrad", "Lion", "AdEMAMix")}
 FORMATS = {
     "default": {},
     "4-bit": {"bits": 4},
@@ -42,17 +44,19 @@ CASES = {
     "ordinary": (lambda step: 1.0, 300, COLUMNS >= 0),
     **{f"beside one times {size:.0e}": outlier(size) for size in (1e4, 1e8, 1e18, 1e21, math.nan)},
     "beside one times 1e+08, 10,000 steps": outlier(1e8, 10000),
+    "mean zero, 10,000 steps": (lambda step: torch.randn(SHAPE).sign(), 10000, COLUMNS >= 0),
     "spread over 4 decades": (lambda step: 10 ** (COLUMNS * 37 % 512 / -128), 500, COLUMNS >= 0),
     "half fall tenfold": (fall, 4000, COLUMNS % 2 == 0),
 }
 
 
 def measure(optimizer, options, factor, steps, at_risk):
-    name, arguments = OPTIMIZERS[optimizer]
+    name, arguments = (OPTIMIZERS | OTHERS)[optimizer]
     torch.manual_seed(0)
     params = [torch.nn.Parameter(torch.zeros(SHAPE)) for _ in range(2)]
     ours = getattr(lowbit, name)(params[:1], **options, **arguments)
-    theirs = getattr(torch.optim, name)(params[1:], **arguments)
+    fp32 = getattr(torch.optim, name, None) or partial(getattr(lowbit, name), bits=32)
+    theirs = fp32(params[1:], **arguments)
     moved, largest = torch.zeros(2, *SHAPE)[..., at_risk], torch.zeros(2)
     for step in range(steps):
         params[0].grad = params[1].grad = (torch.randn(SHAPE) + 0.3) * factor(step)
@@ -66,7 +70,8 @@ def measure(optimizer, options, factor, steps, at_risk):
 if __name__ == "__main__":
     rows = [
         [f"{name}, {label}", *(measure(name, options, *case) for case in CASES.values())]
-        for name in OPTIMIZERS
+        for name in OPTIMIZERS | OTHERS
         for label, options in FORMATS.items()
+        if name in OPTIMIZERS or label == "default"
     ]
     report.print_table(["Gradients", *CASES], rows)

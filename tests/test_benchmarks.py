@@ -4,7 +4,9 @@ import gzip
 import importlib
 import json
 import math
+import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -53,6 +55,29 @@ def test_parity_resumes_after_a_run_cut_short(run, tmp_path):
     _, same_table, repeated = run(*arguments)
     assert same_table == table
     assert len(repeated.splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "row"),
+    [("algorithms", ["--optimizers", "Muon"], "| Muon"), ("recipes", [], "| in backward, 4-bit")],
+)
+def test_the_other_training_benchmarks_run(name, arguments, row, benchmark, monkeypatch, capsys):
+    monkeypatch.setattr("tasks.language.Language.text", b"a few words , " * 200)
+    monkeypatch.setattr("algorithms.tune", lambda run, lr: lr)
+    monkeypatch.setattr(sys, "argv", [name, "--steps", "2", "--seeds", "2", *arguments])
+    with suppress(SystemExit):
+        benchmark(name).main()
+    table = capsys.readouterr().out
+    assert row in table
+    assert not re.search("nan|inf", table)
+
+
+def test_emulated_products_round_as_bf16_ones_do(benchmark):
+    x, y = torch.randn(2, 64, 64).bfloat16()
+    with benchmark("emulation").ProductsThroughFp32():
+        found = x @ y
+    assert torch.equal(found, (x.float() @ y.float()).bfloat16())
+    torch.testing.assert_close(found, x @ y)
 
 
 def test_missing_data_stops_it_at_once(run, tmp_path):

@@ -70,6 +70,15 @@ def test_the_example_runs(capsys):
     assert "exp_avg:ratio8:128:codes" in keys
 
 
+def test_the_manuals_example_steps():
+    scope = {}
+    text = (Path(EXAMPLE).parents[1] / "docs" / "extending.md").read_text()
+    exec(text.split("```python")[1].split("```")[0], scope)
+    param = torch.nn.Parameter(torch.zeros(16, 512))
+    train(scope["Signum"]([param], lr=0.5), steps=1)
+    assert torch.equal(param, -0.5 * param.grad.sign())
+
+
 def custom(update, slots=(Slot("m"),), declared=None):  # noqa: B008
     class Switched(Rule):
         def __init__(self, switch):
