@@ -147,6 +147,20 @@ def test_a_grad_scaler_raises_before_any_change(mode):
     assert optimizer.state[param]["step"] == 1
 
 
+@modes
+def test_a_grad_scaler_that_is_first_used_later_raises_too(mode):
+    [param] = weights((4,))
+    optimizer, scaler = lowbit.SGD([param]), torch.amp.GradScaler(DEVICE)
+    mode(optimizer)
+    param.sum().backward()
+    optimizer.step()
+    before = snapshot(optimizer)
+    with pytest.raises(RuntimeError, match="cannot work with a GradScaler"):
+        scaler.scale(param.sum()).backward()
+    assert_identical(snapshot(optimizer), before)
+    del scaler
+
+
 @needs_llvm
 @modes
 @pytest.mark.parametrize("steps_before", [None, 0, 1])

@@ -115,6 +115,8 @@ def test_a_rules_attributes_choose_its_kernel():
         ((lambda _, w, g, state: state.update(m=0.0) or w,), "m must be an expression"),
         ((lambda _, w, g, state: w - scalar("rate") * g,), "scalars gives no 'rate'"),
         ((lambda _, w, g, state: w if g > 0.0 else g,), r"use where\(\)"),
+        ((lambda _, w, g, state: w - (g != 0) * 1.0,), r"write a.equals\(b\)"),
+        ((lambda _, w, g, state: w - (g == w) * 1.0,), r"write a.equals\(b\)"),
         ((None, (Slot("m"),), ()), "slots lacks its rule's"),
         ((None, (Slot("step"),)), "distinct identifiers"),
         ((None, (Slot("a:b"),)), "distinct identifiers"),

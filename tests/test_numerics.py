@@ -204,6 +204,8 @@ def test_scales_over_four_decades(setup):
     outcome.assert_follows()
     if setup.divides:  # its steps are as large for small gradients, so they count as much
         outcome.assert_follows(scales < 1e-3)
+    elif setup.optimizer == "lion":  # so are its, but one slot's byte must span all four decades
+        assert error(outcome.ours[scales < 1e-3], outcome.theirs[scales < 1e-3]) < 0.3
 
 
 @over(optimizers=["adamw", "amsgrad"], formats=["auto8"], backends=NATIVE)

@@ -58,7 +58,7 @@ def test_it_resumes_and_converts(setup):
     truth = setup.torchs(twins(params_of(first)))
     truth.load_state_dict(first.dense_state_dict())
     [start] = twins(params_of(first))
-    train(first, second, truth, steps=20)
+    train(first, second, truth, steps=40)
     for optimizer in (first, second):
         assert error(*params_of(optimizer), *params_of(truth), start) < setup.tolerance
 

@@ -103,6 +103,12 @@ class Expr:
     __ge__ = _operator("le", "float", "int", result="bool", swap=True)
     equals = _operator("eq", "float", "int", result="bool")
 
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        """Python's own answer would be a bool, which arithmetic would take for a constant."""
+        raise TypeError("write a.equals(b) for a == b, and swap the cases of where() for a != b")
+
     def __neg__(self) -> Expr:
         return _apply("neg", (self,), ("float", "int"))
 
@@ -210,7 +216,7 @@ def clamp(x: Expr, low: Operand, high: Operand) -> Expr:
 
 def where(condition: Expr, a: Operand, b: Operand) -> Expr:
     if not isinstance(condition, Expr) or condition.kind != "bool":
-        raise TypeError("where takes a comparison first; write a.equals(b) for a == b")
+        raise TypeError("where takes a comparison first")
     args = (condition, *_unify("where", (a, b), ("float", "int")))
     return _node("where", args, args[1].kind, max(x.level for x in args))
 

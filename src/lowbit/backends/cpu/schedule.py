@@ -50,7 +50,7 @@ class Schedule:
             elif len(varying) == 1 and varying[0] in origin:
                 origin[node] = origin[varying[0]]
         for node in reversed(origin):
-            if node not in graph.stores.values():
+            if node not in set(graph.stores.values()):
                 needed = [self.phase[user] - (user.op in REDUCTIONS) for user in users[node]]
                 if origin[node] in graph.stores:  # read it before it is overwritten
                     needed.append(self.phase[graph.stores[origin[node]]])

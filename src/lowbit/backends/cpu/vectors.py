@@ -121,7 +121,7 @@ class Vectors:
 
     def _lookup(self, node: Expr, positions: Value) -> Value:
         b, type_ = self._builder, self._type(node)
-        name = f"table{self._graph.nodes.index(node)}"
+        name = f"table{list(map(id, self._graph.nodes)).index(id(node))}"
         if name not in b.module.globals:
             array = ir.ArrayType(type_, len(node.detail))
             table = ir.GlobalVariable(b.module, array, name)
