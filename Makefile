@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test format benchmark
+.PHONY: demo test test-deepspeed format benchmark
 
 demo: .venv/.installed
 	$(BIN)/lowbit compare
@@ -12,6 +12,9 @@ test: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
+
+test-deepspeed: .venv/.installed-deepspeed
+	PATH="$(CURDIR)/$(BIN):$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 tests/engines
 
 format: .venv/.installed-dev
 	$(BIN)/ruff check --fix .
@@ -28,4 +31,8 @@ benchmark: .venv/.installed-dev
 
 .venv/.installed-dev: .venv/.installed
 	$(BIN)/pip install -q -c constraints.txt -e '.[plot,dev]'
+	touch $@
+
+.venv/.installed-deepspeed: .venv/.installed-dev
+	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install -q -c constraints.txt deepspeed
 	touch $@

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-pytest.register_assert_rewrite("table")
+pytest.register_assert_rewrite("table", "sharded")
 
 if (device := os.environ.get("LOWBIT_TEST_DEVICE", "cpu")) == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton

@@ -176,9 +176,15 @@ def is_quantized(optimizer, param):
     return any(key.endswith(":codes") for key in optimizer.state[param])
 
 
+def values(state, key):
+    """A tensor of state, with 16-bit ints joined from their bytes."""
+    tensor, wide = state[key], re.search(r"16:.*:codes$|:grids$|^residual:16$", key)
+    return tensor.view(torch.int16).squeeze(-1) if wide else tensor
+
+
 def codes_of(state, key):
     """One int for each element, and one more in a packed row of odd length."""
-    codes = state[key].int()
+    codes = values(state, key).int()
     if not re.match(r"\D*4", key.split(":")[1]):
         return codes
     nibbles = torch.stack([codes & 15, (codes >> 4) & 15], -1).flatten(-2)

@@ -17,7 +17,9 @@ from table import (
     weights,
 )
 
-import lowbit
+from lowbit.optim.adam import AdamRule
+from lowbit.optim.plan import Planner
+from lowbit.options import DEFAULTS, Precision
 
 pytestmark = needs_llvm
 
@@ -63,9 +65,8 @@ def test_the_kernel_compiles_to_full_vectors_elsewhere(triple, cpu, features, re
 
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    optimizer = lowbit.AdamW(weights((16, 512)), backend="torch")
-    train(optimizer, steps=1)
-    [kernel] = optimizer._prepare(list(optimizer._numbered()))[0]
+    planner = Planner(AdamRule(), Precision.of(DEFAULTS), "torch", False, False, False)
+    kernel = planner.plan_for(torch.empty(16, 512), torch.float32).kernels.step
     target = jit.Target(triple, cpu, features)
     module, machine = jit.optimise(tasks.write_module(kernel.graph, target), target)
     roots = [line for line in machine.emit_assembly(module).splitlines() if "sqrt" in line]

@@ -122,6 +122,20 @@ def test_noise_follows_the_global_index(backend):
     assert torch.equal(whole[170:], draw(backend, 1, 2**32 - 1, start + 170, 130))
 
 
+@pytest.mark.parametrize("backend", EVERY_BACKEND)
+@pytest.mark.parametrize("block_size", [None, 32])
+@pytest.mark.parametrize("shape", [(700, 5), (3, 4100), (3, 60000)], ids=str)
+def test_the_index_skips_the_gap_between_rows(backend, block_size, shape):
+    rows, length = shape
+    out, graph = (
+        torch.zeros(shape, dtype=torch.int32),
+        Graph({OUT: expr.element_index()}, block_size),
+    )
+    job = Job([out], Layout.of(shape), {}, 0, first_element=2**32 + 7, row_gap=11)
+    kernel_for(graph, out.device, backend, length).run([job])
+    assert torch.equal(out, torch.arange(rows * (length + 11)).view(rows, -1)[:, :length].int() + 7)
+
+
 @pytest.mark.parametrize(
     ("shape", "rows", "length"),
     [

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from table import EVERY_QUANTIZED, NATIVE, codes_of, over, params_of, train, weights
+from table import EVERY_QUANTIZED, NATIVE, codes_of, over, params_of, train, values, weights
 
 import lowbit
 from lowbit.formats.dynamic import levels
@@ -24,7 +24,7 @@ def decode(state, slot, group):
     top, unsigned = 2 ** (bits - 1) - 1, code % 2**bits
 
     def part(name):
-        tensor = state[key.replace(":codes", f":{name}")]
+        tensor = values(state, key.replace(":codes", f":{name}"))
         tensor = tensor.double() if tensor.is_floating_point() else tensor.int()
         return tensor.repeat_interleave(int(block_size), 1)[:, :WIDTH]
 

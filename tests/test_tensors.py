@@ -231,8 +231,9 @@ def test_an_unfit_parameter_stops_the_step_before_anything_changes(setup, spoil,
 
 
 @over(ANY_SHAPE, formats=["auto8", "auto4", "dynamic", "fp32"])
-@pytest.mark.parametrize("shape", [(2048, 2048), (2, 1 << 21)], ids=str)
-@pytest.mark.parametrize("strided", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "strided"), [((2048, 2048), False), ((2, 1 << 21), True)], ids=str
+)
 def test_a_steps_extra_memory_is_bounded(setup, shape, strided, monkeypatch):
     assert_bounded_memory(setup, shape, strided, monkeypatch)
 

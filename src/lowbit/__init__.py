@@ -1,6 +1,6 @@
 """PyTorch optimizers with low-bit state and fused kernels."""
 
-from lowbit import extend, nn
+from lowbit import distributed, extend, nn
 from lowbit.backward import quantize_gradients, step_in_backward
 from lowbit.fitting import fit_codebook
 from lowbit.groups import param_groups
@@ -26,6 +26,7 @@ __all__ = [
     "Lion",
     "Muon",
     "RMSprop",
+    "distributed",
     "extend",
     "fit_codebook",
     "nn",

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lowbit.dtensors import local, placed_like
 from lowbit.noise import key_for
 from lowbit.optim.accumulator import Accumulator
 from lowbit.optim.base import Optimizer
@@ -41,7 +42,8 @@ def step_in_backward(opt: Optimizer) -> Handle:
 
     It finds no gradients: each parameter steps as soon as its gradient is complete, and the
     gradient is then freed. Keep the usual loop, `opt.step()` included; the result is the same
-    to the bit. Once backward has run, the step cannot be skipped.
+    to the bit. Once backward has run, the step cannot be skipped. A checkpointed function must
+    not read a detached weight of a later layer: when it is recomputed, that one has stepped.
 
     Raises:
         RuntimeError: here or in backward, with `max_grad_norm`, DDP or a GradScaler, or at a
@@ -65,7 +67,8 @@ def quantize_gradients(opt: Optimizer) -> Handle:
 
     It finds no gradients, so give the optimizer `max_grad_norm` instead. Each gradient is added
     to a sum of one byte per element, without bias, and is then freed. `opt.step()` reads those
-    sums and clears them, as `opt.zero_grad()` does. Any number of micro-batches may come first.
+    sums and clears them, as `opt.zero_grad()` does and `model.zero_grad()` does not. Several
+    micro-batches may come first, each of which adds a little rounding noise.
 
     Raises:
         RuntimeError: here or in backward, with DDP or a GradScaler.
@@ -131,7 +134,7 @@ class _StepInBackward(Mode):
             )
 
     def _check_parameters(self, optimizer: Optimizer) -> None:
-        params = {param: number for number, _, param in optimizer._numbered()}
+        params = {local(param): number for number, _, param in optimizer._numbered()}
         spans = sorted(
             (str(p.device), p.data_ptr(), p.nbytes, number)
             for p, number in params.items()
@@ -159,7 +162,7 @@ def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:
             return value.tolist() if value.is_cpu else (id(value), value._version)
         return list(map(comparable, value)) if isinstance(value, list | tuple) else value
 
-    keys = optimizer.defaults
+    keys = (*optimizer.defaults, "betas")  # Muon has those only in its groups for AdamW
     return [{key: comparable(group.get(key)) for key in keys} for group in optimizer.param_groups]
 
 
@@ -205,5 +208,6 @@ class _QuantizeGradients(Mode):
         while self._sums:
             param, total = self._sums.popitem()
             grad = total.dense().to(getattr(param, "grad_dtype", None) or param.dtype)
+            grad = placed_like(grad, param, param.shape)
             param.grad = grad if param.grad is None else grad + param.grad
         super().remove()

@@ -54,6 +54,9 @@ class StableEmbedding(nn.Embedding):
     # The pin is an attribute of the weight. These are the ways in which torch replaces a
     # weight or its attributes: assignment, conversion, loading, and copying.
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)  # FSDP2 goes around it unless it is overridden
+
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, param)
         self._pin_weight()

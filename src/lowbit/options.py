@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypedDict
 import torch
 
 from lowbit.backends import BACKENDS, FOR_WHOLE_TENSORS
+from lowbit.dtensors import shard_of
 from lowbit.formats import BLOCK_SIZES, SCHEMES, register
 from lowbit.formats.codebook import Codebook
 from lowbit.layout import Layout
@@ -19,7 +20,7 @@ from lowbit.weight import RESIDUALS
 
 
 class Options(TypedDict, total=False):
-    """Keyword arguments of every optimizer. All but the last two can be set per group.
+    """Keyword arguments of every optimizer. All but the last three can be set per group.
 
     Attributes:
         bits: per value of state: 4, 8, 16 or 32.
@@ -35,6 +36,7 @@ class Options(TypedDict, total=False):
         seed: of the rounding noise. It is saved with the state.
         max_grad_norm: clip the gradients of all groups to this L2 norm, inside the step.
         backend: "cpu", "triton", "torch", or "auto" for the fastest that works on each device.
+        offload: keep the state of parameters on a GPU in pinned host memory.
     """
 
     bits: int
@@ -46,6 +48,7 @@ class Options(TypedDict, total=False):
     seed: int
     max_grad_norm: float | None
     backend: str
+    offload: bool
 
 
 DEFAULTS: Options = {
@@ -58,10 +61,11 @@ DEFAULTS: Options = {
     "seed": 0,
     "max_grad_norm": None,
     "backend": "auto",
+    "offload": False,
 }
 
 #: These describe the machine and the training loop, so groups and checkpoints never hold them.
-UNSAVED_OPTIONS = ("backend", "max_grad_norm")
+UNSAVED_OPTIONS = ("backend", "max_grad_norm", "offload")
 #: The options that describe state.
 FORMAT_OPTIONS = ("bits", "scheme", "block_size", "rounding", "min_size", "master_bits")
 SAVED_OPTIONS = (*FORMAT_OPTIONS, "seed")
@@ -72,6 +76,7 @@ _OTHER_LIBRARIES = {
     "min_8bit_size": "min_size",
     "quant_type": "scheme",
     "max_norm": "max_grad_norm",
+    "is_paged": "offload",
 }
 _PINNED = "_lowbit_32_bit_state"
 
@@ -117,7 +122,10 @@ class Precision(NamedTuple):
         # Sharding cuts norms and biases anywhere, and they are too small to be worth it.
         threshold = self.min_size * (16 if param.dim() < 2 else 1)
         small = Layout.of(param.shape, param.is_complex()).size < max(threshold, 1)
-        return not small and full_precision(param.dtype).to_real() != torch.float64
+        sharded_vector = param.dim() < 2 and bool(shard_of(param).cuts)
+        return (
+            not (small or sharded_vector) and full_precision(param.dtype).to_real() != torch.float64
+        )
 
 
 def scheme_name(scheme: Any) -> Any:
@@ -162,6 +170,8 @@ def check(options: Mapping[str, Any]) -> None:
     Precision.of(options)
     _count(options, "seed", least=-math.inf)
     clip_limit(options)
+    if "offload" in options:
+        choice(options, "offload", (False, True))
     if "backend" in options:
         backend = choice(options, "backend", BACKENDS)
         if options["block_size"] == "tensor" and backend not in FOR_WHOLE_TENSORS:

@@ -12,6 +12,7 @@ from lowbit.formats.floats import LARGEST
 from lowbit.layout import real_view
 from lowbit.options import Precision
 from lowbit.recode import recode
+from lowbit.shard import Shard
 from lowbit.storage import Storage
 
 
@@ -36,7 +37,9 @@ class Quantized:
         if self._codebook:
             register(self._codebook)
         dense = replace(self._storage, encoding=None)
-        [values] = recode(self._tensors, self._storage, dense, self.shape, self.device).values()
+        [values] = recode(
+            self._tensors, self._storage, dense, Shard(self.shape), self.device
+        ).values()
         if self.dtype.itemsize < 4:  # a scale that was rounded up may lie beyond the dtype
             values.clamp_(torch.finfo(self.dtype).min, torch.finfo(self.dtype).max)
         return values.to(self.dtype)
@@ -71,7 +74,7 @@ def quantize(
     source = Storage((slot,), None, values.dtype)
     target = replace(source, encoding=precision.encoding)
     key = None if precision.rounding == "nearest" else int(torch.randint(2**32, (), device="cpu"))
-    tensors = recode({slot.name: values}, source, target, t.shape, t.device, noise_key=key)
+    tensors = recode({slot.name: values}, source, target, Shard(t.shape), t.device, noise_key=key)
     codebook = SCHEMES[target.encoding.scheme].codebook if target.encoding else None
     return Quantized(t.shape, t.dtype, t.device, target, tensors, codebook)
 

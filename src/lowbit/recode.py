@@ -7,7 +7,8 @@ import torch
 
 from lowbit.backends import kernel_for
 from lowbit.backends.base import Job
-from lowbit.layout import Layout, real_view
+from lowbit.layout import real_view
+from lowbit.shard import Shard
 from lowbit.step import recode_graph
 from lowbit.storage import EPS, Storage
 
@@ -20,7 +21,7 @@ def recode(
     tensors: Mapping[str, torch.Tensor],
     source: Storage,
     target: Storage,
-    shape: tuple[int, ...],
+    shard: Shard,
     device: torch.device,
     backend: str = "auto",
     eps: float | torch.Tensor = 0.0,
@@ -32,16 +33,16 @@ def recode(
     if source.encoding and not same and (target.encoding or double):
         # A graph has one block size, and formats work in fp32: go through fp32 values.
         single = Storage(source.slots, None, _SINGLE[target.dtype.is_complex])
-        tensors = recode(tensors, source, single, shape, device, backend)
-        return recode(tensors, replace(target, encoding=None), target, shape, device, backend, eps)
-    specs = source.specs(shape)
+        tensors = recode(tensors, source, single, shard, device, backend)
+        return recode(tensors, replace(target, encoding=None), target, shard, device, backend, eps)
+    specs = source.specs(shard)
     inputs = {spec.key: plain_tensor(tensors[spec.key], spec.dtype, device, same) for spec in specs}
     if same:
         return inputs
-    outputs = target.zeros(shape, device)
+    outputs = target.zeros(shard, device)
     job = Job(
         [real_view(tensor) for tensor in (*inputs.values(), *outputs.values())],
-        Layout.of(shape, source.dtype.is_complex),
+        shard.layout(source.dtype.is_complex),
         {EPS: eps},
         noise_key or 0,
     )

@@ -72,7 +72,10 @@ class TwoPassRule(Rule):
 
     @abstractmethod
     def between(self, scratch: dict[str, torch.Tensor], scalars: Scalars) -> Scalars:
-        """By name, the further scalars and buffers that `update` reads."""
+        """By name, the further scalars and buffers that `update` reads.
+
+        It gets the sum of each value per block, and the others whole, from all ranks.
+        """
 
 
 class NormRule(TwoPassRule):
@@ -86,12 +89,7 @@ class NormRule(TwoPassRule):
         return {name: block_sum(x * x) for name, x in self.norms(weight, grad, state).items()}
 
     def between(self, scratch: dict[str, torch.Tensor], scalars: Scalars) -> Scalars:
-        return {name: total(squares).sqrt() for name, squares in scratch.items()}
-
-
-def total(values: torch.Tensor) -> torch.Tensor:
-    """A sum so precise that, rounded to fp32, it does not show how threads shared the work."""
-    return values.sum(dtype=None if values.is_mps else torch.float64)
+        return {name: squares.sqrt() for name, squares in scratch.items()}
 
 
 def with_decay(grad: Expr, weight: Expr) -> Expr:

@@ -9,7 +9,7 @@ one format for another.
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -18,8 +18,8 @@ import torch
 from lowbit.expr import Buffer, Expr, load, scalar
 from lowbit.formats import BLOCK_SIZES, SCHEMES, format_for
 from lowbit.formats.base import Context, Format, MeanSlot, Parts, Slot
-from lowbit.layout import Layout
 from lowbit.noise import NEAREST, uniform
+from lowbit.shard import Shard
 
 #: The scalar that a rule adds to the root of a squared slot before dividing by it.
 EPS = "eps"
@@ -40,6 +40,24 @@ class TensorSpec(NamedTuple):
     key: str
     dtype: torch.dtype
     shape: tuple[int, ...]
+
+    @staticmethod
+    def of(key: str, dtype: torch.dtype, shape: tuple[int, ...]) -> TensorSpec:
+        """Neither NCCL nor gloo can send int16, so state holds those as pairs of bytes."""
+        if dtype == torch.int16:
+            return TensorSpec(key, torch.uint8, (*shape, 2))
+        return TensorSpec(key, dtype, tuple(shape))
+
+    @torch.inference_mode(False)  # state must stay writable outside it
+    def zeros(self, device: torch.device) -> torch.Tensor:
+        return torch.zeros(self.shape, dtype=self.dtype, device=device)
+
+
+def values_of(stored: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A tensor of state, as the values of that dtype that it holds."""
+    if dtype != torch.int16:
+        return stored
+    return stored.contiguous().view(dtype).squeeze(-1)
 
 
 def full_precision(weight_dtype: torch.dtype) -> torch.dtype:
@@ -99,21 +117,35 @@ class Storage:
         """One for each state key, and named as it is."""
         return tuple(buffer for parts in self._parts.values() for buffer in parts.values())
 
-    def specs(self, shape: tuple[int, ...]) -> tuple[TensorSpec, ...]:
-        """The tensors that hold these slots for a parameter of this shape."""
+    def specs(self, shard: Shard) -> tuple[TensorSpec, ...]:
+        """The tensors that hold these slots for that much of a parameter."""
         if self.encoding is None:
-            return tuple(TensorSpec(b.name, self.dtype, tuple(shape)) for b in self.buffers)
-        layout, size = Layout.of(shape, self.dtype.is_complex), self.block_size
+            return tuple(TensorSpec(b.name, self.dtype, shard.shape) for b in self.buffers)
+        layout, size = shard.layout(self.dtype.is_complex), self.block_size
         return tuple(
-            TensorSpec(b.name, b.dtype, layout.shape_of(b.span(size))) for b in self.buffers
+            TensorSpec.of(b.name, b.dtype, layout.shape_of(b.span(size))) for b in self.buffers
         )
 
-    @torch.inference_mode(False)  # state must stay writable outside it
-    def zeros(self, shape: tuple[int, ...], device: torch.device) -> dict[str, torch.Tensor]:
-        return {
-            spec.key: torch.zeros(spec.shape, dtype=spec.dtype, device=device)
-            for spec in self.specs(shape)
-        }
+    def zeros(self, shard: Shard, device: torch.device) -> dict[str, torch.Tensor]:
+        return {spec.key: spec.zeros(device) for spec in self.specs(shard)}
+
+    def fits(self, shard: Shard) -> bool:
+        """Can its tensors be cut as the parameter is?"""
+        spans = {buffer.span(self.block_size) for buffer in self.buffers if self.encoding}
+        return all(shard.respects(span, self.dtype.is_complex) for span in spans)
+
+    def check_fits(self, shard: Shard) -> None:
+        if self.encoding and not self.fits(shard):
+            others = {
+                n: replace(self, encoding=self.encoding._replace(block_size=n)) for n in BLOCK_SIZES
+            }
+            sizes = [n for n, other in others.items() if isinstance(n, int) and other.fits(shard)]
+            below = [n for n in sizes if n < BLOCK_SIZES[self.encoding.block_size]] or sizes
+            remedy = f"block_size={max(below)}" if below else "bits=32, as no block size fits"
+            raise ValueError(
+                f"its shards split a block (block_size={self.encoding.block_size!r}); "
+                f"give its group {remedy}"
+            )
 
     def damaged_key(self, tensors: Mapping[str, torch.Tensor]) -> str | None:
         """A key whose tensor holds values that no step could have written, if there is one."""
@@ -121,7 +153,9 @@ class Storage:
             for part, buffer in self._parts[slot.name].items():
                 tensor = tensors[buffer.name]
                 if self.encoding:
-                    intact = self.encoding.format_for(slot).is_intact(part, tensor)
+                    intact = self.encoding.format_for(slot).is_intact(
+                        part, values_of(tensor, buffer.dtype)
+                    )
                 else:
                     intact = slot.signed or not (tensor.real < 0).any()
                 if not intact:

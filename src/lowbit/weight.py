@@ -15,11 +15,15 @@ import torch
 from lowbit.expr import Buffer, Expr, Graph, load, maximum, where
 from lowbit.formats.floats import MANTISSA_BITS, pattern, with_sign_of
 from lowbit.noise import NEAREST, below
+from lowbit.storage import TensorSpec, values_of
 
 
 class Residual(NamedTuple):
     key: str
     dtype: torch.dtype
+
+    def spec(self, shape: tuple[int, ...]) -> TensorSpec:
+        return TensorSpec.of(*self, shape)
 
 
 #: By `master_bits`.
@@ -103,16 +107,20 @@ def split_graph(weight: Weight) -> Graph:
 
 @torch.inference_mode(False)
 def residual_for(
-    param: torch.Tensor, wanted: Residual | None, old: Mapping[str, torch.Tensor]
+    shape: tuple[int, ...],
+    device: torch.device,
+    wanted: Residual | None,
+    old: Mapping[str, torch.Tensor],
 ) -> dict[str, torch.Tensor]:
     """The wanted residual under its key, made from the one in `old` if there is one."""
     if wanted is None:
         return {}
     if not old:
-        return {wanted.key: torch.zeros(param.shape, dtype=wanted.dtype, device=param.device)}
-    [codes] = old.values()
-    if codes.itemsize > wanted.dtype.itemsize:
-        codes = (codes.clamp(max=127 << 8) + 128) >> 8
-    elif codes.itemsize < wanted.dtype.itemsize:
-        codes = codes.to(wanted.dtype) << 8
-    return {wanted.key: codes.to(wanted.dtype)}
+        return {wanted.key: wanted.spec(shape).zeros(device)}
+    if wanted.key in old:
+        return dict(old)
+    [stored] = old.values()
+    if wanted.dtype == torch.int8:
+        codes = (values_of(stored, torch.int16).clamp(max=127 << 8) + 128) >> 8
+        return {wanted.key: codes.to(torch.int8)}
+    return {wanted.key: (stored.to(torch.int16) << 8)[..., None].view(torch.uint8)}

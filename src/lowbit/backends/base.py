@@ -18,7 +18,9 @@ class Job(NamedTuple):
 
     The caller vouches for the tensors: one for each of the graph's buffers, of its dtype, on
     the kernel's device, with the number of values that the layout gives it. A tensor that is
-    not contiguous has the layout's own dimensions.
+    not contiguous has the layout's own dimensions. One that is may also be its values' bytes.
+
+    For the noise, elements are numbered from `first_element`, skipping `row_gap` after each row.
     """
 
     tensors: Sequence[torch.Tensor]
@@ -26,6 +28,7 @@ class Job(NamedTuple):
     scalars: Scalars
     noise_key: int
     first_element: int = 0
+    row_gap: int = 0
 
 
 class Kernel(ABC):
@@ -52,10 +55,12 @@ class Kernel(ABC):
         """Run any jobs, in place."""
         direct = []
         for job in jobs:
-            if not all(map(torch.Tensor.is_contiguous, job.tensors)):
-                self.launch_strided(job)
-            elif job.layout.size:
+            if not job.layout.size:
+                continue
+            if all(map(torch.Tensor.is_contiguous, job.tensors)):
                 direct.append(job)
+            else:
+                self.launch_strided(job)
         if self._overlap(direct):
             for job in direct:
                 self.launch([job])
@@ -77,13 +82,14 @@ class Kernel(ABC):
             for buffer, tensor in zip(graph.buffers, job.tensors, strict=True):
                 if tensor.is_contiguous():
                     entries = job.layout.entries_of(piece, buffer.span(graph.block_size))
-                    tensors.append(tensor.view(-1)[entries])
+                    tensors.append(tensor.view(-1).view(buffer.dtype)[entries])
                 else:
                     tensors.append(tensor[piece.where].contiguous())
+            skipped = piece.first_element // job.layout.row_length * job.row_gap
             yield job._replace(
                 tensors=tensors,
                 layout=Layout((piece.rows,), (piece.row_length,)),
-                first_element=job.first_element + piece.first_element,
+                first_element=job.first_element + piece.first_element + skipped,
             )
             for i in graph.written:
                 if not job.tensors[i].is_contiguous():

@@ -1,6 +1,7 @@
 """The `torch` back end: a graph as ordinary tensor operations, one bounded piece at a time."""
 
 from collections.abc import Callable, Container, Sequence
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -143,8 +144,10 @@ class EagerKernel(Kernel):
                 loaded = unpack(view)[..., : window.width] if node.detail.packed else view
                 return loaded.to(self._dtypes[node.kind])
             case "index":
-                index = torch.arange(job.layout.size, dtype=torch.int32, device=self.device)
-                return window.of(index + wrap(job.first_element), 1)
+                count = partial(torch.arange, dtype=torch.int32, device=self.device)
+                pitch = wrap(job.layout.row_length + job.row_gap)
+                starts = count(job.layout.rows) * pitch + wrap(job.first_element)
+                return window.of(starts[:, None] + count(job.layout.row_length), 1)
             case "to_float":
                 return args[0].to(self.graph.float_dtype)
             case "key" | "scalar":

@@ -48,7 +48,7 @@ def check(kernel: Kernel, width: int) -> None:
     def run(runner: Kernel, before: _Memory) -> _Memory:
         memory = [[t.to(runner.device, copy=True) for t in tensors] for tensors in before]
         jobs = [
-            Job([t[margin:-margin] for t in tensors], layout, scalars, 0xC0FFEE42 + margin, 77)
+            Job([t[margin:-margin] for t in tensors], layout, scalars, 0xC0FFEE42 + margin, 77, 5)
             for tensors, layout, (_, margin) in zip(memory, layouts, cases, strict=True)
         ]
         runner.run(jobs)

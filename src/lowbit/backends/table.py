@@ -26,8 +26,9 @@ class Field(IntEnum):
     BLOCKS = 2
     ROW_LENGTH = 3
     FIRST_ELEMENT = 4
-    KEY = 5
-    SCALARS = 6  # the position of the job's first scalar in the table
+    ROW_GAP = 5
+    KEY = 6
+    SCALARS = 7  # the position of the job's first scalar in the table
 
 
 class Table(NamedTuple):
@@ -42,9 +43,9 @@ def record_size(graph: Graph) -> int:
 
 
 def rows_of(graph: Graph, job: Job) -> tuple[int, int]:
-    """Rows and their length. Without blocks rows mean nothing, and one has no ragged ends."""
+    """Rows and their length. Without blocks or gaps, one row will do, and has no ragged ends."""
     layout = job.layout
-    return (layout.rows, layout.row_length) if graph.block_size else (1, layout.size)
+    return (layout.rows, layout.row_length) if graph.block_size or job.row_gap else (1, layout.size)
 
 
 def pack(
@@ -65,7 +66,8 @@ def pack(
         rows, length = rows_of(graph, job)
         blocks = rows * ceil_div(length, block_size)
         first, tasks = tasks, tasks + ceil_div(blocks, task_blocks)
-        words += (first, tasks, blocks, length, job.first_element, wrap(job.noise_key), scalars)
+        noise = job.first_element, job.row_gap, wrap(job.noise_key)
+        words += (first, tasks, blocks, length, *noise, scalars)
         pointers = list(map(torch.Tensor.data_ptr, job.tensors))
         if not all(pointers):
             raise RuntimeError(f"{graph.buffers[pointers.index(0)].name!r} has no memory")

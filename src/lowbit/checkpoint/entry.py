@@ -11,18 +11,25 @@ With `master_bits` there is the weight's residual too, which counts as a slot.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
+from lowbit import dtensors
 from lowbit.formats.base import Slot
-from lowbit.storage import Storage, TensorSpec, full_precision
+from lowbit.home import at_home, home_of
+from lowbit.recode import recode
+from lowbit.shard import Shard
+from lowbit.storage import Storage, full_precision
 from lowbit.weight import RESIDUALS
 
 BOOKKEEPING = ("step", "number", "shape", "slots")
 
 
 class Entry(NamedTuple):
+    """Its tensors are plain: of a sharded parameter's state, they are this rank's part."""
+
     storage: Storage
     tensors: Mapping[str, torch.Tensor]
     step: int
@@ -30,25 +37,42 @@ class Entry(NamedTuple):
     residual: Mapping[str, torch.Tensor]  # under its key, if there is one
 
     @torch.inference_mode(False)
-    def to_state(self, param: torch.Tensor) -> dict[str, Any]:
+    def to_state(self, param: torch.Tensor, offload: bool) -> dict[str, Any]:
         return {
             "step": torch.tensor(self.step, dtype=torch.int64, device="cpu"),
             "number": self.number,
-            "shape": _shape_tensor(param),
+            "shape": _shape_tensor(param, home_of(param.device, offload)),
             "slots": len(self.storage.slots) + len(self.residual),
-            **self.tensors,
-            **self.residual,
+            **self.placed_like(param),
         }
+
+    def placed_like(self, param: torch.Tensor) -> dict[str, torch.Tensor]:
+        """The slots' tensors and the residual, as DTensors if the parameter is one."""
+        specs = [*self.storage.specs(Shard(param.shape))]
+        specs += [residual.spec(param.shape) for residual in RESIDUALS.values()]
+        shapes = {spec.key: spec.shape for spec in specs}
+        return {
+            key: dtensors.placed_like(part, param, shapes[key])
+            for key, part in {**self.tensors, **self.residual}.items()
+        }
+
+    def at_home(self, param: torch.Tensor, offload: bool) -> "Entry":
+        tensors, residual = (
+            {key: at_home(tensor, param.device, offload) for key, tensor in held.items()}
+            for held in (self.tensors, self.residual)
+        )
+        return self._replace(tensors=tensors, residual=residual)
 
 
 def refresh_shape(state: dict[str, Any], param: torch.Tensor) -> None:
     """Live state belongs to its parameter, even after a reshape or zeroing every tensor."""
     if "shape" in state and _shape(state["shape"]) != param.shape:
-        state["shape"] = _shape_tensor(param)
+        state["shape"] = _shape_tensor(param, state["shape"].device)
 
 
-def _shape_tensor(param: torch.Tensor) -> torch.Tensor:
-    return torch.tensor(param.shape, dtype=torch.int64, device="cpu")
+def _shape_tensor(param: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """torch loads a full state dict only if all tensors with a dimension share a device."""
+    return torch.tensor(param.shape, dtype=torch.int64, device=device)
 
 
 def read_entry(
@@ -67,10 +91,10 @@ def read_entry(
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
         raise ValueError("its state is not a dictionary with string keys")
     keys = {key for key, value in state.items() if value is not None} - set(BOOKKEEPING)
-    extra = [TensorSpec(*r, tuple(param.shape)) for r in RESIDUALS.values() if r.key in keys][:1]
+    extra = [r.spec(param.shape) for r in RESIDUALS.values() if r.key in keys][:1]
     keys -= {spec.key for spec in extra}
     storage = Storage.recognise(keys, known, full_precision(param.dtype))
-    specs = storage.specs(param.shape)
+    specs = storage.specs(Shard(param.shape))
     if unknown := sorted(keys - {spec.key for spec in specs}):
         raise ValueError(f"unknown state {_listed(unknown)}; is it another optimizer's?")
 
@@ -92,23 +116,50 @@ def read_entry(
     if ours and _shape(state["shape"]) != tuple(param.shape):
         raise ValueError(f"its state is for shape {_shape(state['shape'])}")
     for key, dtype, shape in specs:
-        _check_tensor(key, state[key], dtype, shape, exact=storage.encoding is not None)
+        _check_tensor(key, state[key], param, dtype, shape, exact=storage.encoding is not None)
     for key, dtype, shape in extra:
-        _check_tensor(key, state[key], dtype, shape, exact=True)
-    residual = {spec.key: state[spec.key].to_dense() for spec in extra}
-    tensors = {spec.key: state[spec.key].to_dense() for spec in specs}
-    if damaged := storage.damaged_key(tensors):
+        _check_tensor(key, state[key], param, dtype, shape, exact=True)
+    found = {spec.key: _dense(state[spec.key]) for spec in specs}
+    if damaged := storage.damaged_key({key: dtensors.local(x) for key, x in found.items()}):
         raise ValueError(f"{damaged!r} holds impossible values")
+    storage, tensors = _own_part(storage, found, param)
+    residual = {spec.key: dtensors.part_of(_dense(state[spec.key]), param) for spec in extra}
     step = _whole(state, "step") if "step" in state else 0
     return Entry(storage, tensors, step, _whole(state, "number") if ours else number, residual)
 
 
+def _own_part(
+    storage: Storage, tensors: dict[str, torch.Tensor], param: torch.Tensor
+) -> tuple[Storage, dict[str, torch.Tensor]]:
+    """Whole tensors whose blocks the parameter's shards would split are decoded first."""
+    if not storage.fits(shard := dtensors.shard_of(param)):
+        if any(map(dtensors.is_dtensor, tensors.values())):
+            storage.check_fits(shard)
+        dense = replace(storage, encoding=None)
+        storage, tensors = dense, recode(tensors, storage, dense, Shard(param.shape), param.device)
+    return storage, {key: dtensors.part_of(tensor, param) for key, tensor in tensors.items()}
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.layout is torch.strided else tensor.to_dense()
+
+
 def _check_tensor(
-    key: str, tensor: Any, dtype: torch.dtype, shape: tuple[int, ...], exact: bool
+    key: str,
+    tensor: Any,
+    param: torch.Tensor,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    exact: bool,
 ) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise ValueError(f"{key!r} is a {type(tensor).__name__}, not a tensor")
-    if not is_plain(tensor) or tensor.is_meta:
+    if dtensors.is_dtensor(tensor) and not dtensors.is_placed_like(tensor, param):
+        raise ValueError(
+            f"{key!r} is a DTensor that is not sharded as the parameter is; "
+            "torch.distributed.checkpoint can reshard it"
+        )
+    if not is_plain(dtensors.local(tensor)) or tensor.is_meta:
         raise ValueError(f"{key!r} has no data of its own ({type(tensor).__name__})")
     if tensor.shape != shape:
         raise ValueError(f"{key!r} has shape {tuple(tensor.shape)}, not {shape}")

@@ -33,5 +33,5 @@ def dense_state_dict(optimizer: Optimizer) -> dict[str, Any]:
         if entry.tensors:
             step = torch.tensor(entry.step, dtype=torch.float32, device="cpu")
             counted = {"step": step} if optimizer._torch_counts_steps(group) else {}
-            state[saved_id] = {**counted, **entry.tensors}
+            state[saved_id] = {**counted, **entry.placed_like(param)}
     return {"state": state, "param_groups": groups}

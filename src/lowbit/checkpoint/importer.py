@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lowbit.checkpoint import VERSION, VERSION_KEY
+from lowbit.dtensors import shard_of
 from lowbit.options import FORMAT_OPTIONS, SAVED_OPTIONS, UNSAVED_OPTIONS, Precision
 
 if TYPE_CHECKING:
@@ -52,7 +53,12 @@ def read_checkpoint(
         target = entry.storage
         if VERSION_KEY not in saved_groups[i]:
             target = replace(target, encoding=Precision.of(groups[i]).encoding_for(param))
-        state[param] = optimizer._converted(entry, target, param, groups[i]).to_state(param)
+            try:
+                target.check_fits(shard_of(param))
+            except ValueError as error:
+                raise ValueError(f"cannot load {optimizer._describe(number)}: {error}") from None
+        entry = optimizer._converted(entry, target, param, groups[i])
+        state[param] = optimizer._state_of(entry, param)
     _warn_of_new_formats(live_groups, groups)
     return groups, state
 

@@ -6,8 +6,9 @@ import torch
 
 from lowbit.backends import kernel_for
 from lowbit.backends.base import Job
-from lowbit.layout import Layout, real_view
-from lowbit.optim.plan import check_dtypes, check_fit
+from lowbit.dtensors import local, shard_of
+from lowbit.layout import real_view
+from lowbit.optim.plan import check_dtypes, check_fit, numbered_in_whole
 from lowbit.options import Precision
 from lowbit.recode import recode
 from lowbit.step import DEFAULT_BLOCK_SIZE, accumulate_graph, gradient_storage
@@ -19,19 +20,19 @@ class Accumulator:
 
     def __init__(self, param: torch.Tensor, precision: Precision, backend: str) -> None:
         self._storage = gradient_storage(full_precision(param.dtype), _encoding(param, precision))
-        self._shape, self._device, self._backend = param.shape, param.device, backend
-        self.tensors = self._storage.zeros(param.shape, param.device)
+        self._shard, self._device, self._backend = shard_of(param), param.device, backend
+        self.tensors = self._storage.zeros(self._shard, param.device)
         self.count = 0
 
     def add(self, param: torch.Tensor, grad: torch.Tensor, noise_key: int) -> None:
         """Add a usable gradient. Raises ValueError if the parameter has changed meanwhile."""
         self._check(param)
         check_dtypes(param, grad.dtype)
-        layout = Layout.of(param.shape, param.is_complex())
+        layout = self._shard.layout(param.is_complex())
         graph = accumulate_graph(self._storage.simplest(), grad.dtype.to_real())
         tensors = [real_view(tensor) for tensor in (*self.tensors.values(), grad)]
         kernel = kernel_for(graph, self._device, self._backend, layout.row_length)
-        kernel.run([Job(tensors, layout, {}, noise_key)])
+        kernel.run(numbered_in_whole(Job(tensors, layout, {}, noise_key), param))
         self.count += 1
 
     def for_step(
@@ -45,12 +46,13 @@ class Accumulator:
         return encoding or self._storage.dtype, list(self.tensors.values())
 
     def dense(self) -> torch.Tensor:
-        plain, where = replace(self._storage, encoding=None), (self._shape, self._device)
+        """This rank's part."""
+        plain, where = replace(self._storage, encoding=None), (self._shard, self._device)
         [values] = recode(self.tensors, self._storage, plain, *where, self._backend).values()
         return values
 
     def _check(self, param: torch.Tensor) -> None:
-        check_fit(param, self._shape, self._device)
+        check_fit(local(param), self._shard.shape, self._device)
         check_dtypes(param, self._storage.dtype)
 
 

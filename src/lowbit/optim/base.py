@@ -17,9 +17,11 @@ from lowbit.checkpoint import VERSION, VERSION_KEY
 from lowbit.checkpoint.entry import BOOKKEEPING, Entry, read_entry, refresh_shape
 from lowbit.checkpoint.exporter import dense_state_dict
 from lowbit.checkpoint.importer import read_checkpoint
+from lowbit.dtensors import shard_of
 from lowbit.formats import SCHEMES, register
 from lowbit.formats.base import Slot
-from lowbit.optim import master, modes
+from lowbit.home import home_of
+from lowbit.optim import engines, master, modes
 from lowbit.optim.hyperparameters import Group, check_range
 from lowbit.optim.plan import Plan
 from lowbit.optim.stepping import Listing, take_step
@@ -129,6 +131,7 @@ class Optimizer(torch.optim.Optimizer):
         param_group[VERSION_KEY] = VERSION
         try:
             for param in param_group["params"]:
+                engines.check_not_fsdp1(param)
                 self._check_parameter(param, param_group)
             if self._mode:
                 self._mode.attach(self)
@@ -199,13 +202,18 @@ class Optimizer(torch.optim.Optimizer):
         if entry.tensors or entry.residual:
             target = replace(plan.storage, slots=entry.storage.slots)
             entry = self._converted(entry, target, param, group)
-        entry = entry._replace(residual=residual_for(param, plan.residual, entry.residual))
+        where = plan.shard.shape, plan.home
+        entry = entry._replace(residual=residual_for(*where, plan.residual, entry.residual))
         old = entry.storage.slots
         slots = tuple(slot for slot in self.slots if slot in old or slot in plan.storage.slots)
         added = replace(plan.storage, slots=tuple(slot for slot in slots if slot not in old))
-        tensors = {**entry.tensors, **added.zeros(param.shape, param.device)}
+        tensors = {**entry.tensors, **added.zeros(plan.shard, plan.home)}
         entry = entry._replace(storage=replace(plan.storage, slots=slots), tensors=tensors)
-        return entry.to_state(param), bool(added.slots)
+        return self._state_of(entry, param), bool(added.slots)
+
+    def _state_of(self, entry: Entry, param: torch.Tensor) -> dict[str, Any]:
+        offload = self.defaults["offload"]
+        return entry.at_home(param, offload).to_state(param, offload)
 
     def _read(self, state: Any, param: torch.Tensor, number: int, group: Group) -> Entry:
         needed, counts = self.rule(group).slots, self._torch_counts_steps(group)
@@ -215,14 +223,18 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError(f"bad state for {self._describe(number)}: {error}") from None
 
     def _converted(self, entry: Entry, target: Storage, param: torch.Tensor, group: Group) -> Entry:
-        """A copy of the entry in another storage, on the parameter's device."""
+        """A copy of the entry in another storage, where the parameter's state is kept."""
         eps = self.scalars(group, entry.step + 1).get(EPS, 0.0)
-        where = (param.shape, param.device, self.defaults["backend"])
-        tensors = recode(entry.tensors, entry.storage, target, *where, eps)
-        residual = {
-            k: plain_tensor(x, x.dtype, param.device, True) for k, x in entry.residual.items()
-        }
-        return entry._replace(storage=target, tensors=tensors, residual=residual)
+        backend, offload = self.defaults["backend"], self.defaults["offload"]
+        home = home_of(param.device, offload)
+        # Converting on the parameter's device gives the same result with and without offload.
+        device = home if entry.storage.buffers == target.buffers else param.device
+        tensors = recode(
+            entry.tensors, entry.storage, target, shard_of(param), device, backend, eps
+        )
+        residual = {k: plain_tensor(x, x.dtype, home, True) for k, x in entry.residual.items()}
+        converted = entry._replace(storage=target, tensors=tensors, residual=residual)
+        return converted.at_home(param, offload)
 
     def _describe(self, number: int) -> str:
         _, i, param = list(self._numbered())[number]

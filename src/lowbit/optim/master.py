@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from lowbit import dtensors
 from lowbit.backends import kernel_for
 from lowbit.backends.base import Job
 from lowbit.checkpoint.entry import Entry, is_plain
@@ -25,37 +26,42 @@ if TYPE_CHECKING:
 @torch.no_grad()
 def read(optimizer: Optimizer, param: torch.Tensor) -> torch.Tensor:
     entry, _ = _find(optimizer, param)
-    weight = Weight.recognise(param.dtype, entry.residual)
+    weight, part = Weight.recognise(param.dtype, entry.residual), dtensors.local(param)
     if not weight.residual:
         return param.detach().to(full_precision(param.dtype), copy=True)
-    residual = plain_tensor(
-        entry.residual[weight.residual.key], weight.residual.dtype, param.device, False
-    )
-    values = torch.empty(param.shape, dtype=torch.float32, device=param.device)
-    _run(optimizer, join_graph(weight), param, residual, values)
-    return values
+    [stored] = entry.residual.values()
+    residual = plain_tensor(stored, stored.dtype, param.device, False)
+    values = torch.empty(part.shape, dtype=torch.float32, device=param.device)
+    _run(optimizer, join_graph(weight), part, residual, values)
+    return dtensors.placed_like(values, param, param.shape)
 
 
 @torch.no_grad()
 def write(optimizer: Optimizer, param: torch.Tensor, values: torch.Tensor) -> None:
     entry, group = _find(optimizer, param)
-    if not isinstance(values, torch.Tensor) or not is_plain(values):
-        raise TypeError(f"a master weight is a plain tensor, not a {type(values).__name__}")
+    plain = isinstance(values, torch.Tensor) and is_plain(values)
+    if not plain and not dtensors.is_placed_like(values, param):
+        raise TypeError(
+            "a master weight is a plain tensor, or is sharded as its parameter is, "
+            f"not a {type(values).__name__}"
+        )
     if values.shape != param.shape or (values.is_complex() and not param.is_complex()):
         raise ValueError(
             f"the values are {values.dtype} of shape {tuple(values.shape)}, "
             f"and the parameter is {param.dtype} of shape {tuple(param.shape)}"
         )
-    weight = Weight.of(param.dtype, Precision.of(group).master_bits)
-    if not weight.residual:
-        if param.dtype != full_precision(param.dtype):
-            raise ValueError(f"a {param.dtype} parameter needs master_bits to hold more precision")
-        param.copy_(values)
-        return
-    residual = residual_for(param, weight.residual, {})
-    single = plain_tensor(values, torch.float32, param.device, False)
-    _run(optimizer, split_graph(weight), param, *residual.values(), single)
-    optimizer.state[param] = entry._replace(residual=residual).to_state(param)
+    weight, part = Weight.of(param.dtype, Precision.of(group).master_bits), dtensors.local(param)
+    values = dtensors.part_of(values, param)
+    if weight.residual:
+        residual = residual_for(part.shape, param.device, weight.residual, {})
+        single = plain_tensor(values, torch.float32, param.device, False)
+        _run(optimizer, split_graph(weight), part, *residual.values(), single)
+        optimizer.state[param] = optimizer._state_of(entry._replace(residual=residual), param)
+    elif param.dtype == full_precision(param.dtype):
+        part.copy_(values)
+    else:
+        raise ValueError(f"a {param.dtype} parameter needs master_bits to hold more precision")
+    torch.autograd.graph.increment_version(param)
 
 
 def _find(optimizer: Optimizer, param: torch.Tensor) -> tuple[Entry, Group]:

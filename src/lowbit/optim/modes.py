@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -39,6 +40,7 @@ class Mode(ABC):
         self._listings: dict[torch.Tensor, list[Listing]] = {}
         self._lock = threading.RLock()  # each device's backward has a thread of its own
         self._checked = False
+        self._scalers: weakref.WeakSet[torch.amp.GradScaler] = weakref.WeakSet()
         self._check_company(optimizer)
         self.attach(optimizer)
         self._finalizer = weakref.finalize(optimizer, self._detach)
@@ -90,7 +92,8 @@ class Mode(ABC):
         if (optimizer := self._optimizer()) is None or param.grad is None:
             return
         with self._lock, torch.no_grad():
-            if not self._checked:  # wrappers and scalers are often made after the optimizer
+            # Wrappers and scalers are often made after the optimizer, or first used later.
+            if not self._checked or self._is_scaled():
                 self._check_company(optimizer)
                 self._checked = True
             self._take(optimizer, param)
@@ -112,12 +115,19 @@ class Mode(ABC):
             for wrapper in _instances(DistributedDataParallel):
                 if not ours.isdisjoint(wrapper.parameters()):
                     return "DistributedDataParallel: it takes gradients before they are averaged"
-        if any(s.is_enabled() and s._scale is not None for s in _instances(torch.amp.GradScaler)):
+        engine = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None)
+        if engine and any(vars(x).get("client_optimizer") is optimizer for x in _instances(engine)):
+            return "DeepSpeed: it takes gradients before they are averaged"
+        self._scalers = weakref.WeakSet(_instances(torch.amp.GradScaler))
+        if self._is_scaled():
             return (
                 "a GradScaler, and one is in use in this process: it takes gradients before they "
                 "are unscaled. Train in bf16 without one, or delete one that is left over"
             )
         return None
+
+    def _is_scaled(self) -> bool:
+        return any(s.is_enabled() and s._scale is not None for s in self._scalers)
 
 
 def check_no_rival(optimizer: Optimizer) -> None:

@@ -1,36 +1,68 @@
 """The passes that only read, before a step: a rule's first pass, and the gradients' norm."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import torch
 
+from lowbit import dtensors
 from lowbit.backends.base import Job, Kernel
 from lowbit.expr import Buffer, Graph, Level
-from lowbit.rule import TwoPassRule, total
+from lowbit.rule import TwoPassRule
 
 _MOST_BLOCKS = 1 << 18  # in one launch for the norm, unless one tensor has more
 
 
-def with_first_pass(rule: TwoPassRule, kernel: Kernel, step: Graph, job: Job) -> Job:
+def with_first_pass(
+    rule: TwoPassRule, kernel: Kernel, step: Graph, job: Job, param: torch.Tensor
+) -> Job:
     """Complete a job of the `step` graph with what the rule makes of its first pass."""
     graph, tensors = kernel.graph, dict(zip(step.buffers, job.tensors, strict=False))
     for buffer in graph.stores:
         shape = _shape(buffer, graph, job)
         tensors[buffer] = torch.zeros(shape, dtype=buffer.dtype, device=kernel.device)
     kernel.run([job._replace(tensors=[tensors[buffer] for buffer in graph.buffers])])
-    found = rule.between({buffer.name: tensors.pop(buffer) for buffer in graph.stores}, job.scalars)
-    more = [torch.as_tensor(found[buffer.name]) for buffer in step.buffers[len(job.tensors) :]]
+    found = rule.between(
+        _of_all_ranks({b: tensors.pop(b) for b in graph.stores}, param), job.scalars
+    )
+    more = [
+        dtensors.part_of(torch.as_tensor(found[buffer.name]), param)
+        for buffer in step.buffers[len(job.tensors) :]
+    ]
     return job._replace(tensors=[*job.tensors, *more], scalars={**job.scalars, **found})
 
 
-def gradient_norm(batches: Iterable[tuple[Kernel | None, Sequence[Job]]]) -> torch.Tensor:
-    """The L2 norm of the gradients of a step's jobs, given with their kernels for squares."""
-    alike: dict[Kernel, list[Job]] = {}
-    for kernel, jobs in batches:
-        assert kernel is not None
-        alike.setdefault(kernel, []).extend(jobs)
-    sums = [x for kernel, jobs in alike.items() for x in _sums_of_squares(kernel, jobs)]
-    return torch.stack([x.to(sums[0]) for x in sums]).sum().sqrt()
+def _of_all_ranks(
+    scratch: dict[Buffer, torch.Tensor], param: torch.Tensor
+) -> dict[str, torch.Tensor]:
+    sums = {b.name: _total(x) for b, x in scratch.items() if b.level == Level.BLOCK}
+    if sums:
+        summed = dtensors.sum_over_parts(torch.stack(list(sums.values())), param)
+        sums = dict(zip(sums, summed, strict=True))
+    return sums | {
+        b.name: dtensors.gather(x, param) for b, x in scratch.items() if b.name not in sums
+    }
+
+
+def gradient_norm(gradients: Iterable[tuple[Kernel, Job, torch.Tensor]]) -> torch.Tensor:
+    """The L2 norm over all ranks, from each parameter's job and its kernel for squares."""
+    # All ranks list the parameters alike, so they reduce in the same order.
+    alike: dict[Hashable, tuple[torch.Tensor, dict[Kernel, list[Job]]]] = {}
+    for kernel, job, param in gradients:
+        alike.setdefault(dtensors.sharers(param), (param, {}))[1].setdefault(kernel, []).append(job)
+    sums = []
+    for param, launches in alike.values():
+        own = [x for kernel, jobs in launches.items() for x in _sums_of_squares(kernel, jobs)]
+        sums.append(dtensors.sum_over_parts(_added(own), param))
+    return _added(sums).sqrt()
+
+
+def _added(values: Sequence[torch.Tensor]) -> torch.Tensor:
+    return torch.stack([x.to(values[0]) for x in values]).sum()
+
+
+def _total(values: torch.Tensor) -> torch.Tensor:
+    """So precise that, rounded to fp32, it does not show how threads or ranks shared the work."""
+    return values.sum(dtype=None if values.is_mps else torch.float64)
 
 
 def _sums_of_squares(kernel: Kernel, jobs: Sequence[Job]) -> Iterator[torch.Tensor]:
@@ -46,7 +78,7 @@ def _sums_of_squares(kernel: Kernel, jobs: Sequence[Job]) -> Iterator[torch.Tens
             scratch = torch.zeros(blocks, dtype=squares.dtype, device=kernel.device)
             parts = zip(launch, scratch.split(sizes), strict=True)
             kernel.run([j._replace(tensors=[*j.tensors[-len(inputs) :], out]) for j, out in parts])
-            yield total(scratch)
+            yield _total(scratch)
             launch, sizes, blocks = [], [], 0
 
 

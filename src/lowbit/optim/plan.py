@@ -1,18 +1,23 @@
 """What a step works out once for each kind of parameter, and the checks before a kernel runs."""
 
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
 
 from lowbit.backends import kernel_for
-from lowbit.backends.base import Kernel
+from lowbit.backends.base import Job, Kernel
+from lowbit.backends.staging import StagedKernel
 from lowbit.checkpoint.entry import is_plain
+from lowbit.dtensors import is_dtensor, is_placed_like, local, local_gradient, shard_of
 from lowbit.expr import Graph
+from lowbit.home import home_of, is_offloaded
 from lowbit.layout import Layout
+from lowbit.optim.engines import check_not_fsdp1
 from lowbit.options import Precision, is_pinned
 from lowbit.rule import Rule, TwoPassRule
+from lowbit.shard import Shard
 from lowbit.step import Operands, first_pass_graph, gradient_storage, squares_graph, step_graph
 from lowbit.storage import Encoding, Storage, TensorSpec, full_precision
 from lowbit.weight import RESIDUALS, Residual, Weight
@@ -35,17 +40,23 @@ class Plan(NamedTuple):
     kernels: Kernels
     storage: Storage
     residual: Residual | None
+    shard: Shard
     layout: Layout
-    specs: tuple[TensorSpec, ...]  # of the state, in the order that the kernel takes them
+    home: torch.device
+    specs: tuple[TensorSpec, ...]  # of this rank's state, in the order that the kernel takes them
 
-    def state_tensors(self, state: Mapping[str, Any]) -> list[torch.Tensor] | None:
+    def state_tensors(
+        self, state: Mapping[str, Any], param: torch.Tensor
+    ) -> list[torch.Tensor] | None:
         """The state's tensors if they are exactly what the kernel expects, else None.
 
         Frameworks write straight into `state`, so this runs at every step.
         """
-        found, device = [], self.kernels.step.device
+        found, device, distributed = [], self.home, is_dtensor(param)
         for key, dtype, shape in self.specs:
             tensor = state.get(key)
+            if distributed:
+                tensor = local(tensor) if is_placed_like(tensor, param) else None
             if (
                 type(tensor) is not torch.Tensor
                 or tensor.dtype is not dtype
@@ -65,15 +76,22 @@ class Planner:
     """The plans of groups with one rule, precision and back end. It holds no tensors."""
 
     def __init__(
-        self, rule: Rule, precision: Precision, backend: str, maximize: bool, clip: bool
+        self,
+        rule: Rule,
+        precision: Precision,
+        backend: str,
+        offload: bool,
+        maximize: bool,
+        clip: bool,
     ) -> None:
         self.rule, self.precision, self._backend = rule, precision, backend
-        self._switches = maximize, clip
+        self._offload, self._switches = offload, (maximize, clip)
         self._plans: dict[tuple[Any, ...], Plan] = {}
 
     def plan_for(self, param: torch.Tensor, gradient: torch.dtype | Encoding) -> Plan:
         """With a gradient of that dtype, or quantized in that way."""
-        kind = (param.shape, param.dtype, param.device, gradient, is_pinned(param))
+        shape = shard_of(param) if is_dtensor(param) else param.shape
+        kind = (shape, param.dtype, param.device, gradient, is_pinned(param))
         if (plan := self._plans.get(kind)) is None:
             plan = self._plans[kind] = self._make(param, gradient)
         return plan
@@ -88,23 +106,48 @@ class Planner:
         storage = Storage(rule.slots, precision.encoding_for(param), dtype)
         weight = Weight.of(param.dtype, precision.master_bits)
         operands = Operands(weight, stored, storage.simplest(), *self._switches)
-        layout = Layout.of(param.shape, param.is_complex())
+        storage.check_fits(shard := shard_of(param))
+        layout = shard.layout(param.is_complex())
+        extra = [weight.residual.spec(shard.shape)] if weight.residual else []
+        specs = (*extra, *storage.specs(shard))
 
-        def build(graph: Graph) -> Kernel:
-            return kernel_for(graph, param.device, self._backend, layout.row_length)
+        def build(graph: Graph, reads_state: bool = True) -> Kernel:
+            kernel = kernel_for(graph, param.device, self._backend, layout.row_length)
+            if reads_state and specs and is_offloaded(param.device, self._offload):
+                return _staged(kernel, frozenset(spec.key for spec in specs))
+            return kernel
 
         rounding = precision.rounding if storage.block_size else "nearest"
         kernels = Kernels(
             build(step_graph(rule, operands, rounding)),
             build(first_pass_graph(rule, operands)) if isinstance(rule, TwoPassRule) else None,
-            build(squares_graph(stored)) if operands.clip else None,
+            build(squares_graph(stored), reads_state=False) if operands.clip else None,
         )
-        extra = [TensorSpec(*weight.residual, tuple(param.shape))] if weight.residual else []
-        specs = (*extra, *storage.specs(param.shape))
-        return Plan(kernels, storage, weight.residual, layout, specs)
+        home = home_of(param.device, self._offload)
+        return Plan(kernels, storage, weight.residual, shard, layout, home, specs)
 
 
 planner_for = lru_cache(maxsize=256)(Planner)
+_staged = cache(StagedKernel)  # tensors of different shapes then share a launch
+
+
+def numbered_in_whole(job: Job, param: torch.Tensor) -> list[Job]:
+    """A job on this rank's part, as jobs that draw the noise that one process would."""
+    if not is_dtensor(param):
+        return [job]
+    return [
+        Job(
+            [tensor[where] for tensor in job.tensors] if where else job.tensors,
+            layout,
+            job.scalars,
+            job.noise_key,
+            *numbering,
+        )
+        for where, layout, *numbering in _runs(shard_of(param), param.is_complex())
+    ]
+
+
+_runs = lru_cache(maxsize=4096)(Shard.runs)
 
 
 def check_dtypes(param: torch.Tensor, gradient: torch.dtype) -> None:
@@ -116,6 +159,8 @@ def check_dtypes(param: torch.Tensor, gradient: torch.dtype) -> None:
 
 def check_parameter(param: torch.Tensor) -> None:
     """Raise ValueError unless a kernel can write to it."""
+    check_not_fsdp1(param)
+    param = local(param)
     _check_memory(param, "its")
     if param.is_neg() or param.is_conj():
         raise ValueError("it is a lazily negated or conjugated view")
@@ -135,7 +180,8 @@ def _check_memory(tensor: torch.Tensor, whose: str) -> None:
 
 
 def usable_gradient(param: torch.Tensor, grad: torch.Tensor, takes_sparse: bool) -> torch.Tensor:
-    """Check that a kernel can read the gradient, and return it as plain dense values."""
+    """Check that a kernel can read the gradient, and return this rank's part as dense values."""
+    grad, param = local_gradient(grad, param), local(param)
     if grad.layout is not torch.strided:
         if not takes_sparse:
             raise ValueError(

@@ -7,12 +7,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import torch
 
-from lowbit.backends.base import Job, Scalars
+from lowbit.backends.base import Job, Kernel, Scalars
+from lowbit.dtensors import is_dtensor, local
 from lowbit.layout import real_view
 from lowbit.noise import key_for
+from lowbit.optim import engines
 from lowbit.optim.accumulator import Accumulator
 from lowbit.optim.passes import gradient_norm, with_first_pass
-from lowbit.optim.plan import Kernels, Planner, check_parameter, planner_for, usable_gradient
+from lowbit.optim.plan import (
+    Kernels,
+    Planner,
+    check_parameter,
+    numbered_in_whole,
+    planner_for,
+    usable_gradient,
+)
 from lowbit.options import Precision, clip_limit
 from lowbit.rule import IS_NEW, Rule, TwoPassRule
 from lowbit.step import CLIP
@@ -30,6 +39,7 @@ class _Batch(NamedTuple):
     rule: Rule
     kernels: Kernels
     jobs: list[Job]
+    params: list[torch.Tensor]  # one for each job
     counters: list[torch.Tensor]
     new_state: dict[torch.Tensor, dict[str, Any]]
 
@@ -41,6 +51,8 @@ def take_step(
 ) -> None:
     """Step those that have a gradient: in `accumulators` if that is given, else in `.grad`."""
     limit, scale = clip_limit(optimizer.defaults), None
+    if limit is not None:
+        engines.check_clipping()
     for round_ in _rounds(listings):
         plan = _Preparation(optimizer, clip=limit is not None)
         for number, i, param in round_:
@@ -50,7 +62,7 @@ def take_step(
         batches = plan.batches.values()
         if limit is not None and batches:
             if scale is None:
-                norm = gradient_norm((b.kernels.squares, b.jobs) for b in batches)
+                norm = gradient_norm(plan.gradients)
                 optimizer.grad_norm, scale = norm, (limit / (norm + 1e-6)).clamp(max=1)
             for scalars in plan.scalars.values():
                 scalars[CLIP] = scale
@@ -71,10 +83,13 @@ def _rounds(listings: Iterable[Listing]) -> Iterator[Iterable[Listing]]:
 
 def _run(batch: _Batch) -> None:
     step, first_pass, _ = batch.kernels
-    jobs = batch.jobs
-    if first_pass and isinstance(batch.rule, TwoPassRule):
-        jobs = [with_first_pass(batch.rule, first_pass, step.graph, job) for job in jobs]
+    jobs = []
+    for job, param in zip(batch.jobs, batch.params, strict=True):
+        if first_pass and isinstance(batch.rule, TwoPassRule):
+            job = with_first_pass(batch.rule, first_pass, step.graph, job, param)
+        jobs += numbered_in_whole(job, param)
     step.run(jobs)
+    torch.autograd.graph.increment_version(list(filter(is_dtensor, batch.params)))
 
 
 class _Preparation:
@@ -85,6 +100,7 @@ class _Preparation:
         self._planners: dict[int, Planner] = {}
         self.scalars: dict[tuple[int, int, bool], dict[str, float | torch.Tensor]] = {}
         self.batches: dict[object, _Batch] = {}
+        self.gradients: list[tuple[Kernel, Job, torch.Tensor]] = []  # to take the norm of
 
     def add(
         self, number: int, i: int, param: torch.Tensor, grad: torch.Tensor | Accumulator
@@ -105,13 +121,13 @@ class _Preparation:
         # Scratch memory is for one tensor at a time.
         launch = number if plan.kernels.first_pass else plan.kernels
         if (batch := self.batches.get(launch)) is None:
-            batch = self.batches[launch] = _Batch(planner.rule, plan.kernels, [], [], {})
+            batch = self.batches[launch] = _Batch(planner.rule, plan.kernels, [], [], [], {})
 
         state, fresh = optimizer.state.get(param, {}), False
-        held = plan.state_tensors(state)
+        held = plan.state_tensors(state, param)
         if held is None or "number" not in state or not _is_counter(state.get("step")):
             state, fresh = optimizer._state_for(plan, param, number, group)
-            held = [state[spec.key] for spec in plan.specs]
+            held = [local(state[spec.key]) for spec in plan.specs]
             if fresh:  # slots must not look started unless the step really happens
                 optimizer.state.setdefault(param, {})  # its place in the order
                 batch.new_state[param] = state
@@ -119,21 +135,25 @@ class _Preparation:
                 optimizer.state[param] = state
         step = state["step"].item() + 1
         scalars = self.scalars.get((i, step, fresh)) or self._scalars(i, step, fresh, plan.kernels)
-        tensors = [param, *held, *grads]
+        tensors = [local(param), *held, *grads]
         if plan.storage.dtype.is_complex:
             tensors = list(map(real_view, tensors))
         key = key_for(group["seed"], state["number"], step)
-        batch.jobs.append(Job(tensors, plan.layout, scalars, key))
+        batch.jobs.append(job := Job(tensors, plan.layout, scalars, key))
+        batch.params.append(param)
+        if plan.kernels.squares:
+            self.gradients.append((plan.kernels.squares, job, param))
         batch.counters.append(state["step"])
 
     def _planner(self, i: int) -> Planner:
         optimizer, group = self._optimizer, self._optimizer.param_groups[i]
         optimizer._make_plain(group)
-        rule, backend = optimizer.rule(group), optimizer.defaults["backend"]
+        rule, machine = optimizer.rule(group), map(optimizer.defaults.get, ("backend", "offload"))
+        engines.check_rule(rule, type(optimizer).__name__)
         if strays := [slot for slot in rule.slots if slot not in optimizer.slots]:
             raise TypeError(f"{type(optimizer).__name__}.slots lacks its rule's {strays[0]}")
         switches = bool(group.get("maximize")), self._clip
-        self._planners[i] = planner_for(rule, Precision.of(group), backend, *switches)
+        self._planners[i] = planner_for(rule, Precision.of(group), *machine, *switches)
         return self._planners[i]
 
     def _scalars(self, i: int, step: int, fresh: bool, kernels: Kernels) -> Scalars:

@@ -75,7 +75,8 @@ def _read_record(b: Builder, graph: Graph, table: Value, record: Value, task: Va
     task_blocks = I64(TASK_SIZE // loop_size(graph))
     first = b.mul(b.sub(task, fields["FIRST_TASK"]), task_blocks)
     stop = b.math("smin", b.add(first, task_blocks), fields["BLOCKS"])
-    return Run(pointers, inputs, fields["ROW_LENGTH"], fields["FIRST_ELEMENT"], first, stop)
+    rows = fields["ROW_LENGTH"], fields["FIRST_ELEMENT"], fields["ROW_GAP"]
+    return Run(pointers, inputs, *rows, first, stop)
 
 
 def _float_mode(b: Builder, target: Target) -> Value:

@@ -33,6 +33,7 @@ class Run(NamedTuple):
     inputs: Mapping[Expr, Value]  # the scalars and the noise key
     row_length: Value
     first_element: Value
+    row_gap: Value
     first: Value
     stop: Value
 
@@ -43,6 +44,7 @@ class _Block(NamedTuple):
     phase: int
     start: Value  # of its elements in the tensor
     first_byte: Value  # of its elements in a packed buffer
+    first_index: Value  # of its elements in the noise
     scratch_start: Value
     shared: Mapping[Expr, Value]  # its own values, in every lane
     totals: Mapping[Expr, Value]  # variables for the reductions under way
@@ -61,7 +63,9 @@ class TileWriter:
         }
         #: Where each of the tile's blocks starts, and where the last one ends.
         self.edges = builder.stack(I64, self.tile_blocks + 1)
+        # LLVM drops either of these, with the work that fills it, if the graph never reads it.
         self.first_bytes = builder.stack(I64, self.tile_blocks)
+        self.first_indices = builder.stack(I32, self.tile_blocks)
 
     def write(self) -> None:
         b, run, size = self.b, self.run, I64(self.block_size)
@@ -72,6 +76,7 @@ class TileWriter:
         row_bytes = nibbles.bytes_for(b, run.row_length)
         byte = b.variable(b.add(b.mul(first_row, row_bytes), nibbles.bytes_for(b, first_column)))
         cursor, left_in_row = b.variable(start), b.variable(b.sub(run.row_length, first_column))
+        skipped = b.variable(b.add(run.first_element, b.mul(first_row, run.row_gap)))
         with b.loop(run.first, run.stop, self.tile_blocks) as tile:
             count = b.math("smin", b.sub(run.stop, tile), I64(self.tile_blocks))
             b.put(b.get(cursor, I64), self.edges)
@@ -80,11 +85,14 @@ class TileWriter:
                 length = b.math("smin", left, size)
                 b.put(b.get(byte, I64), self.first_bytes, block)
                 b.put(b.add(b.get(byte, I64), nibbles.bytes_for(b, length)), byte)
+                index = b.add(b.get(cursor, I64), b.get(skipped, I64))
+                b.put(b.trunc(index, I32), self.first_indices, block)
                 end = b.add(b.get(cursor, I64), length)
                 b.put(end, cursor)
                 b.put(end, self.edges, b.add(block, I64(1)))
                 more = b.icmp_signed(">", left, size)
                 b.put(b.select(more, b.sub(left, size), run.row_length), left_in_row)
+                b.put(b.add(b.get(skipped, I64), b.select(more, I64(0), run.row_gap)), skipped)
             self._tile(tile, count)
 
     def _tile(self, tile: Value, count: Value) -> None:
@@ -142,7 +150,8 @@ class TileWriter:
         }
         first_byte = b.get(self.first_bytes, I64, position)
         in_scratch = b.mul(position, I64(self.block_size))
-        block = _Block(phase, start, first_byte, in_scratch, shared, totals)
+        first_index = b.get(self.first_indices, I32, position)
+        block = _Block(phase, start, first_byte, first_index, in_scratch, shared, totals)
         whole = b.and_(length, I64(-LANES))
         with b.loop(I64(0), whole, LANES) as offset:
             self._prefetch(block, offset)
@@ -155,7 +164,7 @@ class TileWriter:
 
     def _vector(self, block: _Block, offset: Value, mask: Value) -> None:
         b, phase_of = self.b, self.schedule.phase
-        element, in_scratch = b.add(block.start, offset), b.add(block.scratch_start, offset)
+        in_scratch = b.add(block.scratch_start, offset)
 
         def kept_at(node: Expr) -> Value:
             return b.at(self.scratch[node], self._kept_type(node), in_scratch)
@@ -171,7 +180,7 @@ class TileWriter:
                     return nibbles.read(b, address, node.detail.dtype.is_signed, LANES, mask)
                 return b.read(address, STORED[node.detail.dtype], LANES, mask)
             if node.op == "index":
-                first = b.trunc(b.add(element, self.run.first_element), I32)
+                first = b.add(block.first_index, b.trunc(offset, I32))
                 return b.add(b.splat(first, LANES), b.iota(LANES))
             return self._input(node, LANES)
 

@@ -47,7 +47,7 @@ _TEMPLATES = {
     "bits": "{0}.to(tl.int32, bitcast=True)",
     "from_bits": "{0}.to(tl.float32, bitcast=True)",
     "key": f"tl.load(record + {Field.KEY:d}).to(tl.int32)",
-    "index": f"(tl.load(record + {Field.FIRST_ELEMENT:d}) + start).to(tl.int32) + offsets",
+    "index": "first_index + offsets",
 }
 # In fp32 the plain forms are estimates, which would not agree with the other back ends.
 _BY_PRECISION = {
@@ -86,6 +86,9 @@ lengths = tl.where(in_job, {size} // VECTOR - tl.where(ends_row, missing, 0), 0)
 lanes = tl.reshape(tl.arange(0, CHUNKS), {per_chunk}) * LANES + tl.arange(0, LANES)[None, None, :]
 offsets = (lines * ({size} // VECTOR) - rows.to(tl.int32) * missing) * VECTOR + lanes
 in_block = lanes < lengths
+row_gap = tl.load(record + {ROW_GAP})
+first_index = (tl.load(record + {FIRST_ELEMENT}) + start + first_row * row_gap).to(tl.int32)
+first_index += rows.to(tl.int32) * row_gap.to(tl.int32)
 """
 
 # The same for packed buffers, in a tile of half as many lanes. PAIRS bytes are aligned.

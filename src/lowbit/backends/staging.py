@@ -1,0 +1,126 @@
+"""Run a device's kernel on tensors of which some stay in host memory.
+
+They go through a few buffers on the device, a batch of pieces at a time. While the kernel works
+on one batch, the next is copied in and the one before is copied out, each on its own stream.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from lowbit.backends.base import Job, Kernel
+from lowbit.expr import WHOLE_TENSOR
+from lowbit.layout import ceil_div
+
+BATCH_BYTES = 32 << 20
+_BUFFERS = 3  # one to fill, one to work on, one to drain
+_ALIGNMENT = 256  # bytes
+
+_Copies: TypeAlias = list[tuple[torch.Tensor, torch.Tensor]]  # each target, with its source
+
+
+class Queue:
+    """A stream. Work that is put in it runs in order, and perhaps much later."""
+
+    def __init__(self, device: torch.device, current: bool = False) -> None:
+        self._module = torch.get_device_module(device)
+        self._stream = None  # the CPU does everything at once
+        if device.type != "cpu":
+            self._stream = (self._module.current_stream if current else self._module.Stream)(device)
+
+    def copy(self, copies: _Copies) -> None:
+        with self._module.stream(self._stream):
+            for target, source in copies:
+                target.copy_(source, non_blocking=True)
+
+    def launch(self, kernel: Kernel, jobs: Sequence[Job]) -> None:
+        """Only for the current stream."""
+        kernel.launch(jobs)
+
+    def mark(self) -> Any:
+        """An event for the end of all that is in it now."""
+        return self._stream and self._stream.record_event()
+
+    def wait(self, mark: Any) -> None:
+        if self._stream:
+            self._stream.wait_event(mark)
+
+    def finish(self) -> None:
+        if self._stream:
+            self._stream.synchronize()
+
+
+def has_own_memory(device: torch.device) -> bool:
+    """And streams, to reach the host's with."""
+    return device.type in ("cuda", "xpu")
+
+
+class StagedKernel(Kernel):
+    """The tensors of the buffers with these names are on the host. A launch waits for its end."""
+
+    def __init__(self, kernel: Kernel, names: Collection[str]) -> None:
+        super().__init__(kernel.graph, kernel.device)
+        self._kernel = kernel
+        self._staged = [i for i, buffer in enumerate(self.graph.buffers) if buffer.name in names]
+        self._queues = Queue(self.device), Queue(self.device)
+
+    @property
+    def piece_size(self) -> int:
+        if self.graph.block_size == WHOLE_TENSOR:  # its one block cannot be cut
+            return WHOLE_TENSOR
+        return BATCH_BYTES // 32  # a fraction of a batch, even for fp32 slots
+
+    def launch(self, jobs: Sequence[Job]) -> None:
+        batches = list(self._batches(jobs))
+        size = max(sum(map(self._bytes, batch)) for batch in batches)
+        count = min(_BUFFERS, len(batches))
+        buffers = torch.empty(count, size, dtype=torch.uint8, device=self.device)
+        (inward, outward), compute = self._queues, Queue(self.device, current=True)
+        drained = [compute.mark()] * count  # the allocator's memory may be in use until here
+        try:
+            for i, batch in enumerate(batches):
+                staged, copies, results = self._stage(batch, buffers[i % count])
+                inward.wait(drained[i % count])
+                inward.copy(copies)
+                compute.wait(inward.mark())
+                compute.launch(self._kernel, staged)
+                outward.wait(compute.mark())
+                outward.copy(results)
+                drained[i % count] = outward.mark()
+        finally:  # the host may read the state next, and the buffers are about to be freed
+            inward.finish()
+            outward.finish()
+
+    def _batches(self, jobs: Sequence[Job]) -> Iterator[list[Job]]:
+        batch: list[Job] = []
+        size = 0
+        for piece in (piece for job in jobs for piece in self.pieces(job)):
+            if batch and size + self._bytes(piece) > BATCH_BYTES:
+                yield batch
+                batch, size = [], 0
+            batch.append(piece)
+            size += self._bytes(piece)
+        yield batch
+
+    def _bytes(self, job: Job) -> int:
+        return sum(_room(job.tensors[i]) for i in self._staged)
+
+    def _stage(self, batch: list[Job], buffer: torch.Tensor) -> tuple[list[Job], _Copies, _Copies]:
+        """The jobs with their tensors in the buffer, and the copies into it and out of it."""
+        jobs, copies, results, start = [], [], [], 0
+        for job in batch:
+            tensors = list(job.tensors)
+            for i in self._staged:
+                host = tensors[i]
+                tensors[i] = buffer[start : start + host.nbytes].view(host.dtype)
+                start += _room(host)
+                copies.append((tensors[i], host))
+                if i in self.graph.written:
+                    results.append((host, tensors[i]))
+            jobs.append(job._replace(tensors=tensors))
+        return jobs, copies, results
+
+
+def _room(tensor: torch.Tensor) -> int:
+    return ceil_div(tensor.nbytes, _ALIGNMENT) * _ALIGNMENT

@@ -1,0 +1,48 @@
+"""What cannot be right under ZeRO or FSDP1, and how to tell that they are in use."""
+
+import sys
+from types import FrameType
+
+import torch
+
+from lowbit.rule import Rule, TwoPassRule
+
+_ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
+#: The modules whose optimizers join parameters into flat tensors.
+_FLATTENING = (
+    "deepspeed.runtime.zero.",
+    "deepspeed.runtime.bf16_optimizer",
+    "deepspeed.runtime.fp16.fused_optimizer",
+)
+
+
+def check_not_fsdp1(param: torch.Tensor) -> None:
+    if hasattr(param, "_fsdp_flattened"):
+        raise ValueError(
+            "FSDP1 (FullyShardedDataParallel) would corrupt checkpoints of low-bit state; "
+            "use FSDP2, torch.distributed.fsdp.fully_shard"
+        )
+
+
+def check_rule(rule: Rule, name: str) -> None:
+    if isinstance(rule, TwoPassRule) and _is_called_from(_FLATTENING):
+        raise RuntimeError(
+            f"{name} needs each tensor whole, and DeepSpeed hands it flat partitions with no "
+            "tensor boundaries; use FSDP2, or an elementwise optimizer such as AdamW"
+        )
+
+
+def check_clipping() -> None:
+    if _is_called_from((_ZERO, "deepspeed.runtime.")):
+        raise RuntimeError(
+            "under ZeRO, max_grad_norm would see only this rank's gradients; clip with "
+            "DeepSpeed's gradient_clipping, or for ZeroRedundancyOptimizer with clip_grad_norm_"
+        )
+
+
+def _is_called_from(modules: tuple[str, ...]) -> bool:
+    """These wrappers leave no mark on the optimizer or its parameters, but they call `step`."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not str(frame.f_globals.get("__name__")).startswith(modules):
+        frame = frame.f_back
+    return frame is not None
