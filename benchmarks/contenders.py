@@ -12,6 +12,7 @@ _PEERS = {
     "bitsandbytes": ("bitsandbytes.optim", "AdamW8bit"),
     "torchao": ("torchao.optim", "AdamW8bit"),
     "torchao 4-bit": ("torchao.optim", "AdamW4bit"),
+    "DeepSpeedCPUAdam": ("deepspeed.ops.adam", "DeepSpeedCPUAdam"),
 }
 
 

@@ -1,8 +1,9 @@
 """The final loss of each recipe for saving memory, against torch's fp32 AdamW.
 
 The small GPT trains with each, from the same weights on the same batches. A gap is its loss
-minus that of fp32 with the same seed. No run clips, since stepping in backward cannot.
-memory.py measures the recipes' bytes.
+minus that of fp32 with the same seed. No run clips, since stepping in backward cannot. The
+task's own lr is then unstable, in fp32 too, so this takes half of it. memory.py
+measures the recipes' bytes.
 """
 
 from functools import partial
@@ -54,7 +55,7 @@ def run(journal, task, name, seed):
     task.micro_batches = recipe.micro_batches
     noise = {} if name == BASELINE else {"seed": seed}
     make = partial(recipe.optimizer, lr=task.lr, **task.hyperparameters, **noise)
-    settings = {"recipe": name, "steps": task.steps, "seed": seed}
+    settings = {"recipe": name, "steps": task.steps, "lr": task.lr, "seed": seed}
     with ProductsThroughFp32():
         return journal.run(settings, label, lambda: train(task, make, seed, label, lambda m: m))
 
@@ -64,7 +65,7 @@ def main():
     parser.add_argument("--seeds", type=command.at_least(2), default=3)
     args = parser.parse_args()
     task = Language(args.data, steps=800)
-    task.clip = None
+    task.clip, task.lr = None, task.lr / 2
     journal = command.start(parser, args, [task])
     seeds = [
         {name: run(journal, task, name, seed)["loss"] for name in RECIPES}

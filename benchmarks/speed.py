@@ -84,6 +84,7 @@ def main():
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--no-peers", action="store_true", help="skip their slow steps")
+    parser.add_argument("--deepspeed", action="store_true", help="add its CPU step; needs g++")
     args = parser.parse_args()
     device, dtype = args.device, getattr(torch, args.dtype)
 
@@ -95,6 +96,7 @@ def main():
         BASELINE: partial(torch.optim.AdamW, fused=True),
         **contenders.ours(),
         "torch default": torch.optim.AdamW,
+        **contenders.peers(["DeepSpeedCPUAdam"] * args.deepspeed),
         **peers,
     }
     optimizers = {name: make(params) for name, make in makers.items()}

@@ -1,5 +1,11 @@
 """torch.distributed.checkpoint, across world sizes. Each `_function` runs on every rank."""
 
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import ranks
 import torch
@@ -161,3 +167,20 @@ def _sharded_otherwise():
 
 def test_state_that_is_sharded_otherwise_is_refused():
     ranks.run(2, _sharded_otherwise)
+
+
+def test_the_example_resumes_under_torchrun(tmp_path):
+    def launch(count):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        flags = [f"--nproc-per-node={count}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+        example = Path(__file__).parents[1] / "examples" / "fsdp.py"
+        command = [sys.executable, "-m", "torch.distributed.run", *flags, example, tmp_path]
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": ranks.LOOPBACK}
+        done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.split()
+
+    first, second = launch(2), launch(1)
+    assert (first[1], second[1]) == ("20", "40")
+    assert float(second[-1]) < 0.8 * float(first[-1])
