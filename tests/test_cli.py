@@ -1,6 +1,5 @@
 import json
 import re
-import sys
 
 import pytest
 import torch
@@ -9,7 +8,6 @@ from table import needs_llvm, run_python
 pytest.importorskip("typer")
 pytest.importorskip("matplotlib")
 
-from lowbit.cli.main import main
 from lowbit.cli.text import read_text
 
 pytestmark = needs_llvm
@@ -17,21 +15,8 @@ pytestmark = needs_llvm
 TEXT = "Zwölf Boxkämpfer jagen Viktor quer über den großen Sylter Deich.\n" * 40
 
 
-@pytest.fixture
-def lowbit(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*args):
-        monkeypatch.setattr(sys, "argv", ["lowbit", *args])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return (stop.value.code, *capsys.readouterr())
-
-    return run
-
-
-def test_compare_prints_both_runs_and_saves_a_plot(lowbit, tmp_path):
-    code, out, progress = lowbit("compare", "--steps", "3")
+def test_compare_prints_both_runs_and_saves_a_plot(command, tmp_path):
+    code, out, progress = command("compare", "--steps", "3")
     assert code == 0
     rows = re.findall(r"(\d\.\d{4})\W+([\d,]+)\W+(\d\.\d\d)\W+[\d.]+ ms", out)
     (their_loss, _, their_bytes), (our_loss, _, our_bytes) = rows
@@ -41,10 +26,10 @@ def test_compare_prints_both_runs_and_saves_a_plot(lowbit, tmp_path):
     assert (tmp_path / "lowbit-compare.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_file_name_stays_text(lowbit, tmp_path):
+def test_a_file_name_stays_text(command, tmp_path):
     name = "[bold]$x_{$ :smile: 日本語.txt"
     (tmp_path / name).write_text(TEXT, encoding="utf-8")
-    code, out, _ = lowbit("compare", "--text", name, "--steps", "1", "--plot", "[red].png")
+    code, out, _ = command("compare", "--text", name, "--steps", "1", "--plot", "[red].png")
     assert code == 0
     assert name in out
     assert (tmp_path / "[red].png").exists()
@@ -70,21 +55,21 @@ def test_the_way_a_text_was_saved_does_not_matter(tmp_path, encoding, newline):
     ],
     ids=range(7),
 )
-def test_errors_are_one_line(lowbit, tmp_path, content, args, message):
+def test_errors_are_one_line(command, tmp_path, content, args, message):
     if content is not None:
         (tmp_path / "t.txt").write_text(content, encoding="utf-8")
-    code, out, err = lowbit("compare", *args)
+    code, out, err = command("compare", *args)
     assert (code, out, err.count("\n")) == (1, "", 1)
     assert message in err
 
 
-def test_doctor(lowbit):
-    code, out, _ = lowbit("doctor", "--json")
+def test_doctor(command):
+    code, out, _ = command("doctor", "--json")
     report = json.loads(out)
     assert (code, report["versions"]["torch"]) == (0, torch.__version__)
     cpu = report["devices"][0]
     assert (cpu["device"], cpu["backend"], cpu["self_check"]) == ("cpu", "cpu", "passed")
-    code, out, _ = lowbit("doctor")
+    code, out, _ = command("doctor")
     assert code == 0
     assert f"llvmlite {report['versions']['llvmlite']}" in " ".join(out.split())
     assert "passed" in out

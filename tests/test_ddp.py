@@ -1,6 +1,7 @@
 """DDP, ZeroRedundancyOptimizer and compressed gradients. Each `_function` runs on every rank."""
 
 import copy
+import functools
 import math
 from unittest import mock
 
@@ -151,7 +152,49 @@ def _overflow():
         scaler.step(optimizer), scaler.update()
         assert scaler.get_scale() == (scale if bad is None else scale / 2)
         assert torch.equal(before[0], model.module[0].weight) == (bad is not None)
-        assert all(x.isfinite().all() for x in hook.state_dict()[f"rank{dist.get_rank()}"].values())
+        if step < 3:  # saving must not be what clears them
+            continue
+        residuals = hook.state_dict()[f"rank{dist.get_rank()}"].values()
+        assert any(x.any() for x in residuals) == (bad is None)
+
+
+def _after_an_overflow():
+    exact, model = network(), network()
+    compress_gradients(model)
+    for step, size in enumerate([1, 1, 1e4, 1]):
+        for each in (exact, model):
+            each.zero_grad()
+            spoil = each.module[0].weight.register_hook(
+                lambda g, size=size: g * math.inf if size > 1 else g
+            )
+            with spoil:
+                (loss_of(each, step) * size).backward()
+    assert error(gradient(model), gradient(exact)) < 0.06
+
+
+def test_a_skipped_steps_other_buckets_leave_no_trace():
+    ranks.run(2, _after_an_overflow)
+
+
+def _muon():
+    module = network().module
+    with pytest.warns(UserWarning, match="gives Muon's lr to the groups for AdamW"):
+        ZeroRedundancyOptimizer(lowbit.param_groups(module), lowbit.Muon, lr=0.02)
+    models, ends = (network(), network()), []
+    for model, wrapped in zip(models, (True, False), strict=True):
+        groups = lowbit.param_groups(model, adamw={"lr": 1e-3})
+        make = (
+            functools.partial(ZeroRedundancyOptimizer, optimizer_class=lowbit.Muon)
+            if wrapped
+            else lowbit.Muon
+        )
+        train(model, make(groups, lr=0.02, bits=32), range(2))
+        ends.append(model.state_dict())
+    assert_identical(*ends)
+
+
+def test_zero_redundancy_runs_muon_and_warns_where_it_would_share_its_lr():
+    ranks.run(2, _muon)
 
 
 def test_one_ranks_overflow_reaches_every_grad_scaler_and_no_residual():

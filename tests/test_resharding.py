@@ -137,6 +137,12 @@ def _with_torch(folder, saving):
     step_alike(ours, truth)
     assert "exp_avg" not in ours.state[params_of(ours)[0]]
 
+    other = under_fsdp(single)
+    with pytest.raises(ValueError, match=r"two formats are mixed.*bits=32"):
+        restore(
+            other, lowbit.AdamW(other.parameters()), state_of(single, truth), full_state_dict=True
+        )
+
     back = torch.optim.AdamW(model.parameters())
     back.load_state_dict(ours.dense_state_dict())
     step_alike(back, truth)

@@ -1,9 +1,11 @@
 """PyTorch optimizers with low-bit state and fused kernels."""
 
-from lowbit import distributed, extend, nn
+from lowbit import distributed, extend, integrations, nn
 from lowbit.backward import quantize_gradients, step_in_backward
 from lowbit.fitting import fit_codebook
 from lowbit.groups import param_groups
+from lowbit.memory import memory_report
+from lowbit.monitor import Monitor
 from lowbit.optim.adagrad import Adagrad
 from lowbit.optim.adam import Adam, AdamW
 from lowbit.optim.ademamix import AdEMAMix
@@ -24,11 +26,14 @@ __all__ = [
     "Adam",
     "AdamW",
     "Lion",
+    "Monitor",
     "Muon",
     "RMSprop",
     "distributed",
     "extend",
     "fit_codebook",
+    "integrations",
+    "memory_report",
     "nn",
     "param_groups",
     "quantize",

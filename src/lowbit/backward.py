@@ -176,9 +176,9 @@ class _QuantizeGradients(Mode):
     def _take(self, optimizer: Optimizer, param: torch.Tensor) -> None:
         assert param.grad is not None
         number, i, _ = self._listings[param][0]
-        group, state = optimizer.param_groups[i], optimizer.state.get(param, {})
-        backend = optimizer.defaults["backend"]
+        state, backend = optimizer.state.get(param, {}), optimizer.defaults["backend"]
         try:
+            group = optimizer._settings_for(param, optimizer.param_groups[i])
             check_parameter(param)
             grad = usable_gradient(param, param.grad, optimizer._takes_sparse_gradients)
             total = self._sums.get(param) or Accumulator(param, Precision.of(group), backend)

@@ -60,7 +60,8 @@ def _shard(
 ) -> Shard:
     cuts: list[Cut] = []
     for placement, parts, at in reversed([*zip(placements, sizes, position, strict=True)]):
-        if placement.is_replicate():
+        # A vector's format depends on whether it is sharded, and must not on the world size.
+        if placement.is_replicate() or (parts == 1 and len(shape) > 1):
             continue
         # FSDP2 cuts last what tensor parallelism has cut first, and calls that a strided shard.
         factor = getattr(placement, "split_factor", 1)

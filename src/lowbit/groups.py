@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from lowbit.nn import StableEmbedding
+from lowbit.nn import PinnedEmbedding
 from lowbit.options import DEFAULTS, check
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
@@ -57,7 +57,7 @@ def param_groups(
         "stable_embedding": {**others, "bits": 32},
     }
     tables = {m.weight for m in model.modules() if isinstance(m, _EMBEDDINGS)}
-    stable = {m.weight for m in model.modules() if isinstance(m, StableEmbedding)}
+    stable = {m.weight for m in model.modules() if isinstance(m, PinnedEmbedding)}
     outputs = {param for head in _heads(model, heads) for param in head.parameters()}
     members: dict[str, list[nn.Parameter]] = {kind: [] for kind in settings}
     for param in model.parameters():

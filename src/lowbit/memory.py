@@ -1,16 +1,202 @@
-"""How much memory an optimizer's state really takes."""
+"""How much memory training takes, with each of the recipes for saving it."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
+
+from lowbit import text
+from lowbit.checkpoint.entry import bookkeeping_bytes
+from lowbit.dtensors import local, shard_of
+from lowbit.groups import param_groups
+from lowbit.optim.accumulator import encoding_for_gradient
+from lowbit.optim.adam import AdamW
+from lowbit.optim.base import Optimizer
+from lowbit.optim.catalogue import twin_of
+from lowbit.optim.engines import unwrapped
+from lowbit.optim.hyperparameters import Group
+from lowbit.options import DEFAULTS, FORMAT_OPTIONS, Precision
+from lowbit.step import gradient_storage
+from lowbit.storage import Storage, TensorSpec, full_precision
+from lowbit.weight import Weight
+
+
+class Usage(NamedTuple):
+    """In bytes, on this rank. Activations and buffers come on top."""
+
+    weights: int
+    gradients: int
+    state: int
+
+    @property
+    def total(self) -> int:
+        return sum(self)
+
+
+class _Recipe(NamedTuple):
+    dtype: torch.dtype
+    options: dict[str, Any]
+    mode: str | None = None
+
+
+_RECIPES = {
+    "fp32 state": _Recipe(torch.float32, {"bits": 32}),
+    "8-bit": _Recipe(torch.float32, {}),
+    "4-bit": _Recipe(torch.float32, {"bits": 4}),
+    "bf16": _Recipe(torch.bfloat16, {}),
+    "bf16, master_bits=24": _Recipe(torch.bfloat16, {"master_bits": 24}),
+    "bf16, quantize_gradients": _Recipe(torch.bfloat16, {}, "quantize_gradients"),
+    "bf16, step_in_backward": _Recipe(torch.bfloat16, {}, "step_in_backward"),
+    "bf16, step_in_backward, 4-bit": _Recipe(torch.bfloat16, {"bits": 4}, "step_in_backward"),
+}
+_AS_IT_IS = "this optimizer"
+
+
+@dataclass(frozen=True, repr=False)
+class MemoryReport:
+    """Print it for a table.
+
+    Attributes:
+        parameters: how many there are, on this rank, and `trainable` those with state.
+        recipes: each one's bytes, once every trainable parameter has stepped.
+        unquantized: for each tensor that keeps fp32 state, by name, the reason.
+    """
+
+    parameters: int
+    trainable: int
+    recipes: dict[str, Usage]
+    unquantized: dict[str, str]
+
+    def to_dict(self) -> dict[str, Any]:
+        recipes = {name: {**x._asdict(), "total": x.total} for name, x in self.recipes.items()}
+        return {**vars(self), "recipes": recipes}
+
+    def __repr__(self) -> str:
+        rows = [
+            (name, *map(text.size, (*x, x.total)), f"{x.total / max(self.parameters, 1):.2f}")
+            for name, x in self.recipes.items()
+        ]
+        lines = [f"{self.parameters:,} parameters, of which {self.trainable:,} are trained\n"]
+        lines += [text.table(("recipe", *Usage._fields, "total", "per parameter"), rows)]
+        lines += ["\nActivations come on top, and in a gradient mode the largest gradient."]
+        examples = {reason: name for name, reason in reversed(self.unquantized.items())}
+        for reason, count in Counter(self.unquantized.values()).items():
+            others = f" and {count - 1} more" * (count > 1)
+            lines += [f"fp32 state for {text.printable(examples[reason])}{others}: {reason}."]
+        return "\n".join(lines)
+
+
+def memory_report(
+    source: torch.nn.Module | torch.optim.Optimizer,
+    optimizer: Callable[..., Optimizer] | None = None,
+) -> MemoryReport:
+    """The bytes of weights, gradients and state under each recipe. It allocates nothing.
+
+    Args:
+        source: a model, which may be on the meta device, or a live optimizer, torch's too. The
+            first row is then that optimizer's own, and only its parameters count.
+        optimizer: for a model, what makes its optimizer from groups. The default is `AdamW`.
+
+    >>> with torch.device("meta"):
+    ...     report = memory_report(torch.nn.Linear(4096, 4096))
+    >>> report.recipes["8-bit"].state, report.unquantized
+    (34373672, {'bias': '1-D and under 65536 elements'})
+    """
+    live = unwrapped(source)
+    names: dict[torch.Tensor, str] = {}
+    if isinstance(source, torch.nn.Module):
+        names = {param: name for name, param in source.named_parameters()}
+        if not (groups := param_groups(source)):
+            raise ValueError("the model has no trainable parameter")
+        ours, live = (optimizer or AdamW)(groups), None
+        if not isinstance(ours, Optimizer):
+            raise TypeError(f"optimizer must make one of lowbit's, not a {type(ours).__name__}")
+    elif isinstance(live, torch.optim.Optimizer) and optimizer is None:
+        ours = live if isinstance(live, Optimizer) else twin_of(live)
+    else:
+        raise TypeError(
+            "memory_report takes a model and perhaps an optimizer's class, or an optimizer"
+        )
+    trained: dict[torch.Tensor, Group] = {}
+    for number, i, param in ours._numbered():
+        listed = ours.param_groups[i].get("param_names")
+        before = sum(len(group["params"]) for group in ours.param_groups[:i])
+        names.setdefault(param, listed[number - before] if listed else f"parameter {number}")
+        if param.requires_grad:
+            trained[param] = ours._settings_for(param, ours.param_groups[i])
+
+    def usage(recipe: _Recipe | None) -> Usage:
+        each = [_usage(ours, param, trained.get(param), recipe) for param in names]
+        return Usage(*map(sum, zip(*each, strict=True)))
+
+    recipes = {name: usage(recipe) for name, recipe in _RECIPES.items()}
+    if isinstance(live, torch.optim.Optimizer):
+        own = usage(None)
+        stepped = live is not ours and live.state
+        recipes = {_AS_IT_IS: own._replace(state=state_bytes(live)) if stepped else own} | recipes
+    reasons = {
+        names[param]: Precision.of(
+            group if ours is live else _following(ours, group, _RECIPES["8-bit"])
+        ).why_unquantized(param)
+        for param, group in trained.items()
+    }
+    count, trainable = (
+        sum(local(param).numel() for param in params) for params in (names, trained)
+    )
+    return MemoryReport(count, trainable, recipes, {name: x for name, x in reasons.items() if x})
+
+
+def _following(optimizer: Optimizer, group: Group, recipe: _Recipe) -> Group:
+    """A group that has asked for 32 bits, where the others have fewer, keeps them."""
+    options = {key: x for key, x in DEFAULTS.items() if key in FORMAT_OPTIONS} | recipe.options
+    options["min_size"] = group["min_size"]
+    return (
+        group
+        | options
+        | ({"bits": 32} if group["bits"] == 32 != optimizer.defaults["bits"] else {})
+    )
+
+
+def _usage(
+    optimizer: Optimizer, param: torch.Tensor, group: Group | None, recipe: _Recipe | None
+) -> Usage:
+    cast = recipe and param.dtype in (torch.float32, torch.bfloat16, torch.float16)
+    dtype, shard = recipe.dtype if recipe and cast else param.dtype, shard_of(param)
+    weights = gradients = math.prod(shard.shape) * dtype.itemsize
+    if group is None:
+        return Usage(weights, 0, 0)
+    precision = Precision.of(_following(optimizer, group, recipe) if recipe else group)
+    mode = recipe.mode if recipe else optimizer._mode and optimizer._mode.name
+    if mode == "quantize_gradients":
+        stored = gradient_storage(full_precision(dtype), encoding_for_gradient(param, precision))
+        gradients = _spec_bytes(*stored.specs(shard))
+    storage = Storage(
+        optimizer.rule(group).slots, precision.encoding_for(param), full_precision(dtype)
+    )
+    state = _spec_bytes(*storage.specs(shard)) + bookkeeping_bytes(param)
+    if residual := Weight.of(dtype, precision.master_bits).residual:
+        state += _spec_bytes(residual.spec(shard.shape))
+    return Usage(weights, 0 if mode == "step_in_backward" else gradients, state)
+
+
+def _spec_bytes(*specs: TensorSpec) -> int:
+    return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
 
 
 def state_bytes(optimizer: torch.optim.Optimizer) -> int:
     """The bytes of every tensor in the state of any optimizer."""
-    return sum(_bytes(value) for state in optimizer.state.values() for value in state.values())
+    return sum(tensor.nbytes for tensor in tensors_in(list(optimizer.state.values())))
 
 
-def _bytes(value: object) -> int:
-    if not isinstance(value, torch.Tensor):
-        return 0
-    if flatten := getattr(value, "__tensor_flatten__", None):  # a wrapper: count what it holds
-        return sum(_bytes(getattr(value, name)) for name in flatten()[0])
-    return value.nbytes
+def tensors_in(value: object) -> Iterator[torch.Tensor]:
+    """In nested dicts and lists. Of a wrapper, such as a DTensor, the tensors that it holds."""
+    if isinstance(value, torch.Tensor) and (flatten := getattr(value, "__tensor_flatten__", None)):
+        value = [getattr(value, name) for name in flatten()[0]]
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(inner)

@@ -11,7 +11,42 @@ from lowbit.options import pin
 __all__ = ["StableEmbedding"]
 
 
-class StableEmbedding(nn.Embedding):
+class PinnedEmbedding(nn.Embedding):
+    """Xavier-uniform weights, for which every lowbit optimizer keeps 32-bit state."""
+
+    def reset_parameters(self) -> None:
+        nn.init.xavier_uniform_(self.weight)
+        self._fill_padding_idx_with_zero()
+
+    # The pin is an attribute of the weight. These are the ways in which torch replaces a
+    # weight or its attributes: assignment, conversion, loading, and copying.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)  # FSDP2 goes around it unless it is overridden
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        self._pin_weight()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PinnedEmbedding":
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self._pin_weight()
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._pin_weight()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._pin_weight()
+
+    def _pin_weight(self) -> None:
+        if (weight := self._parameters.get("weight")) is not None:
+            pin(weight)
+
+
+class StableEmbedding(PinnedEmbedding):
     """The embedding of Dettmers et al.: Xavier-uniform weights, then a LayerNorm.
 
     Every lowbit optimizer keeps 32-bit state for its weight, with no further set-up. Add
@@ -40,40 +75,9 @@ class StableEmbedding(nn.Embedding):
         super().__init__(num_embeddings, embedding_dim, *lookup, _weight, _freeze, device, dtype)
         self.norm = nn.LayerNorm(embedding_dim, device=self.weight.device, dtype=self.weight.dtype)
 
-    def reset_parameters(self) -> None:
-        nn.init.xavier_uniform_(self.weight)
-        self._fill_padding_idx_with_zero()
-
     def forward(self, input: Tensor) -> Tensor:
         # The norm may be kept in higher precision than the table, as bitsandbytes keeps it.
         lookup = (self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq)
         rows = nn.functional.embedding(input, self.weight, *lookup, self.sparse)
         normed: Tensor = self.norm(rows.to(self.norm.weight.dtype))
         return normed.to(rows.dtype)
-
-    # The pin is an attribute of the weight. These are the ways in which torch replaces a
-    # weight or its attributes: assignment, conversion, loading, and copying.
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)  # FSDP2 goes around it unless it is overridden
-
-    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        super().register_parameter(name, param)
-        self._pin_weight()
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "StableEmbedding":
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        self._pin_weight()
-        return self
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        self._pin_weight()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._pin_weight()
-
-    def _pin_weight(self) -> None:
-        if (weight := self._parameters.get("weight")) is not None:
-            pin(weight)

@@ -14,7 +14,6 @@ from lowbit.backends import BACKENDS, FOR_WHOLE_TENSORS
 from lowbit.dtensors import shard_of
 from lowbit.formats import BLOCK_SIZES, SCHEMES, register
 from lowbit.formats.codebook import Codebook
-from lowbit.layout import Layout
 from lowbit.storage import Encoding, full_precision
 from lowbit.weight import RESIDUALS
 
@@ -115,17 +114,24 @@ class Precision(NamedTuple):
 
     def encoding_for(self, param: torch.Tensor) -> Encoding | None:
         """None where the parameter keeps unquantized state."""
-        return self.encoding if self.is_worth_it(param) and not is_pinned(param) else None
+        return None if self.why_unquantized(param) else self.encoding
 
-    def is_worth_it(self, param: torch.Tensor) -> bool:
-        """Is a tensor like this one ever quantized?"""
+    def why_unquantized(self, param: torch.Tensor) -> str | None:
+        if is_pinned(param):
+            return "a StableEmbedding's weight"
+        return self.why_never_quantized(param) if self.encoding else "its group has bits=32"
+
+    def why_never_quantized(self, param: torch.Tensor) -> str | None:
+        """The reason, if there is one, that holds for gradients as well as for state."""
+        size = param.numel() * (1 + param.is_complex())
+        if full_precision(param.dtype).to_real() == torch.float64:
+            return "double precision"
+        if size < max(self.min_size, 1):
+            return f"under min_size={self.min_size} elements"
         # Sharding cuts norms and biases anywhere, and they are too small to be worth it.
-        threshold = self.min_size * (16 if param.dim() < 2 else 1)
-        small = Layout.of(param.shape, param.is_complex()).size < max(threshold, 1)
-        sharded_vector = param.dim() < 2 and bool(shard_of(param).cuts)
-        return (
-            not (small or sharded_vector) and full_precision(param.dtype).to_real() != torch.float64
-        )
+        if param.dim() < 2 and size < 16 * self.min_size:
+            return f"1-D and under {16 * self.min_size} elements"
+        return "1-D and sharded" if param.dim() < 2 and shard_of(param).cuts else None
 
 
 def scheme_name(scheme: Any) -> Any:

@@ -64,6 +64,11 @@ class Entry(NamedTuple):
         return self._replace(tensors=tensors, residual=residual)
 
 
+def bookkeeping_bytes(param: torch.Tensor) -> int:
+    """Those of "step" and "shape"."""
+    return (1 + param.dim()) * torch.int64.itemsize
+
+
 def refresh_shape(state: dict[str, Any], param: torch.Tensor) -> None:
     """Live state belongs to its parameter, even after a reshape or zeroing every tensor."""
     if "shape" in state and _shape(state["shape"]) != param.shape:
@@ -96,7 +101,13 @@ def read_entry(
     storage = Storage.recognise(keys, known, full_precision(param.dtype))
     specs = storage.specs(Shard(param.shape))
     if unknown := sorted(keys - {spec.key for spec in specs}):
-        raise ValueError(f"unknown state {_listed(unknown)}; is it another optimizer's?")
+        hint = "is it another optimizer's?"
+        if {key.partition(":")[0] for key in unknown} <= set(_names(storage.slots)):
+            hint = (
+                "two formats are mixed. Before a distributed load, build the optimizer with the "
+                "saved options, or for torch.optim's state with bits=32"
+            )
+        raise ValueError(f"unknown state {_listed(unknown)}; {hint}")
 
     ours = bool(storage.encoding or extra) or any(key in state for key in BOOKKEEPING[1:])
     counted = ("step",) if torch_counts_steps else ()

@@ -27,7 +27,7 @@ def dense_state_dict(optimizer: Optimizer) -> dict[str, Any]:
         if not optimizer.state.get(param):
             continue
         group = optimizer.param_groups[i]
-        entry = optimizer._read(optimizer.state[param], param, number, group)
+        entry = optimizer._entry_for(param, number, group)
         entry = entry._replace(residual={})
         entry = optimizer._converted(entry, replace(entry.storage, encoding=None), param, group)
         if entry.tensors:

@@ -1,4 +1,4 @@
-"""Turn a saved state dict, ours or torch's, into live groups and state, changing nothing."""
+"""Turn a saved state dict, ours or another's, into live groups and state, changing nothing."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lowbit.checkpoint import VERSION, VERSION_KEY
+from lowbit.checkpoint import VERSION, VERSION_KEY, bitsandbytes, peers
+from lowbit.checkpoint.entry import Entry
 from lowbit.dtensors import shard_of
 from lowbit.options import FORMAT_OPTIONS, SAVED_OPTIONS, UNSAVED_OPTIONS, Precision
 
@@ -34,9 +35,11 @@ def read_checkpoint(
             f"the checkpoint has {len(saved_groups)} parameter groups, "
             f"and this optimizer has {len(live_groups)}"
         )
-    groups = []
+    groups, from_bnb = [], bitsandbytes.wrote(saved_state)
     for i, (live, group) in enumerate(zip(live_groups, saved_groups, strict=True)):
         try:
+            if from_bnb and isinstance(group, Mapping):
+                group = bitsandbytes.read_group(optimizer, group)
             groups.append(_read_group(optimizer, live, group))
         except ValueError as error:
             raise ValueError(f"cannot load parameter group {i}: {error}") from None
@@ -48,19 +51,33 @@ def read_checkpoint(
     for (number, i, param), saved_id in zip(optimizer._numbered(), ids, strict=True):
         if isinstance(found := saved_state.get(saved_id, {}), Mapping) and not found:
             continue
-        entry = optimizer._read(found, param, number, groups[i])
-        # Ours is copied as it is: a pending change of format then happens just as it would have.
-        target = entry.storage
-        if VERSION_KEY not in saved_groups[i]:
-            target = replace(target, encoding=Precision.of(groups[i]).encoding_for(param))
-            try:
+        try:
+            group = optimizer._settings_for(param, groups[i])
+            entry = _read_any(optimizer, found, param, number, group, from_bnb)
+            # Ours is copied as it is: a pending change of format then happens as it would have.
+            target = entry.storage
+            if VERSION_KEY not in saved_groups[i]:
+                target = replace(target, encoding=Precision.of(group).encoding_for(param))
                 target.check_fits(shard_of(param))
-            except ValueError as error:
-                raise ValueError(f"cannot load {optimizer._describe(number)}: {error}") from None
-        entry = optimizer._converted(entry, target, param, groups[i])
+        except ValueError as error:
+            raise ValueError(f"bad state for {optimizer._describe(number)}: {error}") from None
+        entry = optimizer._converted(entry, target, param, group)
         state[param] = optimizer._state_of(entry, param)
     _warn_of_new_formats(live_groups, groups)
     return groups, state
+
+
+def _read_any(
+    optimizer: Optimizer, saved: Any, param: torch.Tensor, number: int, group: Group, from_bnb: bool
+) -> Entry:
+    if from_bnb:
+        saved = bitsandbytes.read_state(optimizer, saved, param.shape)
+    elif peers.has_torchao_tensors(saved):
+        saved = peers.from_torchao(saved)
+    else:
+        return optimizer._read(saved, param, number, group)
+    entry = optimizer._read(saved, param, number, group)
+    return entry._replace(tensors=peers.with_lost_divisors(entry.tensors, entry.storage.slots))
 
 
 def _read_group(optimizer: Optimizer, live: Group, saved: Any) -> Group:

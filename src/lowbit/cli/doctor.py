@@ -3,20 +3,17 @@
 import json
 import platform
 from importlib import metadata
-from typing import Annotated
 
 import torch
-import typer
 from rich.console import Console
 from rich.table import Table
 
 from lowbit.backends import COMPILED, BackendError
+from lowbit.cli.flags import AsJson
 from lowbit.optim.adam import AdamW
 
 
-def doctor(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead.")] = False,
-) -> None:
+def doctor(as_json: AsJson = False) -> None:
     """Show versions and devices, the back end that each gets and why, and its self-check."""
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     versions |= {package: _version(package) for package in ("lowbit", "llvmlite", "triton")}

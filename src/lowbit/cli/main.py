@@ -5,11 +5,16 @@ import sys
 import typer
 
 from lowbit.cli.compare import compare
+from lowbit.cli.convert import convert
 from lowbit.cli.doctor import doctor
 from lowbit.cli.errors import UserError
+from lowbit.cli.estimate import estimate
+from lowbit.text import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(compare)
+app.command()(estimate)
+app.command()(convert)
 app.command()(doctor)
 
 
@@ -22,5 +27,5 @@ def main() -> None:
     try:
         app(prog_name="lowbit")
     except UserError as error:
-        print(f"lowbit: {error}", file=sys.stderr)
+        print(f"lowbit: {printable(error)}", file=sys.stderr)
         sys.exit(1)

@@ -55,9 +55,12 @@ class Compression:
                 residual = torch.zeros(size, dtype=torch.bfloat16, device=param.device)
                 self._held[param] = _Held(name, blocks, residual)
                 blocks += ceil_div(size, BLOCK)
+        #: By bucket, in the last backward.
+        self._overflowed = torch.zeros(len(self._held), dtype=torch.bool, device=model.device)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's residuals, under a key of its own, so that no saver merges the ranks'."""
+        self._forget_an_overflow()
         residuals = {held.name: held.residual for held in self._held.values()}
         return {VERSION_KEY: VERSION, "world_size": self._group.size(), self._key: residuals}
 
@@ -96,6 +99,8 @@ class Compression:
     @torch.no_grad()
     def _reduce(self, bucket: Any) -> Future[Tensor]:
         buffer: Tensor = bucket.buffer()
+        if bucket.index() == 0:
+            self._forget_an_overflow()
         if buffer.is_sparse or not buffer.numel():
             work = dist.all_reduce(
                 buffer.div_(self._group.size()), group=self._group, async_op=True
@@ -109,20 +114,25 @@ class Compression:
         for values, grad, x in zip(_unpadded(blocks, held), grads, held, strict=True):
             values.copy_(grad).add_(x.residual)
         by_owner = blocks.new_zeros(rows, BLOCK).index_copy_(0, places, blocks)
-        lost, sending, result = average(by_owner, self._group)
+        lost, mean = average(by_owner, self._group)
+        for values, x in zip(_unpadded(lost[places], held), held, strict=True):
+            x.residual.copy_(values)
+        overflowed = self._overflowed[bucket.index()]
 
-        def finish(sent: Future[list[Tensor]]) -> Tensor:
-            sent.wait()  # raises if it failed
-            means = result()[places]
-            for values, grad in zip(_unpadded(means, held), grads, strict=True):
+        def finish(done: Future[Tensor]) -> Tensor:
+            for values, grad in zip(_unpadded(done.wait()[places], held), grads, strict=True):
                 grad.copy_(values)
-            # A step that overflowed is about to be skipped, and must leave no trace.
-            usable = buffer.isfinite().all() & lost.bfloat16().isfinite().all()
-            for values, x in zip(_unpadded(lost[places], held), held, strict=True):
-                x.residual.copy_(torch.where(usable, values, x.residual))
+            overflowed.copy_(~buffer.isfinite().all())
             return buffer
 
-        return sending.then(finish)
+        return mean.then(finish)
+
+    def _forget_an_overflow(self) -> None:
+        """Such a step is skipped, so its rounding errors must go, in its finite buckets too."""
+        overflowed = self._overflowed.any()
+        for held in self._held.values():
+            held.residual.masked_fill_(overflowed.to(held.residual.device), 0)
+        self._overflowed.zero_()
 
     def _places_for(self, index: int, held: Sequence[_Held]) -> tuple[Tensor, int]:
         """The row of each of a bucket's blocks when they are sorted by owner, and the rows in all.

@@ -4,12 +4,12 @@ Every block has an owner, which gets each rank's codes for it, averages them, an
 result's codes to all. So a rank sends its gradient's size twice at most, however many there are.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.futures import Future
 
 from lowbit.recode import recode
 from lowbit.shard import Shard
@@ -22,13 +22,10 @@ _PACKED = gradient_storage(torch.float32, Encoding("auto", 8, BLOCK))
 _DENSE = replace(_PACKED, encoding=None)
 
 
-def average(
-    blocks: Tensor, group: "dist.ProcessGroup"
-) -> tuple[Tensor, torch.futures.Future[list[Tensor]], Callable[[], Tensor]]:
+def average(blocks: Tensor, group: "dist.ProcessGroup") -> tuple[Tensor, Future[Tensor]]:
     """Start to average fp32 blocks of shape (ranks * n, BLOCK). Each rank owns n in turn.
 
-    Returns what this rank's rounding lost, in the units of its own gradient, then the last
-    collective, and a function that gives the average once that has ended.
+    Returns what this rank's rounding lost, in the units of its own gradient, and the average.
     """
     ranks, rank = group.size(), group.rank()
     sent = _encode(blocks)
@@ -40,7 +37,14 @@ def average(
     own = _encode(mean)
     lost.unflatten(0, (ranks, -1))[rank].add_(mean.sub_(_decode(own)), alpha=ranks)
     work = dist.all_gather(list(received.chunk(ranks)), own, group=group, async_op=True)
-    return lost, work.get_future(), lambda: _decode(received)
+
+    def decoded(gathered: Future[list[Tensor]]) -> Tensor:
+        gathered.wait()  # raises if it failed
+        if not received.is_cpu:  # a callback has a stream of its own, and outlives this memory
+            received.record_stream(torch.accelerator.current_stream(received.device))
+        return _decode(received)
+
+    return lost, work.get_future().then(decoded)
 
 
 def _encode(blocks: Tensor) -> Tensor:

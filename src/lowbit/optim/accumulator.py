@@ -19,7 +19,9 @@ class Accumulator:
     """A tensor too small to quantize gets a sum in full precision."""
 
     def __init__(self, param: torch.Tensor, precision: Precision, backend: str) -> None:
-        self._storage = gradient_storage(full_precision(param.dtype), _encoding(param, precision))
+        self._storage = gradient_storage(
+            full_precision(param.dtype), encoding_for_gradient(param, precision)
+        )
         self._shard, self._device, self._backend = shard_of(param), param.device, backend
         self.tensors = self._storage.zeros(self._shard, param.device)
         self.count = 0
@@ -41,7 +43,9 @@ class Accumulator:
         """The kind of gradient to plan for, and its tensors."""
         self._check(param)
         encoding = self._storage.encoding
-        if encoding and encoding != _encoding(param, precision):  # changed since backward
+        if encoding and encoding != encoding_for_gradient(
+            param, precision
+        ):  # changed since backward
             return self._storage.dtype, [self.dense()]
         return encoding or self._storage.dtype, list(self.tensors.values())
 
@@ -56,8 +60,8 @@ class Accumulator:
         check_dtypes(param, self._storage.dtype)
 
 
-def _encoding(param: torch.Tensor, precision: Precision) -> Encoding | None:
+def encoding_for_gradient(param: torch.Tensor, precision: Precision) -> Encoding | None:
     """A kernel has one block size, so the gradient takes that of the state."""
     state = precision.encoding_for(param)
     size = state.block_size if state else DEFAULT_BLOCK_SIZE
-    return Encoding("auto", 8, size) if precision.is_worth_it(param) else None
+    return None if precision.why_never_quantized(param) else Encoding("auto", 8, size)

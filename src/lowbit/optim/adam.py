@@ -34,6 +34,11 @@ class AdamRule(Rule):
         return _SLOTS if self.amsgrad else MOMENTS
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
+        decayed, ratio = self.split(weight, grad, state)
+        return fma(-(scalar("lr") * scalar("correction")), ratio, decayed)
+
+    def split(self, weight: Expr, grad: Expr, state: State) -> tuple[Expr, Expr]:
+        """The weight after its decay, and the direction before its bias correction."""
         if self.decoupled:
             weight = weight * scalar("1 - lr * weight_decay")
         else:
@@ -41,7 +46,7 @@ class AdamRule(Rule):
         m, v = update_moments(grad, state)
         if self.amsgrad:
             v = state["max_exp_avg_sq"] = maximum(state["max_exp_avg_sq"], v)
-        return fma(-(scalar("lr") * scalar("correction")), m / (v.sqrt() + state.eps), weight)
+        return weight, m / (v.sqrt() + state.eps)
 
     def compensate(self, weight: Expr, lost: Mapping[str, Expr], state: State) -> Expr:
         ratio = lost["exp_avg"]

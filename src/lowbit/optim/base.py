@@ -24,7 +24,7 @@ from lowbit.home import home_of
 from lowbit.optim import engines, master, modes
 from lowbit.optim.hyperparameters import Group, check_range
 from lowbit.optim.plan import Plan
-from lowbit.optim.stepping import Listing, take_step
+from lowbit.optim.stepping import Listing, Watcher, take_step
 from lowbit.options import Precision
 from lowbit.recode import plain_tensor, recode
 from lowbit.rule import Rule
@@ -66,6 +66,7 @@ class Optimizer(torch.optim.Optimizer):
 
     _takes_sparse_gradients: ClassVar[bool] = False
     _mode: modes.Mode | None = None
+    _watcher: Watcher | None = None
 
     def __init__(self, params: ParamsT, hyperparameters: Group, chosen: Mapping[str, Any]) -> None:
         for key in chosen.keys() - {*options.DEFAULTS, *_HINTS, "maximize"}:
@@ -93,6 +94,10 @@ class Optimizer(torch.optim.Optimizer):
         """Group keys that any checkpoint of this algorithm has, and that of another lacks some."""
         common = (*options.DEFAULTS, *_HINTS, *_UNSUPPORTED, "maximize")
         return tuple(key for key in self.defaults if key not in common)
+
+    def _settings_for(self, param: torch.Tensor, group: Group) -> Group:
+        """The group itself, or a copy with settings that this parameter has for itself."""
+        return group
 
     def _slots_for(self, group: Group) -> tuple[Slot, ...]:
         """Those that the group's state may hold."""
@@ -192,7 +197,10 @@ class Optimizer(torch.optim.Optimizer):
         if not self.state.get(param):
             return Entry(Storage((), None), {}, 0, number, {})
         refresh_shape(self.state[param], param)
-        return self._read(self.state[param], param, number, group)
+        try:
+            return self._read(self.state[param], param, number, group)
+        except ValueError as error:
+            raise ValueError(f"bad state for {self._describe(number)}: {error}") from None
 
     def _state_for(
         self, plan: Plan, param: torch.Tensor, number: int, group: Group
@@ -217,10 +225,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _read(self, state: Any, param: torch.Tensor, number: int, group: Group) -> Entry:
         needed, counts = self.rule(group).slots, self._torch_counts_steps(group)
-        try:
-            return read_entry(state, param, number, self._slots_for(group), needed, counts)
-        except ValueError as error:
-            raise ValueError(f"bad state for {self._describe(number)}: {error}") from None
+        return read_entry(state, param, number, self._slots_for(group), needed, counts)
 
     def _converted(self, entry: Entry, target: Storage, param: torch.Tensor, group: Group) -> Entry:
         """A copy of the entry in another storage, where the parameter's state is kept."""
@@ -266,7 +271,9 @@ class Optimizer(torch.optim.Optimizer):
         master.write(self, param, values)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load our own state dict, with its format, or torch's, converted to the live format.
+        """Load our own state dict, with its format, or another's, converted to the live format.
+
+        That may be from `torch.optim`, bitsandbytes or torchao.
 
         Raises:
             ValueError: if any of it does not fit. The optimizer is then unchanged.

@@ -1,4 +1,4 @@
-"""What cannot be right under ZeRO or FSDP1, and how to tell that they are in use."""
+"""The wrappers of an optimizer: how to tell them, and what cannot be right under them."""
 
 import sys
 from types import FrameType
@@ -40,9 +40,24 @@ def check_clipping() -> None:
         )
 
 
+def fills_in_defaults() -> bool:
+    """Is ZeroRedundancyOptimizer the caller? It gives its arguments to every group."""
+    return _is_called_from((_ZERO,))
+
+
 def _is_called_from(modules: tuple[str, ...]) -> bool:
     """These wrappers leave no mark on the optimizer or its parameters, but they call `step`."""
     frame: FrameType | None = sys._getframe()
     while frame and not str(frame.f_globals.get("__name__")).startswith(modules):
         frame = frame.f_back
     return frame is not None
+
+
+def unwrapped(optimizer: object) -> object:
+    """The optimizer inside the wrappers of Accelerate, Lightning, DeepSpeed or torch's ZeRO."""
+    while True:
+        inner = (getattr(optimizer, name, None) for name in ("optimizer", "optim"))
+        found = next((x for x in inner if hasattr(x, "param_groups")), optimizer)
+        if found is optimizer:
+            return optimizer
+        optimizer = found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ from torch.optim.optimizer import ParamsT
 from lowbit.backends.base import Scalars
 from lowbit.expr import Buffer, Expr, fma, load, scalar
 from lowbit.formats.base import Slot
+from lowbit.optim import engines
 from lowbit.optim.adam import AdamRule
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import (
@@ -128,6 +130,13 @@ class Muon(Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict) and not _uses_muon(param_group):
+            for key in param_group.keys() & _ADAMW.keys() if engines.fills_in_defaults() else ():
+                if param_group[key] == self.defaults.get(key) != _ADAMW[key]:
+                    warnings.warn(
+                        f"ZeroRedundancyOptimizer gives Muon's {key} to the groups for AdamW too; "
+                        f"set theirs with param_groups(model, adamw={{{key!r}: ...}})",
+                        stacklevel=2,
+                    )
             param_group |= _ADAMW | param_group
         super().add_param_group(param_group)
 

@@ -43,11 +43,12 @@ def _of_all_ranks(
     }
 
 
-def gradient_norm(gradients: Iterable[tuple[Kernel, Job, torch.Tensor]]) -> torch.Tensor:
+def gradient_norm(gradients: Iterable[tuple[Kernel | None, Job, torch.Tensor]]) -> torch.Tensor:
     """The L2 norm over all ranks, from each parameter's job and its kernel for squares."""
     # All ranks list the parameters alike, so they reduce in the same order.
     alike: dict[Hashable, tuple[torch.Tensor, dict[Kernel, list[Job]]]] = {}
     for kernel, job, param in gradients:
+        assert kernel is not None
         alike.setdefault(dtensors.sharers(param), (param, {}))[1].setdefault(kernel, []).append(job)
     sums = []
     for param, launches in alike.values():

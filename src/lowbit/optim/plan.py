@@ -38,6 +38,8 @@ class Kernels(NamedTuple):
 
 class Plan(NamedTuple):
     kernels: Kernels
+    rule: Rule
+    operands: Operands
     storage: Storage
     residual: Residual | None
     shard: Shard
@@ -124,7 +126,7 @@ class Planner:
             build(squares_graph(stored), reads_state=False) if operands.clip else None,
         )
         home = home_of(param.device, self._offload)
-        return Plan(kernels, storage, weight.residual, shard, layout, home, specs)
+        return Plan(kernels, rule, operands, storage, weight.residual, shard, layout, home, specs)
 
 
 planner_for = lru_cache(maxsize=256)(Planner)

@@ -41,6 +41,9 @@ class SGDRule(Rule):
         return _SLOTS if self.has_momentum else ()
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
+        return fma(-scalar("lr"), self.direction(weight, grad, state), weight)
+
+    def direction(self, weight: Expr, grad: Expr, state: State) -> Expr:
         direction = with_decay(grad, weight) if self.decays else grad
         if self.has_momentum:
             momentum = scalar("momentum")
@@ -48,7 +51,7 @@ class SGDRule(Rule):
             buffer = fma(share, direction, momentum * state["momentum_buffer"])
             state["momentum_buffer"] = buffer
             direction = fma(momentum, buffer, direction) if self.nesterov else buffer
-        return fma(-scalar("lr"), direction, weight)
+        return direction
 
 
 class SGD(Optimizer):

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 
-from lowbit.backends.base import Job, Kernel, Scalars
+from lowbit.backends.base import Job, Scalars
 from lowbit.dtensors import is_dtensor, local
 from lowbit.layout import real_view
 from lowbit.noise import key_for
 from lowbit.optim import engines
 from lowbit.optim.accumulator import Accumulator
+from lowbit.optim.hyperparameters import Group
 from lowbit.optim.passes import gradient_norm, with_first_pass
 from lowbit.optim.plan import (
     Kernels,
+    Plan,
     Planner,
     check_parameter,
     numbered_in_whole,
@@ -23,7 +25,7 @@ from lowbit.optim.plan import (
     usable_gradient,
 )
 from lowbit.options import Precision, clip_limit
-from lowbit.rule import IS_NEW, Rule, TwoPassRule
+from lowbit.rule import IS_NEW, TwoPassRule
 from lowbit.step import CLIP
 
 if TYPE_CHECKING:
@@ -33,15 +35,23 @@ if TYPE_CHECKING:
 Listing: TypeAlias = tuple[int, int, torch.Tensor]
 
 
-class _Batch(NamedTuple):
-    """One launch's share of a step, checked and ready to run."""
+class Update(NamedTuple):
+    """One parameter's step, checked and ready to run."""
 
-    rule: Rule
-    kernels: Kernels
-    jobs: list[Job]
-    params: list[torch.Tensor]  # one for each job
-    counters: list[torch.Tensor]
-    new_state: dict[torch.Tensor, dict[str, Any]]
+    param: torch.Tensor
+    group: Group
+    plan: Plan
+    job: Job  # on this rank's part
+    counter: torch.Tensor
+    new_state: dict[str, Any] | None  # if a slot starts now
+
+
+class Watcher(Protocol):
+    """Reads a launch's tensors just before and just after it."""
+
+    def before(self, optimizer: Optimizer, updates: Sequence[Update]) -> None: ...
+
+    def after(self, updates: Sequence[Update]) -> None: ...
 
 
 def take_step(
@@ -54,22 +64,24 @@ def take_step(
     if limit is not None:
         engines.check_clipping()
     for round_ in _rounds(listings):
-        plan = _Preparation(optimizer, clip=limit is not None)
+        preparation, updates = _Preparation(optimizer, clip=limit is not None), []
         for number, i, param in round_:
             grad = param.grad if accumulators is None else accumulators.get(param)
             if grad is not None:
-                plan.add(number, i, param, grad)
-        batches = plan.batches.values()
-        if limit is not None and batches:
+                updates.append(preparation.update_for(number, i, param, grad))
+        if limit is not None and updates:
             if scale is None:
-                norm = gradient_norm(plan.gradients)
+                norm = gradient_norm((x.plan.kernels.squares, x.job, x.param) for x in updates)
                 optimizer.grad_norm, scale = norm, (limit / (norm + 1e-6)).clamp(max=1)
-            for scalars in plan.scalars.values():
+            for scalars in preparation.scalars.values():
                 scalars[CLIP] = scale
-        for batch in batches:
-            _run(batch)
-            torch._foreach_add_(batch.counters, 1)
-            optimizer.state.update(batch.new_state)
+        launches: dict[object, list[Update]] = {}
+        for update in updates:
+            kernels = update.plan.kernels
+            # Scratch memory is for one tensor at a time.
+            launches.setdefault(id(update) if kernels.first_pass else kernels, []).append(update)
+        for launch in launches.values():
+            _run(optimizer, launch)
 
 
 def _rounds(listings: Iterable[Listing]) -> Iterator[Iterable[Listing]]:
@@ -81,15 +93,22 @@ def _rounds(listings: Iterable[Listing]) -> Iterator[Iterable[Listing]]:
         yield first.values()
 
 
-def _run(batch: _Batch) -> None:
-    step, first_pass, _ = batch.kernels
-    jobs = []
-    for job, param in zip(batch.jobs, batch.params, strict=True):
-        if first_pass and isinstance(batch.rule, TwoPassRule):
-            job = with_first_pass(batch.rule, first_pass, step.graph, job, param)
-        jobs += numbered_in_whole(job, param)
-    step.run(jobs)
-    torch.autograd.graph.increment_version(list(filter(is_dtensor, batch.params)))
+def _run(optimizer: Optimizer, updates: list[Update]) -> None:
+    """Updates that share their kernels."""
+    rule, (step, first_pass, _) = updates[0].plan.rule, updates[0].plan.kernels
+    if first_pass and isinstance(rule, TwoPassRule):
+        updates = [
+            x._replace(job=with_first_pass(rule, first_pass, step.graph, x.job, x.param))
+            for x in updates
+        ]
+    if watcher := optimizer._watcher:
+        watcher.before(optimizer, updates)
+    step.run([job for x in updates for job in numbered_in_whole(x.job, x.param)])
+    torch._foreach_add_([x.counter for x in updates], 1)
+    optimizer.state.update({x.param: x.new_state for x in updates if x.new_state})
+    torch.autograd.graph.increment_version([x.param for x in updates if is_dtensor(x.param)])
+    if watcher:
+        watcher.after(updates)
 
 
 class _Preparation:
@@ -97,16 +116,15 @@ class _Preparation:
 
     def __init__(self, optimizer: Optimizer, clip: bool) -> None:
         self._optimizer, self._clip = optimizer, clip
-        self._planners: dict[int, Planner] = {}
+        self._planners: dict[int, tuple[Group, Planner]] = {}  # by the id of the group it holds
         self.scalars: dict[tuple[int, int, bool], dict[str, float | torch.Tensor]] = {}
-        self.batches: dict[object, _Batch] = {}
-        self.gradients: list[tuple[Kernel, Job, torch.Tensor]] = []  # to take the norm of
 
-    def add(
+    def update_for(
         self, number: int, i: int, param: torch.Tensor, grad: torch.Tensor | Accumulator
-    ) -> None:
-        optimizer, group = self._optimizer, self._optimizer.param_groups[i]
-        planner = self._planners.get(i) or self._planner(i)
+    ) -> Update:
+        optimizer = self._optimizer
+        group = optimizer._settings_for(param, optimizer.param_groups[i])
+        _, planner = self._planners.get(id(group)) or self._planner(group)
         try:
             check_parameter(param)
             optimizer._check_parameter(param, group)
@@ -118,10 +136,6 @@ class _Preparation:
             plan = planner.plan_for(param, kind)
         except ValueError as error:
             raise RuntimeError(f"cannot step {optimizer._describe(number)}: {error}") from None
-        # Scratch memory is for one tensor at a time.
-        launch = number if plan.kernels.first_pass else plan.kernels
-        if (batch := self.batches.get(launch)) is None:
-            batch = self.batches[launch] = _Batch(planner.rule, plan.kernels, [], [], [], {})
 
         state, fresh = optimizer.state.get(param, {}), False
         held = plan.state_tensors(state, param)
@@ -130,35 +144,32 @@ class _Preparation:
             held = [local(state[spec.key]) for spec in plan.specs]
             if fresh:  # slots must not look started unless the step really happens
                 optimizer.state.setdefault(param, {})  # its place in the order
-                batch.new_state[param] = state
             else:  # at once, so that only one parameter is held in two formats
                 optimizer.state[param] = state
         step = state["step"].item() + 1
-        scalars = self.scalars.get((i, step, fresh)) or self._scalars(i, step, fresh, plan.kernels)
+        scalars = self.scalars.get((id(group), step, fresh)) or self._scalars(
+            group, step, fresh, plan.kernels
+        )
         tensors = [local(param), *held, *grads]
         if plan.storage.dtype.is_complex:
             tensors = list(map(real_view, tensors))
-        key = key_for(group["seed"], state["number"], step)
-        batch.jobs.append(job := Job(tensors, plan.layout, scalars, key))
-        batch.params.append(param)
-        if plan.kernels.squares:
-            self.gradients.append((plan.kernels.squares, job, param))
-        batch.counters.append(state["step"])
+        job = Job(tensors, plan.layout, scalars, key_for(group["seed"], state["number"], step))
+        return Update(param, group, plan, job, state["step"], state if fresh else None)
 
-    def _planner(self, i: int) -> Planner:
-        optimizer, group = self._optimizer, self._optimizer.param_groups[i]
+    def _planner(self, group: Group) -> tuple[Group, Planner]:
+        optimizer = self._optimizer
         optimizer._make_plain(group)
         rule, machine = optimizer.rule(group), map(optimizer.defaults.get, ("backend", "offload"))
         engines.check_rule(rule, type(optimizer).__name__)
         if strays := [slot for slot in rule.slots if slot not in optimizer.slots]:
             raise TypeError(f"{type(optimizer).__name__}.slots lacks its rule's {strays[0]}")
         switches = bool(group.get("maximize")), self._clip
-        self._planners[i] = planner_for(rule, Precision.of(group), *machine, *switches)
-        return self._planners[i]
+        planner = planner_for(rule, Precision.of(group), *machine, *switches)
+        return self._planners.setdefault(id(group), (group, planner))
 
-    def _scalars(self, i: int, step: int, fresh: bool, kernels: Kernels) -> Scalars:
-        own = self._optimizer.scalars(self._optimizer.param_groups[i], step)
-        scalars = self.scalars[i, step, fresh] = {**own, IS_NEW: float(fresh), CLIP: 1.0}
+    def _scalars(self, group: Group, step: int, fresh: bool, kernels: Kernels) -> Scalars:
+        own = self._optimizer.scalars(group, step)
+        scalars = self.scalars[id(group), step, fresh] = {**own, IS_NEW: float(fresh), CLIP: 1.0}
         needed = (kernels.first_pass or kernels.step).graph.scalars
         if missing := [name for name in needed if name not in scalars]:
             raise TypeError(f"{type(self._optimizer).__name__}.scalars gives no {missing[0]!r}")

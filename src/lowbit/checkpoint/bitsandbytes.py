@@ -1,0 +1,135 @@
+"""Read the groups and state that bitsandbytes saves as those that torch would have."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from lowbit.layout import ceil_div
+
+_NESTED = "__bnb_optimizer_quant_state__"
+_BLOCK_SIZES = (256, 2048)
+
+
+class _Algorithm(NamedTuple):
+    """Its files do not name their algorithm, but every group has `betas` and `eps`."""
+
+    could_be: Callable[[Sequence[float], float], bool]
+    first: tuple[str, ...]  # the slots in "state1"
+    second: str | None = None  # that in "state2"
+    betas: tuple[str, ...] = ()  # their names here, if not "betas"
+    ran_with: Mapping[str, Any] = {}  # whatever it was given
+
+
+_ADAM = {"amsgrad": False, "decoupled_weight_decay": True}
+_ALGORITHMS = {
+    "Adam": _Algorithm(lambda b, _: len(b) == 2, ("exp_avg",), "exp_avg_sq", ran_with=_ADAM),
+    "AdEMAMix": _Algorithm(lambda b, _: len(b) == 3, ("exp_avg", "exp_avg_slow"), "exp_avg_sq"),
+    "Lion": _Algorithm(lambda b, eps: not eps and b[1] > 0, ("exp_avg",)),
+    "SGD": _Algorithm(
+        lambda b, eps: not eps and b[1] < b[0],
+        ("momentum_buffer",),
+        betas=("momentum", "dampening"),
+        ran_with={"dampening": 0, "nesterov": False},
+    ),
+    "RMSprop": _Algorithm(
+        lambda b, eps: eps > 0 and b[0] > 0,
+        ("square_avg",),
+        betas=("alpha", "momentum"),
+        ran_with={"momentum": 0, "centered": False},
+    ),
+    "Adagrad": _Algorithm(
+        lambda b, _: not any(b), ("sum",), ran_with={"lr_decay": 0, "initial_accumulator_value": 0}
+    ),
+}
+
+
+def wrote(states: Mapping[Any, Any]) -> bool:
+    return any(isinstance(x, Mapping) and (_NESTED in x or "state1" in x) for x in states.values())
+
+
+def from_betas(optimizer: object, betas: Sequence[float]) -> dict[str, float]:
+    """The hyperparameters that bitsandbytes keeps as "betas", under torch's names."""
+    return dict(zip(_algorithm(optimizer).betas, betas, strict=False))
+
+
+def read_group(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> dict[str, Any]:
+    algorithm, betas, eps = _algorithm(optimizer), saved.get("betas"), saved.get("eps")
+    numbers: list[Any] = (
+        [*betas, eps] if isinstance(betas, list | tuple) and len(betas) > 1 else [None]
+    )
+    if not all(isinstance(x, int | float) for x in numbers):
+        raise ValueError("its 'betas' or 'eps' are not numbers")
+    if not algorithm.could_be(numbers[:-1], numbers[-1]):
+        raise ValueError(
+            f"with betas={betas} and eps={eps}, it is of another of bitsandbytes' optimizers "
+            f"than {type(optimizer).__name__}"
+        )
+    unused = {"betas", "eps", "alpha", "t_alpha", "t_beta3"} - optimizer.defaults.keys()
+    group = {key: value for key, value in saved.items() if key not in unused}
+    return group | from_betas(optimizer, numbers[:-1]) | dict(algorithm.ran_with)
+
+
+def read_state(optimizer: object, saved: Any, shape: torch.Size) -> dict[str, Any]:
+    if not isinstance(saved, Mapping) or not isinstance(saved.get(_NESTED, {}), Mapping):
+        raise ValueError("its state is not a dictionary")
+    algorithm, saved = _algorithm(optimizer), {**saved, **saved.get(_NESTED, {})}
+    if ("state2" in saved) != bool(algorithm.second):
+        raise ValueError(
+            f"it {'lacks' if algorithm.second else 'has'} 'state2'; is it another optimizer's?"
+        )
+    first = _decoded(saved, 1, len(algorithm.first), shape)
+    state = dict(zip(algorithm.first, first, strict=True))
+    if algorithm.second:
+        [state[algorithm.second]] = _decoded(saved, 2, 1, shape)
+    return {"step": saved.get("step"), **state}
+
+
+def _algorithm(optimizer: object) -> _Algorithm:
+    for kind in type(optimizer).__mro__:
+        if kind.__module__.startswith("lowbit.optim.") and kind.__name__ in _ALGORITHMS:
+            return _ALGORITHMS[kind.__name__]
+    raise ValueError(
+        f"bitsandbytes saved it, and has no algorithm like this {type(optimizer).__name__}; "
+        "its own LAMB and LARS are in lowbit.compat.bitsandbytes"
+    )
+
+
+def _decoded(saved: Mapping[str, Any], n: int, count: int, shape: torch.Size) -> list[torch.Tensor]:
+    """The `count` slots that lie one after the other in "state<n>"."""
+    stored = _tensor(saved, f"state{n}")
+    if stored.shape != (expected := (count, *shape) if count > 1 else tuple(shape)):
+        raise ValueError(f"'state{n}' has shape {tuple(stored.shape)}, not {expected}")
+    slots = list(stored) if count > 1 else [stored]
+    if stored.dtype != torch.uint8:
+        return slots
+    if f"max{n}" in saved:
+        raise ValueError("it was saved with block_wise=False, which lowbit does not read")
+    levels, scales = _tensor(saved, f"qmap{n}"), _tensor(saved, f"absmax{n}")
+    fitting = (x for x in _BLOCK_SIZES if count * ceil_div(shape.numel(), x) == scales.numel())
+    if (size := next(fitting, None)) is None:
+        raise ValueError(f"its {scales.numel()} scales fit no block size of {_BLOCK_SIZES}")
+    return [
+        decode_blocks(codes.flatten(), levels, own, size, 256).view(shape)
+        for codes, own in zip(slots, scales.reshape(count, -1), strict=True)
+    ]
+
+
+def decode_blocks(
+    codes: torch.Tensor, levels: torch.Tensor, scales: torch.Tensor, size: int, level_count: int
+) -> torch.Tensor:
+    """Flat codes that index a table, in blocks that cross rows. torchao stores state so too."""
+    if levels.shape != (level_count,) or not levels.is_floating_point():
+        raise ValueError(f"its table of levels is not {level_count} floats")
+    if not (levels.abs() <= 1).all() or not scales.is_floating_point() or (scales < 0).any():
+        raise ValueError("its levels or scales hold impossible values")
+    padded = torch.nn.functional.pad(codes, (0, len(scales) * size - len(codes)))
+    values = levels.to(codes.device, torch.float32)[padded.int()].view(-1, size)
+    return values.mul_(scales.to(codes.device)[:, None]).view(-1)[: len(codes)]
+
+
+def _tensor(saved: Mapping[str, Any], key: str) -> torch.Tensor:
+    found = saved.get(key)
+    if type(found) is not torch.Tensor or found.is_meta or found.layout is not torch.strided:
+        raise ValueError(f"its state lacks the tensor {key!r}")
+    return found

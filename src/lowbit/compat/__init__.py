@@ -1,0 +1,1 @@
+"""Other libraries' interfaces on lowbit's optimizers: `from lowbit.compat import bitsandbytes`."""

@@ -1,0 +1,72 @@
+"""What bitsandbytes calls LAMB and LARS: AdamW and SGD, with a cap on each tensor's direction.
+
+A direction is shortened until its norm is at most `max_unorm` times the weight's. These are not
+the papers' algorithms, and a learning rate that suits one does not suit the other.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim.optimizer import ParamsT
+
+from lowbit.backends.base import Scalars
+from lowbit.expr import Expr, fma, scalar, where
+from lowbit.formats.base import Slot
+from lowbit.optim.adam import AdamRule, AdamW
+from lowbit.optim.base import Optimizer
+from lowbit.optim.hyperparameters import Group, check_sizes
+from lowbit.optim.sgd import SGD, SGDRule
+from lowbit.rule import NormRule, Rule, State
+
+
+@dataclass(frozen=True)
+class CappedRule(NormRule):
+    inner: AdamRule | SGDRule
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return self.inner.slots
+
+    def norms(self, weight: Expr, grad: Expr, state: State) -> Mapping[str, Expr]:
+        return {"|w|": weight, "|u|": self._split(weight, grad, state)[1]}
+
+    def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
+        most, size = scalar("max_unorm") * scalar("|w|"), scalar("|u|")
+        decayed, direction = self._split(weight, grad, state)
+        return fma(-scalar("lr") * where(size > most, most / size, 1.0), direction, decayed)
+
+    def _split(self, weight: Expr, grad: Expr, state: State) -> tuple[Expr, Expr]:
+        if isinstance(self.inner, SGDRule):
+            return weight, self.inner.direction(weight, grad, state)
+        decayed, ratio = self.inner.split(weight, grad, state)
+        return decayed, scalar("correction") * ratio
+
+
+class _Capped(Optimizer):
+    def __init__(self, params: ParamsT, max_unorm: float, **arguments: Any) -> None:
+        check_sizes({"max_unorm": max_unorm}, "max_unorm")
+        super().__init__(params, **arguments)
+        self.defaults["max_unorm"] = max_unorm
+        for group in self.param_groups:
+            group.setdefault("max_unorm", max_unorm)
+
+    def check(self, group: Group) -> None:
+        super().check(group)
+        check_sizes({"max_unorm": 0} | group, "max_unorm")
+
+    def rule(self, group: Group) -> Rule:
+        inner = super().rule(group)
+        assert isinstance(inner, AdamRule | SGDRule)
+        return CappedRule(inner) if group["max_unorm"] else inner
+
+    def scalars(self, group: Group, step: int) -> Scalars:
+        return {**super().scalars(group, step), "max_unorm": group["max_unorm"]}
+
+
+class CappedAdamW(_Capped, AdamW):
+    pass
+
+
+class CappedSGD(_Capped, SGD):
+    pass

@@ -1,0 +1,156 @@
+"""Every optimizer class of `bitsandbytes.optim` 0.50, made from one table.
+
+Each is a subclass of one of lowbit's, with bitsandbytes' arguments and defaults, and after
+them any keyword of that subclass's base.
+"""
+
+import warnings
+from inspect import Parameter, Signature
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from lowbit.checkpoint.bitsandbytes import from_betas
+from lowbit.compat.bitsandbytes.capped import CappedAdamW, CappedSGD
+from lowbit.compat.bitsandbytes.overrides import GlobalOptimManager, translated
+from lowbit.optim.adagrad import Adagrad as _Adagrad
+from lowbit.optim.adam import AdamW as _AdamW
+from lowbit.optim.ademamix import AdEMAMix as _AdEMAMix
+from lowbit.optim.base import Optimizer
+from lowbit.optim.hyperparameters import Group
+from lowbit.optim.lion import Lion as _Lion
+from lowbit.optim.rmsprop import RMSprop as _RMSprop
+from lowbit.optim.sgd import SGD as _SGD
+
+
+class _Family(NamedTuple):
+    """Its classes are NAME, NAME8bit and NAME32bit, and perhaps each of those after "Paged"."""
+
+    base: type[Optimizer]
+    arguments: dict[str, Any]
+    ignored: tuple[str, ...] = ()  # by bitsandbytes, and not here
+    paged: bool = False  # then it has `is_paged` too
+    always_optim_bits: bool = False  # or else only where the name has no width
+
+
+_STATE = {"optim_bits": 32, "args": None, "min_8bit_size": 4096}
+_MOMENTS = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0, "amsgrad": False}
+_ADAM = {"lr": 1e-3, **_MOMENTS, **_STATE}
+_MOMENTUM = {"momentum": 0, "dampening": 0, "weight_decay": 0, "nesterov": False}
+_HEAVY_BALL = {"lr": Parameter.empty, **_MOMENTUM, **_STATE}
+_LAMB = {"lr": 1e-3, "bias_correction": True, **_MOMENTS, "adam_w_mode": True, **_STATE}
+_ADEMAMIX = {"lr": 1e-3, "betas": (0.9, 0.999, 0.9999), "alpha": 5.0, "t_alpha": None}
+_ADEMAMIX |= {"t_beta3": None, "eps": 1e-8, "weight_decay": 0.01}
+_ADAGRAD = {"lr": 0.01, "lr_decay": 0, "weight_decay": 0, "initial_accumulator_value": 0}
+_RMSPROP = {"lr": 0.01, "alpha": 0.99, "eps": 1e-8, "weight_decay": 0, "momentum": 0}
+
+_FAMILIES = {
+    "Adam": _Family(_AdamW, _ADAM, ("amsgrad",), paged=True, always_optim_bits=True),
+    "AdamW": _Family(_AdamW, _ADAM | {"weight_decay": 0.01}, ("amsgrad",), True, True),
+    "AdEMAMix": _Family(_AdEMAMix, _ADEMAMIX | {"optim_bits": 32, "min_8bit_size": 4096}, (), True),
+    "Lion": _Family(
+        _Lion, {"lr": 1e-4, "betas": (0.9, 0.99), "weight_decay": 0, **_STATE}, (), True
+    ),
+    "SGD": _Family(_SGD, _HEAVY_BALL, ("dampening", "nesterov")),
+    "RMSprop": _Family(_RMSprop, {**_RMSPROP, "centered": False, **_STATE}, ("momentum",)),
+    "Adagrad": _Family(_Adagrad, {**_ADAGRAD, "eps": 1e-10, **_STATE}, always_optim_bits=True),
+    "LAMB": _Family(CappedAdamW, _LAMB | {"max_unorm": 1.0}, ("amsgrad",)),
+    "LARS": _Family(CappedSGD, _HEAVY_BALL | {"max_unorm": 0.02}, ("dampening", "nesterov")),
+}
+
+
+class _Adapter(Optimizer):
+    _signature: ClassVar[Signature]
+    _fixed: ClassVar[dict[str, Any]]  # by the class's name
+    _ignored: ClassVar[tuple[str, ...]]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        bound = self._signature.bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        given = dict(bound.arguments)
+        del given["self"]
+        params, extra, holder = given.pop("params"), given.pop("options"), given.pop("args", None)
+        if "bits" in self._fixed and given.get("optim_bits", 32) not in (32, self._fixed["bits"]):
+            raise ValueError(f"{type(self).__name__} cannot have optim_bits={given['optim_bits']}")
+        if isinstance(betas := given.get("betas"), str):
+            given["betas"] = tuple(map(float, betas.strip("() ").split(",")))
+        settings = translated(given) | self._fixed
+        if holder is not None:  # an object whose attributes replace these arguments
+            names = (
+                "optim_bits",
+                "min_8bit_size",
+                "skip_zeros",
+                "percentile_clipping",
+                "block_wise",
+            )
+            settings |= translated({x: getattr(holder, x) for x in names if hasattr(holder, x)})
+            if (cap := getattr(holder, "max_unorm", 0.0)) or "max_unorm" in settings:
+                settings["max_unorm"] = cap
+        for key in filter(settings.get, self._ignored):
+            message = f"bitsandbytes ignores {key}={settings[key]!r}; here it acts, as in torch"
+            warnings.warn(message, stacklevel=3)
+        super().__init__(params, **settings | translated(extra))
+
+    def _settings_for(self, param: torch.Tensor, group: Group) -> Group:
+        overrides = GlobalOptimManager.get_instance()._overrides_for(param)
+        if overrides.get("max_unorm") and "max_unorm" not in group:
+            raise ValueError("only LAMB and LARS can have a max_unorm")
+        settings = group | overrides if overrides else group
+        if "betas" in settings and "betas" not in self.defaults:
+            settings = settings | from_betas(self, settings["betas"])
+        # Its 8-bit kernels have no cap, and learning rates have been tuned to that.
+        uncapped = settings["bits"] != 32 and param.numel() >= settings["min_size"]
+        if uncapped and settings.get("max_unorm"):
+            settings = settings | {"max_unorm": 0.0}
+        if overrides:
+            self._check_group(dict(settings), resumed=True)
+        return settings
+
+
+def _make(name: str, family: _Family, arguments: dict[str, Any], fixed: dict[str, Any]) -> type:
+    def __init__(self: _Adapter, *args: Any, **kwargs: Any) -> None:
+        _Adapter.__init__(self, *args, **kwargs)
+
+    listed = {"self": Parameter.empty, "params": Parameter.empty, **arguments}
+    parameters = [
+        Parameter(k, Parameter.POSITIONAL_OR_KEYWORD, default=x) for k, x in listed.items()
+    ]
+    signature = Signature([*parameters, Parameter("options", Parameter.VAR_KEYWORD)])
+    vars(__init__)["__signature__"] = signature
+    about = f"bitsandbytes' {name}, as lowbit's {family.base.__name__}."
+    members = {"_signature": signature, "_fixed": fixed, "_ignored": family.ignored}
+    members |= {"__init__": __init__, "__module__": __name__, "__doc__": about}
+    return type(name, (_Adapter, family.base), members)
+
+
+def _variant(stem: str, bits: int | None, paged: bool) -> type:
+    family = _FAMILIES[stem]
+    name = "Paged" * paged + stem + (f"{bits}bit" if bits else "")
+    arguments = dict(family.arguments)
+    if bits and not family.always_optim_bits:
+        del arguments["optim_bits"]
+    if name == "Adagrad8bit":
+        arguments["optim_bits"] = 8
+    if family.paged and (not paged or stem == "Adam"):
+        arguments["is_paged"] = False
+    fixed = ({"bits": bits} if bits else {}) | ({"offload": True} if paged else {})
+    return _make(name, family, arguments, fixed)
+
+
+_PYTORCH_LARS = {"lr": 0.01, **_MOMENTUM, "max_unorm": 0.02}
+_CLASSES = [
+    _make("PytorchLARS", _Family(CappedSGD, {}), _PYTORCH_LARS, {"bits": 32}),
+    *(
+        _variant(stem, bits, paged)
+        for stem, family in _FAMILIES.items()
+        for bits in (None, 8, 32)
+        for paged in {False, family.paged}
+    ),
+]
+globals().update({made.__name__: made for made in _CLASSES})
+__all__ = ["GlobalOptimManager", *sorted(made.__name__ for made in _CLASSES)]
+
+
+def __getattr__(name: str) -> Any:
+    """With this, type checkers accept the names that the table makes."""
+    raise AttributeError(f"bitsandbytes.optim has no {name!r}")

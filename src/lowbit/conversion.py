@@ -1,0 +1,135 @@
+"""Shrink torch's optimizer state dicts, or expand ours, without the model that they are for."""
+
+import copy
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from lowbit.checkpoint import VERSION_KEY, bitsandbytes
+from lowbit.layout import Layout, ceil_div
+from lowbit.memory import tensors_in
+from lowbit.optim.catalogue import class_for
+from lowbit.options import SAVED_OPTIONS, Options
+
+
+class Change(NamedTuple):
+    optimizer: str
+    direction: str  # "shrunk" or "expanded"
+    bytes_before: int
+    bytes_after: int
+    dropped_residuals: int
+
+
+def convert(contents: Any, options: Options) -> tuple[Any, list[Change]]:
+    """A copy with every optimizer's state dict in it converted. Raises ValueError if unfit."""
+    changes = []
+
+    def converted(saved: Mapping[str, Any]) -> dict[str, Any]:
+        result, change = _convert(saved, options)
+        changes.append(change)
+        return result
+
+    try:
+        contents = _replaced(contents, converted)
+    except RecursionError:
+        raise ValueError("it contains itself, or is nested too deeply") from None
+    if not changes:
+        raise ValueError("it holds no optimizer's state dict")
+    return contents, changes
+
+
+def _replaced(value: Any, function: Callable[[Mapping[str, Any]], Any]) -> Any:
+    if isinstance(value, dict):
+        if "state" in value and "param_groups" in value:
+            return function(value)
+        result = copy.copy(value)  # a model's state dict has its version in an attribute
+        for key, inner in value.items():
+            result[key] = _replaced(inner, function)
+        return result
+    if type(value) in (list, tuple):
+        return type(value)(_replaced(inner, function) for inner in value)
+    return value
+
+
+def _convert(saved: Mapping[str, Any], options: Options) -> tuple[dict[str, Any], Change]:
+    groups, state = saved["param_groups"], saved["state"]
+    if (
+        not isinstance(state, dict)
+        or not isinstance(groups, list)
+        or not groups
+        or not all(map(_is_group, groups))
+    ):
+        raise ValueError("its 'state' or 'param_groups' are not those of an optimizer")
+    if bitsandbytes.wrote(state):
+        raise ValueError("it is from bitsandbytes; lowbit's load_state_dict takes it as it is")
+    if (kind := class_for(groups[0])) is None:
+        raise ValueError("it is of an algorithm that lowbit does not have")
+    if any(
+        x.numel() > x.untyped_storage().nbytes()
+        for x in tensors_in(state)
+        if x.layout is torch.strided
+    ):
+        raise ValueError("a tensor in it has more elements than data")
+    ours = VERSION_KEY in groups[0]
+    if ours and options:
+        raise ValueError("it is lowbit's already, and expanding it takes no options")
+
+    stand_ins = [
+        {
+            "params": [_stand_in(state.get(x)) for x in group["params"]],
+            "use_muon": bool(group.get("use_muon", True)),
+        }
+        for group in groups
+    ]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the checkpoint's own format")
+        optimizer = kind(stand_ins, lr=0.0, **options)
+        optimizer.load_state_dict(dict(saved))
+    result = optimizer.dense_state_dict() if ours else optimizer.state_dict()
+
+    ids = [x for group in groups for x in group["params"]]
+    result["state"] = {ids[number]: x for number, x in result["state"].items()}
+    # A key that the file lacks, such as whether decay is decoupled, is left to whoever loads it.
+    added = (*SAVED_OPTIONS, VERSION_KEY)
+    result["param_groups"] = [
+        {key: x for key, x in new.items() if key in old or key in added} | {"params": old["params"]}
+        for old, new in zip(groups, result["param_groups"], strict=True)
+    ]
+    before, after = (sum(x.nbytes for x in tensors_in(s)) for s in (state, result["state"]))
+    residuals = sum(key.startswith("residual:") for x in state.values() for key in x)
+    name = "AdamW" if groups[0].get("decoupled_weight_decay") else kind.__name__
+    return {**saved, **result}, Change(
+        name, "expanded" if ours else "shrunk", before, after, residuals
+    )
+
+
+def _is_group(group: Any) -> bool:
+    ids = group.get("params") if isinstance(group, dict) else None
+    return isinstance(ids, list) and all(isinstance(x, int | str) for x in ids)
+
+
+def _stand_in(state: Any) -> torch.Tensor:
+    """A parameter with no memory, of the shape and kind that its state tells."""
+    held = (
+        {k: x for k, x in state.items() if isinstance(x, torch.Tensor)}
+        if isinstance(state, dict)
+        else {}
+    )
+    slots = {str(key): x for key, x in held.items() if key not in ("step", "shape")}
+    plain = next((x for key, x in slots.items() if ":" not in key), torch.empty(0, 0, device="cpu"))
+    dtype, shape = torch.promote_types(plain.dtype, torch.float32), plain.shape
+    try:
+        shape = torch.Size(held["shape"].tolist()) if "shape" in held else shape
+        stand_in = torch.empty((), dtype=dtype, device="cpu").expand(shape)
+    except (TypeError, RuntimeError, ValueError):
+        raise ValueError("a parameter's 'shape' is not a shape") from None
+    # Codes hold twice as many values for a complex parameter.
+    for key, codes in slots.items():
+        if key.endswith(":codes") and (bits := re.match(r"[^:]*:\D*(4|8|16)", key)):
+            rows = Layout.of(stand_in.shape, is_complex=True)
+            if codes.numel() == rows.rows * ceil_div(rows.row_length * int(bits[1]), 8):
+                return torch.empty((), dtype=torch.complex64, device="cpu").expand(shape)
+    return stand_in

@@ -1,0 +1,43 @@
+"""lowbit's own optimizers, and which of them some parameter groups belong to."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from lowbit.checkpoint import VERSION_KEY
+from lowbit.optim.adagrad import Adagrad
+from lowbit.optim.adam import Adam, AdamW
+from lowbit.optim.ademamix import AdEMAMix
+from lowbit.optim.base import Optimizer
+from lowbit.optim.lamb import LAMB
+from lowbit.optim.lars import LARS
+from lowbit.optim.lion import Lion
+from lowbit.optim.muon import Muon
+from lowbit.optim.rmsprop import RMSprop
+from lowbit.optim.sgd import SGD
+
+#: An earlier one has a key in its groups that the later ones lack.
+_IN_TORCH = (Muon, Adam, RMSprop, Adagrad, SGD)
+_OTHERS = (AdEMAMix, LARS, LAMB, Lion)
+OPTIMIZERS: dict[str, Any] = {x.__name__: x for x in (AdamW, *_IN_TORCH, *_OTHERS)}
+
+
+def class_for(group: Mapping[str, Any]) -> Any:
+    """None if there is none. Only our own files are matched with what torch lacks: RAdam's
+    groups and state, for one, look just like LAMB's.
+    """
+    for kind in _IN_TORCH + _OTHERS * (VERSION_KEY in group):
+        if all(key in group for key in kind([torch.empty(0, 0)], lr=0.0)._signature_keys):
+            return kind
+    return None
+
+
+def twin_of(optimizer: torch.optim.Optimizer) -> Optimizer:
+    """Ours of the same algorithm, or else AdamW, with 32-bit state on the same parameters."""
+    groups: Sequence[Mapping[str, Any]] = optimizer.param_groups
+    kind = class_for(groups[0])
+    known = {"params", "param_names", *(kind([torch.empty(0, 0)])._signature_keys if kind else ())}
+    kept = [{key: x for key, x in group.items() if key in known} for group in groups]
+    twin: Optimizer = (kind or AdamW)(kept, bits=32)
+    return twin

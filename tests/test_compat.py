@@ -1,0 +1,158 @@
+"""`lowbit.compat.bitsandbytes`, against the real package."""
+
+import copy
+import inspect
+import pickle
+from types import SimpleNamespace
+
+import pytest
+import torch
+from table import (
+    DEVICE,
+    assert_identical,
+    error,
+    is_quantized,
+    params_of,
+    snapshot,
+    train,
+    twins,
+    weights,
+)
+
+from lowbit.compat import bitsandbytes as bnb
+
+real = pytest.importorskip("bitsandbytes")
+pytestmark = [
+    pytest.mark.skipif(DEVICE != "cpu", reason="compares with bitsandbytes' CPU kernels"),
+    pytest.mark.filterwarnings("ignore:Paged optimizers are not supported on CPU"),
+]
+
+NAMES = [
+    n
+    for n, x in vars(real.optim).items()
+    if inspect.isclass(x) and issubclass(x, torch.optim.Optimizer)
+]
+
+
+def arguments_for(name):
+    if "SGD" in name or "LARS" in name:
+        return {"lr": 0.01, "momentum": 0.9, "weight_decay": 5.0}
+    # bitsandbytes caps LAMB's direction before its bias correction on the CPU, and after it on
+    # a GPU, which ours follows. With these betas the correction is 1.
+    return {"weight_decay": 5.0} | ({"betas": (0.0, 0.0)} if "LAMB" in name else {})
+
+
+@pytest.fixture(autouse=True)
+def managers():
+    found = [package.optim.GlobalOptimManager.get_instance() for package in (bnb, real)]
+    yield found
+    for manager in found:
+        manager.initialize()
+
+
+def assert_alike(ours, theirs, bound):
+    start = twins(params_of(ours))
+    train(ours, theirs, steps=12)
+    for found, truth, first in zip(params_of(ours), params_of(theirs), start, strict=True):
+        assert error(found, truth, first.detach()) < (bound if is_quantized(ours, found) else 1e-3)
+
+
+def test_it_has_every_class_and_no_other():
+    assert sorted(bnb.optim.__all__) == sorted([*NAMES, "GlobalOptimManager"])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_class_has_the_same_signature_and_takes_the_same_steps(name):
+    kinds = [getattr(package.optim, name) for package in (bnb, real)]
+    ours, theirs = (
+        [(p.name, p.default) for p in inspect.signature(x).parameters.values()] for x in kinds
+    )
+    assert ours[:-1] == theirs
+
+    if name.endswith("AdEMAMix32bit"):  # its own cannot step; this is the same by default
+        kinds[1] = real.optim.AdEMAMix
+    params = weights((16, 512), (100,))
+    ours, theirs = (kind(twins(params), **arguments_for(name)) for kind in kinds)
+    assert_alike(ours, theirs, 0.15 if "Lion" in name else 0.03)
+    assert [is_quantized(ours, p) for p in params_of(ours)] == ["8bit" in name, False]
+    assert ours.defaults["offload"] == name.startswith("Paged")
+
+    rebuilt = type(ours)(twins(params_of(ours)), **ours.defaults)
+    rebuilt.load_state_dict(ours.state_dict())
+    train(ours, rebuilt, restored := pickle.loads(pickle.dumps(ours)), steps=1)
+    assert_identical([snapshot(rebuilt), snapshot(restored)], [snapshot(ours)] * 2)
+
+
+def test_lambs_cap_is_on_the_corrected_direction():
+    [param] = weights((300,))
+    [start] = twins([param])
+    train(bnb.optim.LAMB([param], lr=0.1, max_unorm=0.5), steps=1)
+    assert (param - start).norm().item() == pytest.approx(0.05 * start.norm().item(), rel=1e-4)
+
+
+def test_overrides_act_as_in_bitsandbytes(managers):
+    source, optimizers = (
+        torch.nn.Sequential(*(torch.nn.Linear(128, 64, False) for _ in range(4))),
+        [],
+    )
+    for package, manager in zip((bnb, real), managers, strict=True):
+        model = copy.deepcopy(source)
+        manager.register_parameters(model.parameters())
+        manager.override_config(model[0].weight, "optim_bits", 32)
+        optimizers.append(package.optim.Adam8bit(model.parameters()))
+        manager.override_config([model[1].weight], key_value_dict={"lr": 0.1, "betas": (0.5, 0.9)})
+        manager.register_module_override(model[2], "weight", {"min_8bit_size": 10**6})
+        optimizers[-1].model = model
+    assert_alike(*optimizers, 0.03)
+    ours = optimizers[0]
+    assert [is_quantized(ours, p) for p in params_of(ours)] == [False, True, False, True]
+    ours.load_state_dict(optimizers[1].state_dict())
+    assert [is_quantized(ours, p) for p in params_of(ours)] == [False, True, False, True]
+
+
+def test_a_groups_betas_are_sgds_momentum():
+    params = weights((100,))
+    groups = ([{"params": twins(params), "betas": (0.5, 0.0)}] for _ in range(2))
+    assert_alike(*(x.optim.SGD(g, 0.1, 0.9) for x, g in zip((bnb, real), groups, strict=True)), 0)
+
+
+@pytest.mark.parametrize("name", ["Embedding", "StableEmbedding"])
+def test_embeddings_load_its_weights_and_keep_32_bits(name):
+    theirs, ours = getattr(real.nn, name)(100, 128), getattr(bnb.nn, name)(100, 128, None, None)
+    assert ours.weight.std().item() == pytest.approx(theirs.weight.std().item(), rel=0.05)
+    ours.load_state_dict(theirs.state_dict())
+    torch.testing.assert_close(ours(torch.arange(9)), theirs(torch.arange(9)))
+    train(optimizer := bnb.optim.AdamW8bit(ours.parameters()), steps=1)
+    assert not is_quantized(optimizer, ours.weight)
+
+
+def test_older_arguments_and_lowbits_own_are_taken():
+    params = weights((16, 512))
+    optimizer = bnb.optim.AdamW(
+        params, betas="(0.8, 0.9)", percentile_clipping=100, block_wise=True, seed=3
+    )
+    assert (optimizer.defaults["betas"], optimizer.defaults["seed"]) == ((0.8, 0.9), 3)
+    holder = SimpleNamespace(optim_bits=8, min_8bit_size=7, max_unorm=0.0, skip_zeros=False)
+    assert bnb.optim.Adam(params, args=holder).defaults["min_size"] == 7
+    with pytest.warns(UserWarning, match="bitsandbytes ignores momentum=0.9; here it acts"):
+        assert bnb.optim.RMSprop8bit(params, momentum=0.9).defaults["momentum"] == 0.9
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda p, _: bnb.optim.Adam8bit(p, percentile_clipping=5), "use max_grad_norm"),
+        (lambda p, _: bnb.optim.Adam8bit(p, block_wise=False), "block_wise can only be True"),
+        (lambda p, _: bnb.optim.Adam32bit(p, optim_bits=8), "cannot have optim_bits=8"),
+        (lambda p, _: bnb.optim.LAMB(p, adam_w_mode=False), "bitsandbytes ignores it"),
+        (lambda p, _: bnb.optim.LAMB(p, max_unorm=-1), "max_unorm must be"),
+        (lambda p, _: bnb.optim.SGD8bit(p), "missing a required argument: 'lr'"),
+        (lambda p, _: bnb.optim.Lion(p, eps=1), "unexpected argument 'eps'"),
+        (lambda p, m: m.override_config(p, "is_sparse", True), "cannot be overridden"),
+        (lambda p, m: m.override_config(p, "lr", "x") or train(bnb.optim.Adam(p)), "lr must be"),
+        (lambda p, _: bnb.functional, "stands in for bitsandbytes' optim and nn"),
+    ],
+)
+def test_what_cannot_work_raises(mistake, message, managers):
+    with pytest.raises((ValueError, TypeError, AttributeError), match=message):
+        mistake(weights((4,)), managers[0])

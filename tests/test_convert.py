@@ -1,0 +1,150 @@
+"""`lowbit convert`."""
+
+import json
+import os
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from table import (
+    NATIVE,
+    OPTIMIZERS,
+    assert_identical,
+    needs_llvm,
+    over,
+    params_of,
+    snapshot,
+    train,
+    twins,
+    weights,
+)
+
+import lowbit
+
+pytestmark = needs_llvm
+
+
+def load(path):
+    return torch.load(path, weights_only=True)
+
+
+def saved_by(make, params=None):
+    train(optimizer := make(params or weights((64, 300), (7, 9))), steps=2)
+    torch.save(optimizer.state_dict(), "in")
+    return optimizer
+
+
+@over(["adamw", "amsgrad", "sgd", "rmsprop", "adagrad", "muon"], ["auto8", "auto4"], NATIVE)
+def test_shrinking_gives_what_loading_would(setup, command):
+    theirs = saved_by(setup.torchs)
+    code, out, _ = command("convert", "in", "out", "--json", "--bits", setup.bits)
+    sizes = json.loads(out)
+    assert (code, sizes["bytes_after"]) == (0, os.path.getsize("out"))
+    assert (
+        sizes["optimizers"][0]["bytes_after"]
+        < setup.bits / 29 * sizes["optimizers"][0]["bytes_before"]
+    )
+    direct, converted = (setup.ours(twins(params_of(theirs))) for _ in range(2))
+    direct.load_state_dict(load("in")), converted.load_state_dict(load("out"))
+    assert_identical(snapshot(converted), snapshot(direct))
+
+
+@over(OPTIMIZERS, ["auto8", "auto4", "auto16", "dynamic"], NATIVE)
+def test_expanding_gives_the_dense_state(setup, command):
+    params = weights((64, 300), (7, 9), (3, 3)) + weights((9, 9), dtype=torch.float64)
+    if setup.optimizer != "muon":
+        params += weights((64, 301), dtype=torch.complex64) + weights((), (40, 16, 3, 3))
+    ours = saved_by(setup.ours, params)
+    del ours.state[params[2]]
+    torch.save(ours.state_dict(), "in")
+    code, out, _ = command("convert", "in", "out")
+    assert (code, "expanded" in out) == (0, True)
+    assert_identical(load("out"), ours.dense_state_dict())
+
+
+def test_the_rest_of_a_file_and_its_names_are_kept(command):
+    state = saved_by(torch.optim.AdamW).state_dict()
+    state["state"] = dict(zip("ab", state["state"].values(), strict=True))
+    state["param_groups"][0]["params"] = ["a", "b"]
+    del state["param_groups"][0]["decoupled_weight_decay"]  # as older versions of torch save it
+    model = torch.nn.BatchNorm1d(3).state_dict()
+    torch.save({"model": model, "optimizer_states": [state, state], "epoch": 3}, "in")
+    assert command("convert", "in", "out")[1].count("shrunk") == 2
+    found = load("out")
+    assert_identical(
+        [found["model"], found["model"]._metadata, found["epoch"]], [model, model._metadata, 3]
+    )
+    assert list(found["optimizer_states"][1]["state"]) == ["a", "b"]
+    for kind, decoupled in ((lowbit.Adam, False), (lowbit.AdamW, True)):
+        (optimizer := kind(weights((64, 300), (7, 9)))).load_state_dict(
+            found["optimizer_states"][0]
+        )
+        assert optimizer.param_groups[0]["decoupled_weight_decay"] == decoupled
+
+
+def test_it_says_when_it_drops_residuals(command):
+    saved_by(lambda p: lowbit.AdamW(p, master_bits=32), weights((64, 300), dtype=torch.bfloat16))
+    assert "master_bits" in command("convert", "in", "out")[2]
+
+
+class RunsCode:
+    def __reduce__(self):
+        return os.mkdir, ("it ran",)
+
+
+def rewritten(change):
+    def spoil():
+        change(saved := load("in"))
+        torch.save(saved, "in")
+
+    return spoil
+
+
+def cycle():
+    (contents := []).append(contents)
+    torch.save(contents, "in")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda: os.truncate("in", 50000), "cut short"),
+        (lambda: os.truncate("in", 0), "cut short"),
+        (lambda: Path("in").write_text("hello\n"), "no file of torch.save"),
+        (lambda: os.remove("in"), "No such file"),
+        (lambda: torch.save({"x": torch.ones(3)}, "in"), "no optimizer's state dict"),
+        (lambda: torch.save(RunsCode(), "in"), "weights_only"),
+        (cycle, "contains itself"),
+        (lambda: saved_by(torch.optim.RAdam), "an algorithm that lowbit does not have"),
+        (rewritten(lambda x: x.update(state=3)), "not those of an optimizer"),
+        (rewritten(lambda x: x["state"][0].pop("exp_avg")), "lacks 'exp_avg'"),
+        (
+            rewritten(lambda x: x["state"][0].update(exp_avg=torch.ones(1).expand(10**6, 10**6))),
+            "more elements",
+        ),
+        (lambda: os.remove("out") or os.link("in", "out"), "never overwritten"),
+        (lambda: os.remove("out") or os.symlink("in", "out"), "never overwritten"),
+    ],
+)
+def test_a_bad_input_gets_one_line_and_changes_no_file(spoil, message, command):
+    saved_by(torch.optim.AdamW)
+    Path("out").write_text("mine")
+    spoil()
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    code, out, errors = command("convert", "in", "out")
+    assert (code, out, errors.count("\n")) == (1, "", 1)
+    assert message in errors
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_a_failed_write_leaves_the_old_output(command):
+    saved_by(torch.optim.AdamW)
+    Path("out").write_text("mine")
+    with mock.patch("os.fsync", side_effect=OSError(28, "No space left on device")):
+        assert command("convert", "in", "out")[::2] == (
+            1,
+            "lowbit: cannot write 'out': No space left on device\n",
+        )
+    assert (sorted(os.listdir()), Path("out").read_text()) == (["in", "out"], "mine")
+    assert "cannot write" in command("convert", "in", "missing/out")[2]

@@ -1,0 +1,129 @@
+"""`memory_report` and `lowbit estimate`, against what is then allocated."""
+
+import json
+from functools import partial
+
+import pytest
+import torch
+from table import NATIVE, OPTIMIZERS, needs_llvm, over, train, weights
+from torch import nn
+
+import lowbit
+from lowbit.memory import state_bytes, tensors_in
+
+RECIPES = {
+    "fp32 state": (torch.float32, {"bits": 32}, None),
+    "8-bit": (torch.float32, {}, None),
+    "4-bit": (torch.float32, {"bits": 4}, None),
+    "bf16": (torch.bfloat16, {}, None),
+    "bf16, master_bits=24": (torch.bfloat16, {"master_bits": 24}, None),
+    "bf16, quantize_gradients": (torch.bfloat16, {}, lowbit.quantize_gradients),
+    "bf16, step_in_backward": (torch.bfloat16, {}, lowbit.step_in_backward),
+    "bf16, step_in_backward, 4-bit": (torch.bfloat16, {"bits": 4}, lowbit.step_in_backward),
+}
+
+
+def network():
+    layers = [
+        nn.Linear(301, 70),
+        nn.Linear(301, 70),
+        nn.Conv2d(16, 40, 3),
+        nn.Linear(9, 9),
+        nn.Linear(80, 80),
+    ]
+    model = nn.Sequential(lowbit.nn.StableEmbedding(90, 64), *layers)
+    model[2].weight = model[1].weight
+    model[5].requires_grad_(False)
+    return model
+
+
+def allocated(model, optimizer):
+    sum(param.sum() for param in model.parameters()).backward()
+    sums = [x.tensors for x in getattr(optimizer._mode, "_sums", {}).values()]
+    gradients = sum(x.nbytes for x in tensors_in([sums, [p.grad for p in model.parameters()]]))
+    optimizer.step()
+    return sum(param.nbytes for param in model.parameters()), gradients, state_bytes(optimizer)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_meta_models_estimate_is_what_each_recipe_allocates(name):
+    with torch.device("meta"):
+        report = lowbit.memory_report(network())
+    assert list(report.recipes) == list(RECIPES)
+    dtype, options, mode = RECIPES[name]
+    model = network().to(dtype)
+    optimizer = lowbit.AdamW(model.parameters(), **options)
+    if mode:
+        mode(optimizer)
+    own = lowbit.memory_report(optimizer).recipes["this optimizer"]
+    assert not optimizer.state
+    assert report.recipes[name] == own == allocated(model, optimizer)
+
+
+@over(OPTIMIZERS, ["auto8", "auto4", "auto16", "dynamic"], NATIVE)
+def test_so_is_that_of_every_optimizer(setup):
+    model = network()
+    optimizer = setup.ours(lowbit.param_groups(model))
+    estimate = lowbit.memory_report(optimizer).recipes["this optimizer"].state
+    assert estimate == allocated(model, optimizer)[2]
+    if setup.format == "auto8":
+        assert lowbit.memory_report(model, setup.ours).recipes["8-bit"].state == estimate
+
+
+def test_each_tensor_left_in_fp32_has_its_reason():
+    model = network()
+    model.extra = nn.ParameterList(
+        weights((5000,), (64, 64)) + weights((64, 64), dtype=torch.float64)
+    )
+    named = dict(model.named_parameters())
+    fragile = [("extra.1", named.pop("extra.1"))]
+    report = lowbit.memory_report(
+        lowbit.AdamW([{"params": named.items()}, {"params": fragile, "bits": 32}])
+    )
+    expected = {"0.weight": "StableEmbedding", "4.weight": "min_size=4096", "extra.0": "1-D"}
+    for name, reason in (expected | {"extra.1": "bits=32", "extra.2": "double"}).items():
+        assert reason in report.unquantized[name]
+    assert report.unquantized.keys().isdisjoint({"1.weight", "3.weight", "5.weight"})
+    assert "fp32 state for extra.1: its group has bits=32." in str(report)
+
+
+@pytest.mark.parametrize("make", [torch.optim.AdamW, partial(torch.optim.SGD, momentum=0.9)])
+def test_torchs_optimizer_is_measured_beside_ours(make):
+    train(theirs := make(weights((256, 256))), steps=1)
+    recipes = lowbit.memory_report(theirs).recipes
+    assert recipes["this optimizer"].state == state_bytes(theirs)
+    assert 3.8 < state_bytes(theirs) / recipes["8-bit"].state < 4
+    with pytest.raises(TypeError, match="takes a model"):
+        lowbit.memory_report(theirs.param_groups)
+
+
+@needs_llvm
+def test_estimate_needs_only_a_config(command, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(n_layer=1, n_embd=128, n_head=2, vocab_size=500)
+    config.architectures = ["GPT2LMHeadModel"]
+    config.save_pretrained(tmp_path / "gpt")
+    code, out, _ = command("estimate", "gpt", "--json")
+    model = transformers.GPT2LMHeadModel(config)
+    *usage, _ = json.loads(out)["recipes"]["8-bit"].values()
+    assert (code, tuple(usage)) == (0, allocated(model, lowbit.AdamW(model.parameters())))
+    assert "per parameter" in command("estimate", "gpt", "--optimizer", "muon")[1]
+
+
+@needs_llvm
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ('{"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}', "code of its own"),
+        ('{"model_type": "gpt2", "architectures": ["pipeline"]}', "has no pipeline"),
+        ("{", "not a valid JSON"),
+    ],
+)
+def test_estimate_runs_no_code_and_fails_in_one_line(config, message, command, tmp_path):
+    pytest.importorskip("transformers")
+    (tmp_path / "config.json").write_text(config)
+    (tmp_path / "mine.py").write_text("open('it ran', 'w')")
+    code, out, errors = command("estimate", tmp_path)
+    assert (code, out, errors.count("\n")) == (1, "", 1)
+    assert message in errors
+    assert not (tmp_path / "it ran").exists()
