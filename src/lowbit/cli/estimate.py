@@ -1,6 +1,7 @@
 """`lowbit estimate`: the memory of training a Hugging Face model, from its config alone."""
 
 import json
+import logging
 from functools import partial
 from typing import Annotated, Any
 
@@ -29,7 +30,12 @@ def estimate(
     if (kind := _OPTIMIZERS.get(optimizer.lower())) is None:
         raise UserError(f"--optimizer must be one of {', '.join(OPTIMIZERS)}, not {optimizer!r}")
     momentum = {"momentum": 0.9} if optimizer.lower() == "sgd" else {}
-    report = memory_report(_without_weights(model), partial(kind, lr=0.0, **momentum))
+    logging.disable(logging.WARNING)  # transformers imports whatever is installed, noisily
+    try:
+        built = _without_weights(model)
+    finally:
+        logging.disable(logging.NOTSET)
+    report = memory_report(built, partial(kind, lr=0.0, **momentum))
     print(json.dumps(report.to_dict(), indent=2) if as_json else report)
 
 
@@ -38,7 +44,6 @@ def _without_weights(name: str) -> torch.nn.Module:
         import transformers
     except ImportError:
         raise UserError("estimate needs transformers: pip install 'lowbit[transformers]'") from None
-    transformers.logging.set_verbosity_error()
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         named = (getattr(transformers, x, None) for x in config.architectures or ())

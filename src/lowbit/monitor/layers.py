@@ -7,9 +7,9 @@ from lowbit.monitor.shadow import Reading
 from lowbit.options import DEFAULTS, Precision
 
 _FEWEST_STEPS = 20  # before any advice
-# Runs that end at fp32's loss stay well under these. Noise of 4 bits, or of a half-precision
-# weight, is larger but has no bias.
-_MOST_DRIFT, _MOST_NOISY_DRIFT = 0.15, 0.4
+# Well above the drift of runs that end at fp32's loss. The default 4-bit format and a
+# half-precision weight have more noise by design, but no bias.
+_MOST_DRIFT, _MOST_NOISY_DRIFT = 0.15, 0.5
 _MOST_STEP = 10  # times fp32's largest
 _MOST_LOST = 0.3
 
@@ -53,7 +53,9 @@ def _share(part: float, whole: float) -> float:
 
 def _suggestion(x: Reading, drift: float, lost: float) -> dict[str, Any]:
     encoding = x.precision.encoding if x.is_quantized else None
-    noisy = x.is_rounded or (encoding and encoding.bits == 4)
+    usual = Precision.of({**DEFAULTS, "bits": encoding.bits if encoding else 32})
+    is_usual = (encoding, x.precision.rounding) == (usual.encoding, usual.rounding)
+    noisy = x.is_rounded or (encoding and encoding.bits == 4 and is_usual)
     drifts = drift > (_MOST_NOISY_DRIFT if noisy else _MOST_DRIFT)
     if not drifts and x.largest_step <= _MOST_STEP * x.largest_true_step:
         return {}
@@ -63,7 +65,6 @@ def _suggestion(x: Reading, drift: float, lost: float) -> dict[str, Any]:
         return (
             {"master_bits": 32} if x.precision.master_bits == 24 and x.param.itemsize == 2 else {}
         )
-    usual = Precision.of({**DEFAULTS, "bits": encoding.bits})
-    if (encoding, x.precision.rounding) != (usual.encoding, usual.rounding):
+    if not is_usual:
         return {"bits": max(encoding.bits, 8), **_DEFAULT_FORMAT}
     return {"bits": 2 * encoding.bits}

@@ -27,7 +27,7 @@ from lowbit.weight import Weight
 
 # An element of the sample takes 32 bytes and its slots, which this keeps under 1% of fp32 state.
 _ELEMENTS_PER_SAMPLE_AND_SLOT = 1536
-_FEWEST, _MOST = 8, 2048  # of one tensor
+_FEWEST, _MOST = 16, 2048  # of one tensor
 
 
 class Reading(NamedTuple):
