@@ -14,6 +14,14 @@ else:
     torch.set_default_device(device)
 
 
+#: LOWBIT_TEST_CPU=haswell (AVX2) or x86-64 (SSE2) holds our code generation to that processor.
+if processor := os.environ.get("LOWBIT_TEST_CPU"):
+    from lowbit.backends.cpu import jit
+
+    held_back = jit.host().held_to(processor)
+    jit.host = lambda: held_back
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

@@ -116,6 +116,40 @@ def test_a_groups_betas_are_sgds_momentum():
     assert_alike(*(x.optim.SGD(g, 0.1, 0.9) for x, g in zip((bnb, real), groups, strict=True)), 0)
 
 
+@pytest.mark.parametrize("name", ["SGD", "RMSprop", "Adagrad", "Adam"])
+def test_a_scheduler_cycles_the_same_values_also_after_a_switch_in_mid_run(name):
+    def start(package, params):
+        optimizer = getattr(package.optim, name)(twins(params), **arguments_for(name))
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=30)
+        return optimizer, scheduler
+
+    def assert_go_alike(*runs):
+        first = params_of(runs[0][0])[0].detach().clone()
+        for _ in range(10):
+            train(*(optimizer for optimizer, _ in runs), steps=1)
+            [scheduler.step() for _, scheduler in runs]
+        assert error(*(params_of(optimizer)[0] for optimizer, _ in runs), first) < 1e-3
+
+    params = weights((100,))
+    assert_go_alike(start(bnb, params), theirs := start(real, params))
+    ours = start(bnb, params_of(theirs[0]))
+    ours[0].load_state_dict(theirs[0].state_dict(), move_to_device=False)
+    ours[1].load_state_dict(theirs[1].state_dict())
+    assert_go_alike(ours, theirs)
+
+
+def test_a_groups_own_momentum_warns_and_torchs_checkpoint_restores_its_own():
+    params = weights((100,))
+    with pytest.warns(UserWarning, match="ignores a group's momentum"):
+        ours = bnb.optim.SGD([{"params": params, "momentum": 0.5}], 0.1, 0.9)
+    assert_alike(ours, torch.optim.SGD(twins(params), 0.1, 0.5), 0)
+    train(theirs := torch.optim.RMSprop(twins(params), alpha=0.7))
+    (ours := bnb.optim.RMSprop(twins(params_of(theirs)))).load_state_dict(
+        copy.deepcopy(theirs.state_dict())
+    )
+    assert_alike(ours, theirs, 0)
+
+
 @pytest.mark.parametrize("name", ["Embedding", "StableEmbedding"])
 def test_embeddings_load_its_weights_and_keep_32_bits(name):
     theirs, ours = getattr(real.nn, name)(100, 128), getattr(bnb.nn, name)(100, 128, None, None)

@@ -21,6 +21,7 @@ from table import (
 )
 
 import lowbit
+from lowbit.compat import bitsandbytes as bnb
 
 pytestmark = needs_llvm
 
@@ -52,7 +53,7 @@ def test_shrinking_gives_what_loading_would(setup, command):
 
 @over(OPTIMIZERS, ["auto8", "auto4", "auto16", "dynamic"], NATIVE)
 def test_expanding_gives_the_dense_state(setup, command):
-    params = weights((64, 300), (7, 9), (3, 3)) + weights((9, 9), dtype=torch.float64)
+    params = weights((64, 300), (7, 9), (3, 3), (5000, 1)) + weights((9, 9), dtype=torch.float64)
     if setup.optimizer != "muon":
         params += weights((64, 301), dtype=torch.complex64) + weights((), (40, 16, 3, 3))
     ours = saved_by(setup.ours, params)
@@ -101,6 +102,12 @@ def rewritten(change):
     return spoil
 
 
+def overwrite_the_middle():
+    with open("in", "r+b") as file:
+        file.seek(50000)
+        file.write(bytes(64))
+
+
 def cycle():
     (contents := []).append(contents)
     torch.save(contents, "in")
@@ -112,6 +119,8 @@ def cycle():
         (lambda: os.truncate("in", 50000), "cut short"),
         (lambda: os.truncate("in", 0), "cut short"),
         (lambda: Path("in").write_text("hello\n"), "no file of torch.save"),
+        (overwrite_the_middle, "damaged"),
+        (lambda: saved_by(bnb.optim.LAMB), "max_unorm"),
         (lambda: os.remove("in"), "No such file"),
         (lambda: torch.save({"x": torch.ones(3)}, "in"), "no optimizer's state dict"),
         (lambda: torch.save(RunsCode(), "in"), "weights_only"),

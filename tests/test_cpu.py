@@ -108,7 +108,8 @@ def test_needs_no_compiler_no_home_and_no_command_line_packages(tmp_path):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_child_can_step():
-    printed = run_python("""
+    printed = run_python(
+        """
         import lowbit, os, signal
         param = torch.nn.Parameter(torch.zeros(600, 512))
         param.grad = torch.ones_like(param)
@@ -120,5 +121,12 @@ def test_a_forked_child_can_step():
             optimizer.step()
             os._exit(0 if abs(param[-1, -1].item() + 0.95e-3) < 1e-5 else 1)
         print(os.wait()[1])
-    """)
-    assert printed.strip() == "0"
+        if os.fork() == 0:
+            signal.alarm(30)
+            lowbit.LAMB([param], max_grad_norm=1.0).step()  # torch's own operations too
+            os._exit(0)
+        print(os.wait()[1])
+    """,
+        OMP_NUM_THREADS="2",
+    )
+    assert printed.split() == ["0", "0"]

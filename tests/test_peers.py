@@ -16,6 +16,7 @@ from table import (
 )
 
 import lowbit
+from lowbit.checkpoint.bitsandbytes import read_state
 from lowbit.compat import bitsandbytes as compat
 
 bnb = pytest.importorskip("bitsandbytes")
@@ -68,8 +69,27 @@ def test_its_lars_goes_on_in_the_compatible_class_only():
     start = twins(params_of(ours))[0].detach()
     train(ours, theirs)
     assert error(params_of(ours)[0], params_of(theirs)[0], start) < 1e-3
-    with pytest.raises(ValueError, match="its own LAMB and LARS are in"):
-        lowbit.LARS(params_of(ours), 0.1).load_state_dict(theirs.state_dict())
+    for kind in (lowbit.LARS, lowbit.SGD):
+        with pytest.raises(ValueError, match="its own LAMB and LARS are in"):
+            kind(params_of(ours), 0.1).load_state_dict(theirs.state_dict())
+
+
+def test_a_file_from_before_the_first_step_loads():
+    ours = lowbit.AdamW(params := weights((4,)))
+    ours.load_state_dict(bnb.optim.AdamW8bit(params, lr=0.5).state_dict())
+    assert ours.param_groups[0]["lr"] == 0.5
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_channels_last_weights_state_is_read_in_the_order_of_its_device(device):
+    values = torch.rand(8, 4, 3, 3)
+    stored = values.contiguous(memory_format=torch.channels_last)
+    if device != "cpu":  # a GPU kernel has written it through a bare pointer
+        stored = values.as_strided(values.shape, stored.stride())
+    param = torch.empty_like(values, device=device)
+    with pytest.warns(UserWarning, match="channels_last"):
+        state = read_state(lowbit.Lion([param]), {"step": 1, "state1": stored}, param)
+    assert torch.equal(state["exp_avg"], values)
 
 
 @pytest.mark.parametrize("size", [256, 2048])

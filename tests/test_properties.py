@@ -2,25 +2,12 @@
 
 import math
 
-import pytest
 import torch
-from table import ANY_SHAPE, BASIC, EVERY_QUANTIZED, NATIVE, over, params_of, train
+from strategies import given, quick, shapes, st
+from table import BASIC, EVERY_QUANTIZED, over
 
 import lowbit
 from lowbit.layout import Layout
-
-hypothesis = pytest.importorskip("hypothesis")
-given, st = hypothesis.given, hypothesis.strategies
-
-
-def quick(examples):
-    return hypothesis.settings(
-        max_examples=examples, derandomize=True, deadline=None, database=None
-    )
-
-
-shapes = st.lists(st.sampled_from([1, 2, 3, 15, 16, 17, 127, 129, 300]), min_size=1, max_size=4)
-shapes = shapes.filter(lambda shape: math.prod(shape) < 50_000).map(tuple)
 
 
 @quick(150)
@@ -37,34 +24,6 @@ def test_pieces_cover_a_tensor_in_order_and_between_blocks(shape, limit, block_s
         element += size
         block += piece.rows * math.ceil(piece.row_length / block_size)
     assert element == layout.size
-
-
-def guarded(tensor):
-    """A copy in the middle of a larger buffer, and the bytes on both sides of it."""
-    raw = torch.full((tensor.nbytes + 512,), 0xA5, dtype=torch.uint8)
-    inside = raw[256:-256].view(tensor.dtype).view(tensor.shape).copy_(tensor)
-    return inside, [raw[:256], raw[-256:]]
-
-
-@over(
-    ANY_SHAPE,
-    formats=["auto8", "auto4", "auto16", "dynamic2048sr", "affine4", "fp32"],
-    backends=NATIVE,
-)
-@quick(15)
-@given(shape=shapes, master_bits=st.sampled_from([None, 24]))
-def test_a_step_writes_only_inside_its_tensors(setup, shape, master_bits):
-    data, guards = guarded(torch.randn(shape, dtype=torch.bfloat16))
-    optimizer = setup.ours([torch.nn.Parameter(data)], min_size=0, master_bits=master_bits)
-    train(optimizer, steps=1)
-    [param] = params_of(optimizer)
-    state = optimizer.state[param]
-    for key in list(state)[4:]:
-        state[key], more = guarded(state[key])
-        guards += more
-    train(optimizer, steps=1)
-    assert optimizer.state[param] is state
-    assert (torch.cat(guards) == 0xA5).all()
 
 
 @over([*BASIC, "adagrad", "lion", "ademamix"], formats=EVERY_QUANTIZED)

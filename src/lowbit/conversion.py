@@ -63,8 +63,10 @@ def _convert(saved: Mapping[str, Any], options: Options) -> tuple[dict[str, Any]
         or not all(map(_is_group, groups))
     ):
         raise ValueError("its 'state' or 'param_groups' are not those of an optimizer")
-    if bitsandbytes.wrote(state):
+    if bitsandbytes.wrote(state, groups):
         raise ValueError("it is from bitsandbytes; lowbit's load_state_dict takes it as it is")
+    if any(group.get("max_unorm") for group in groups):
+        raise ValueError("it has a max_unorm, which torch.optim would silently ignore")
     if (kind := class_for(groups[0])) is None:
         raise ValueError("it is of an algorithm that lowbit does not have")
     if any(
@@ -129,7 +131,7 @@ def _stand_in(state: Any) -> torch.Tensor:
     # Codes hold twice as many values for a complex parameter.
     for key, codes in slots.items():
         if key.endswith(":codes") and (bits := re.match(r"[^:]*:\D*(4|8|16)", key)):
-            rows = Layout.of(stand_in.shape, is_complex=True)
-            if codes.numel() == rows.rows * ceil_div(rows.row_length * int(bits[1]), 8):
+            real = Layout.of(stand_in.shape)
+            if codes.numel() > real.rows * ceil_div(real.row_length * int(bits[1]), 8):
                 return torch.empty((), dtype=torch.complex64, device="cpu").expand(shape)
     return stand_in

@@ -60,11 +60,13 @@ class MemoryReport:
     """Print it for a table.
 
     Attributes:
+        algorithm: that the recipes are for. It is AdamW for one that lowbit lacks.
         parameters: how many there are, on this rank, and `trainable` those with state.
         recipes: each one's bytes, once every trainable parameter has stepped.
         unquantized: for each tensor that keeps fp32 state, by name, the reason.
     """
 
+    algorithm: str
     parameters: int
     trainable: int
     recipes: dict[str, Usage]
@@ -79,7 +81,8 @@ class MemoryReport:
             (name, *map(text.size, (*x, x.total)), f"{x.total / max(self.parameters, 1):.2f}")
             for name, x in self.recipes.items()
         ]
-        lines = [f"{self.parameters:,} parameters, of which {self.trainable:,} are trained\n"]
+        trained = f"{self.trainable:,} are trained with {self.algorithm}"
+        lines = [f"{self.parameters:,} parameters, of which {trained}\n"]
         lines += [text.table(("recipe", *Usage._fields, "total", "per parameter"), rows)]
         lines += ["\nActivations come on top, and in a gradient mode the largest gradient."]
         examples = {reason: name for name, reason in reversed(self.unquantized.items())}
@@ -133,10 +136,10 @@ def memory_report(
         return Usage(*map(sum, zip(*each, strict=True)))
 
     recipes = {name: usage(recipe) for name, recipe in _RECIPES.items()}
-    if isinstance(live, torch.optim.Optimizer):
-        own = usage(None)
-        stepped = live is not ours and live.state
-        recipes = {_AS_IT_IS: own._replace(state=state_bytes(live)) if stepped else own} | recipes
+    if live is ours:
+        recipes = {_AS_IT_IS: usage(None)} | recipes
+    elif isinstance(live, torch.optim.Optimizer) and live.state:  # another's can only be measured
+        recipes = {_AS_IT_IS: usage(None)._replace(state=state_bytes(live))} | recipes
     reasons = {
         names[param]: Precision.of(
             group if ours is live else _following(ours, group, _RECIPES["8-bit"])
@@ -146,7 +149,13 @@ def memory_report(
     count, trainable = (
         sum(local(param).numel() for param in params) for params in (names, trained)
     )
-    return MemoryReport(count, trainable, recipes, {name: x for name, x in reasons.items() if x})
+    return MemoryReport(
+        type(ours).__name__,
+        count,
+        trainable,
+        recipes,
+        {name: x for name, x in reasons.items() if x},
+    )
 
 
 def _following(optimizer: Optimizer, group: Group, recipe: _Recipe) -> Group:

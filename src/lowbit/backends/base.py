@@ -1,14 +1,16 @@
 """What every back end takes, and the handling of memory that they all share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
 import torch
 
+from lowbit.backends.atomic import in_turn
 from lowbit.expr import WHOLE_TENSOR, Graph
-from lowbit.layout import Layout
+from lowbit.layout import Layout, Piece
 
 Scalars: TypeAlias = Mapping[str, float | torch.Tensor]
 
@@ -48,52 +50,57 @@ class Kernel(ABC):
         """Run jobs that are contiguous, not empty, and write to separate memory."""
 
     def launch_strided(self, job: Job) -> None:
-        for piece in self.pieces(job):
-            self.launch([piece])
+        self.piece_by_piece(job, lambda piece: self.launch([piece]))
+
+    def takes_at_once(self, job: Job) -> bool:
+        """Can it share a launch with others, which then happens for all of them or for none?"""
+        return all(map(torch.Tensor.is_contiguous, job.tensors))
 
     def run(self, jobs: Sequence[Job]) -> None:
         """Run any jobs, in place."""
-        direct = []
+        actions, direct = [], []
         for job in jobs:
             if not job.layout.size:
                 continue
             if all(map(torch.Tensor.is_contiguous, job.tensors)):
                 direct.append(job)
             else:
-                self.launch_strided(job)
-        if self._overlap(direct):
-            for job in direct:
-                self.launch([job])
-        elif direct:
-            self.launch(direct)
+                actions.append(partial(self.launch_strided, job))
+        launches = [[job] for job in direct] if self._overlap(direct) else [direct]
+        in_turn(actions + [partial(self.launch, alike) for alike in launches if alike])
         # Autograd cannot see a write through a raw pointer unless it is told.
         written = self.graph.written
         torch.autograd.graph.increment_version([job.tensors[i] for job in jobs for i in written])
 
-    def pieces(self, job: Job) -> Iterator[Job]:
-        """Cut a job into small contiguous ones. Run each before asking for the next.
+    def pieces(self, job: Job) -> Iterator[Piece]:
+        size = self.graph.block_size
+        unit = 2 if size == WHOLE_TENSOR else size or 1  # whole bytes
+        return job.layout.pieces(self.piece_size, unit)
 
-        A strided tensor goes through a scratch copy, which is then written back.
-        """
-        graph = self.graph
-        unit = 2 if graph.block_size == WHOLE_TENSOR else graph.block_size or 1  # whole bytes
-        for piece in job.layout.pieces(self.piece_size, unit):
-            tensors = []
-            for buffer, tensor in zip(graph.buffers, job.tensors, strict=True):
-                if tensor.is_contiguous():
-                    entries = job.layout.entries_of(piece, buffer.span(graph.block_size))
-                    tensors.append(tensor.view(-1).view(buffer.dtype)[entries])
-                else:
-                    tensors.append(tensor[piece.where].contiguous())
-            skipped = piece.first_element // job.layout.row_length * job.row_gap
-            yield job._replace(
-                tensors=tensors,
-                layout=Layout((piece.rows,), (piece.row_length,)),
-                first_element=job.first_element + piece.first_element + skipped,
-            )
-            for i in graph.written:
+    def job_for(self, job: Job, piece: Piece) -> Job:
+        """A contiguous one, which has a scratch copy of any strided tensor."""
+        tensors = []
+        for buffer, tensor in zip(self.graph.buffers, job.tensors, strict=True):
+            if tensor.is_contiguous():
+                entries = job.layout.entries_of(piece, buffer.span(self.graph.block_size))
+                tensors.append(tensor.view(-1).view(buffer.dtype)[entries])
+            else:
+                tensors.append(tensor[piece.where].contiguous())
+        skipped = piece.first_element // job.layout.row_length * job.row_gap
+        return job._replace(
+            tensors=tensors,
+            layout=Layout((piece.rows,), (piece.row_length,)),
+            first_element=job.first_element + piece.first_element + skipped,
+        )
+
+    def piece_by_piece(self, job: Job, work: Callable[[Job], None]) -> None:
+        def do(piece: Piece) -> None:
+            work(small := self.job_for(job, piece))
+            for i in self.graph.written:
                 if not job.tensors[i].is_contiguous():
-                    job.tensors[i][piece.where].copy_(tensors[i])
+                    job.tensors[i][piece.where].copy_(small.tensors[i])
+
+        in_turn(partial(do, piece) for piece in self.pieces(job))
 
     def _overlap(self, jobs: Sequence[Job]) -> bool:
         """Do two jobs share their first written tensor, as weights tied through `.data` do?"""

@@ -6,11 +6,19 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
+from lowbit.backends.atomic import in_turn
 from lowbit.backends.base import Job, Kernel
 from lowbit.expr import WHOLE_TENSOR, Buffer, Expr, Graph, Level, wrap
 from lowbit.layout import ceil_div
 
 Values: TypeAlias = dict[Expr, torch.Tensor]
+Results: TypeAlias = list[tuple[torch.Tensor, torch.Tensor]]  # each after the place it is for
+
+
+def write(results: Results) -> None:
+    """This takes no memory, and so cannot fail half-way."""
+    for place, result in results:
+        place.copy_(result)
 
 
 def unpack(packed: torch.Tensor) -> torch.Tensor:
@@ -92,18 +100,21 @@ class EagerKernel(Kernel):
         for node in last_user.keys() - set(graph.stores.values()):
             self._expiring[last_user[node]].append(node)
 
+    def takes_at_once(self, job: Job) -> bool:
+        return False
+
     def launch(self, jobs: Sequence[Job]) -> None:
-        for job in jobs:
-            for piece in self.pieces(job):
-                length = piece.layout.row_length
-                block_size = self.graph.block_size or length
-                whole = length // block_size
-                # The rows' whole blocks, then their short last ones: no padding and no masks.
-                windows = [Window(piece, 0, whole, block_size)] if whole else []
-                if length % block_size:
-                    windows.append(Window(piece, whole * block_size, 1, length % block_size))
-                for window in windows:
-                    self.store(window, self.evaluate(window, self.graph.nodes, {}))
+        in_turn(partial(self.piece_by_piece, job, self._run_piece) for job in jobs)
+
+    def _run_piece(self, piece: Job) -> None:
+        length = piece.layout.row_length
+        block_size = self.graph.block_size or length
+        whole = length // block_size
+        # The rows' whole blocks, then their short last ones: no padding and no masks.
+        windows = [Window(piece, 0, whole, block_size)] if whole else []
+        if length % block_size:
+            windows.append(Window(piece, whole * block_size, 1, length % block_size))
+        write([x for w in windows for x in self.results(w, self.evaluate(w, self.graph.nodes, {}))])
 
     def evaluate(self, window: Window, nodes: Sequence[Expr], known: Values) -> Values:
         """Compute the nodes in order. Intermediate values are dropped on the way."""
@@ -115,18 +126,17 @@ class EagerKernel(Kernel):
                 values.pop(finished, None)
         return values
 
-    def store(
+    def results(
         self, window: Window, values: Values, levels: Container[Level] = tuple(Level)
-    ) -> None:
-        # A result can be a view of a buffer that another store is about to overwrite.
-        results = {
-            buffer: values[node].clone() if node.op in ("load", "from_bits") else values[node]
-            for buffer, node in self.graph.stores.items()
-            if buffer.level in levels
-        }
-        for buffer, result in results.items():
-            view = self._view(window, buffer)
-            view.copy_(pack(result.expand(window.shape)) if buffer.packed else result)
+    ) -> Results:
+        found = []
+        for buffer, node in self.graph.stores.items():
+            if buffer.level in levels:
+                # It can be a view of a buffer that another result is about to overwrite.
+                result = values[node].clone() if node.op in ("load", "from_bits") else values[node]
+                result = pack(result.expand(window.shape)) if buffer.packed else result
+                found.append((self._view(window, buffer), result))
+        return found
 
     def _view(self, window: Window, buffer: Buffer) -> torch.Tensor:
         tensor = window.job.tensors[self.graph.buffers.index(buffer)]

@@ -5,10 +5,12 @@ on one batch, the next is copied in and the one before is copied out, each on it
 """
 
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 
+from lowbit.backends.atomic import in_turn
 from lowbit.backends.base import Job, Kernel
 from lowbit.expr import WHOLE_TENSOR
 from lowbit.layout import ceil_div
@@ -71,6 +73,9 @@ class StagedKernel(Kernel):
             return WHOLE_TENSOR
         return BATCH_BYTES // 32  # a fraction of a batch, even for fp32 slots
 
+    def takes_at_once(self, job: Job) -> bool:
+        return self._kernel.takes_at_once(job)
+
     def launch(self, jobs: Sequence[Job]) -> None:
         batches = list(self._batches(jobs))
         size = max(sum(map(self._bytes, batch)) for batch in batches)
@@ -78,16 +83,19 @@ class StagedKernel(Kernel):
         buffers = torch.empty(count, size, dtype=torch.uint8, device=self.device)
         (inward, outward), compute = self._queues, Queue(self.device, current=True)
         drained = [compute.mark()] * count  # the allocator's memory may be in use until here
+
+        def pass_through(i: int) -> None:
+            staged, copies, results = self._stage(batches[i], buffers[i % count])
+            inward.wait(drained[i % count])
+            inward.copy(copies)
+            compute.wait(inward.mark())
+            compute.launch(self._kernel, staged)
+            outward.wait(compute.mark())
+            outward.copy(results)
+            drained[i % count] = outward.mark()
+
         try:
-            for i, batch in enumerate(batches):
-                staged, copies, results = self._stage(batch, buffers[i % count])
-                inward.wait(drained[i % count])
-                inward.copy(copies)
-                compute.wait(inward.mark())
-                compute.launch(self._kernel, staged)
-                outward.wait(compute.mark())
-                outward.copy(results)
-                drained[i % count] = outward.mark()
+            in_turn(partial(pass_through, i) for i in range(len(batches)))
         finally:  # the host may read the state next, and the buffers are about to be freed
             inward.finish()
             outward.finish()
@@ -95,7 +103,7 @@ class StagedKernel(Kernel):
     def _batches(self, jobs: Sequence[Job]) -> Iterator[list[Job]]:
         batch: list[Job] = []
         size = 0
-        for piece in (piece for job in jobs for piece in self.pieces(job)):
+        for piece in (self.job_for(job, x) for job in jobs for x in self.pieces(job)):
             if batch and size + self._bytes(piece) > BATCH_BYTES:
                 yield batch
                 batch, size = [], 0

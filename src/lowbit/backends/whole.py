@@ -4,12 +4,12 @@ A reduction then needs a pass over every piece, so the graph is computed again f
 for each round of reductions. That is slow, but takes no memory that grows with the tensor.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from lowbit.backends.base import Job
-from lowbit.backends.eager import EagerKernel, Values, Window
+from lowbit.backends.eager import EagerKernel, Results, Values, Window, write
 from lowbit.expr import REDUCTIONS, Expr, Graph, Level, in_order
 
 # A sum of ints comes out as int64: over a whole tensor it could wrap.
@@ -41,15 +41,21 @@ class WholeTensorKernel(EagerKernel):
             needed = set(in_order(reductions))
             nodes = [node for node in self.graph.nodes if node in needed]
             shares: dict[Expr, list[torch.Tensor]] = {node: [] for node in reductions}
-            for window in self._windows(job):
-                values = self.evaluate(window, nodes, known)
+            for piece in self.pieces(job):
+                values = self.evaluate(_window(self.job_for(job, piece)), nodes, known)
                 for node in reductions:
                     shares[node].append(_TOTALS[node.op](values[node]))
             known |= {node: _TOTALS[node.op](torch.stack(x)) for node, x in shares.items()}
-        for window in self._windows(job):
-            values = self.evaluate(window, self.graph.nodes, known)
-            self.store(window, values, [Level.ELEMENT])
-        self.store(window, values, [Level.BLOCK])  # last: every piece has to read the old ones
+        scales: Results = []
 
-    def _windows(self, job: Job) -> Iterator[Window]:
-        return (Window(piece, 0, 1, piece.layout.row_length) for piece in self.pieces(job))
+        def run_piece(piece: Job) -> None:
+            values = self.evaluate(window := _window(piece), self.graph.nodes, known)
+            scales[:] = self.results(window, values, [Level.BLOCK])
+            write(self.results(window, values, [Level.ELEMENT]))
+
+        self.piece_by_piece(job, run_piece)
+        write(scales)  # last: every piece has to read the old ones
+
+
+def _window(piece: Job) -> Window:
+    return Window(piece, 0, 1, piece.layout.row_length)

@@ -1,5 +1,6 @@
 """Read the groups and state that bitsandbytes saves as those that torch would have."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from lowbit.layout import ceil_div
 
 _NESTED = "__bnb_optimizer_quant_state__"
 _BLOCK_SIZES = (256, 2048)
+_CAPPED = "its own LAMB and LARS are in lowbit.compat.bitsandbytes"
 
 
 class _Algorithm(NamedTuple):
@@ -17,7 +19,7 @@ class _Algorithm(NamedTuple):
     could_be: Callable[[Sequence[float], float], bool]
     first: tuple[str, ...]  # the slots in "state1"
     second: str | None = None  # that in "state2"
-    betas: tuple[str, ...] = ()  # their names here, if not "betas"
+    betas: tuple[str, ...] | None = None  # their names here, if not "betas"
     ran_with: Mapping[str, Any] = {}  # whatever it was given
 
 
@@ -39,18 +41,34 @@ _ALGORITHMS = {
         ran_with={"momentum": 0, "centered": False},
     ),
     "Adagrad": _Algorithm(
-        lambda b, _: not any(b), ("sum",), ran_with={"lr_decay": 0, "initial_accumulator_value": 0}
+        lambda b, eps: not any(b) or eps == 1e-10,  # a scheduler may have written to its betas
+        ("sum",),
+        betas=(),
+        ran_with={"lr_decay": 0, "initial_accumulator_value": 0},
     ),
 }
 
 
-def wrote(states: Mapping[Any, Any]) -> bool:
-    return any(isinstance(x, Mapping) and (_NESTED in x or "state1" in x) for x in states.values())
+def wrote(states: Mapping[Any, Any], groups: Sequence[Any]) -> bool:
+    if states:
+        return any(
+            isinstance(x, Mapping) and (_NESTED in x or "state1" in x) for x in states.values()
+        )
+    others = {"amsgrad", "foreach", "maximize"}  # every other library saves one of these
+    return any(isinstance(x, Mapping) and "betas" in x and others.isdisjoint(x) for x in groups)
+
+
+def as_betas(optimizer: object, group: Mapping[str, Any]) -> dict[str, tuple[float, ...]]:
+    """The reverse of `from_betas`. It is empty where torch has "betas" too."""
+    algorithm = _algorithm(optimizer)
+    if algorithm.betas is None:
+        return {}
+    return {"betas": tuple(group[name] for name in algorithm.betas) or (0.0, 0.0)}
 
 
 def from_betas(optimizer: object, betas: Sequence[float]) -> dict[str, float]:
     """The hyperparameters that bitsandbytes keeps as "betas", under torch's names."""
-    return dict(zip(_algorithm(optimizer).betas, betas, strict=False))
+    return dict(zip(_algorithm(optimizer).betas or (), betas, strict=False))
 
 
 def read_group(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -67,10 +85,11 @@ def read_group(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> di
         )
     unused = {"betas", "eps", "alpha", "t_alpha", "t_beta3"} - optimizer.defaults.keys()
     group = {key: value for key, value in saved.items() if key not in unused}
-    return group | from_betas(optimizer, numbers[:-1]) | dict(algorithm.ran_with)
+    group |= from_betas(optimizer, numbers[:-1]) | dict(algorithm.ran_with)
+    return group | as_betas(optimizer, group) if "betas" in group else group
 
 
-def read_state(optimizer: object, saved: Any, shape: torch.Size) -> dict[str, Any]:
+def read_state(optimizer: torch.optim.Optimizer, saved: Any, param: torch.Tensor) -> dict[str, Any]:
     if not isinstance(saved, Mapping) or not isinstance(saved.get(_NESTED, {}), Mapping):
         raise ValueError("its state is not a dictionary")
     algorithm, saved = _algorithm(optimizer), {**saved, **saved.get(_NESTED, {})}
@@ -78,10 +97,12 @@ def read_state(optimizer: object, saved: Any, shape: torch.Size) -> dict[str, An
         raise ValueError(
             f"it {'lacks' if algorithm.second else 'has'} 'state2'; is it another optimizer's?"
         )
-    first = _decoded(saved, 1, len(algorithm.first), shape)
+    if "unorm_vec" in saved and "max_unorm" not in optimizer.defaults:
+        raise ValueError(f"it is of a run with max_unorm; {_CAPPED}")
+    first = _decoded(saved, 1, len(algorithm.first), param)
     state = dict(zip(algorithm.first, first, strict=True))
     if algorithm.second:
-        [state[algorithm.second]] = _decoded(saved, 2, 1, shape)
+        [state[algorithm.second]] = _decoded(saved, 2, 1, param)
     return {"step": saved.get("step"), **state}
 
 
@@ -89,23 +110,35 @@ def _algorithm(optimizer: object) -> _Algorithm:
     for kind in type(optimizer).__mro__:
         if kind.__module__.startswith("lowbit.optim.") and kind.__name__ in _ALGORITHMS:
             return _ALGORITHMS[kind.__name__]
-    raise ValueError(
-        f"bitsandbytes saved it, and has no algorithm like this {type(optimizer).__name__}; "
-        "its own LAMB and LARS are in lowbit.compat.bitsandbytes"
-    )
+    raise ValueError(f"bitsandbytes saved it, and has no {type(optimizer).__name__}; {_CAPPED}")
 
 
-def _decoded(saved: Mapping[str, Any], n: int, count: int, shape: torch.Size) -> list[torch.Tensor]:
+def _decoded(
+    saved: Mapping[str, Any], n: int, count: int, param: torch.Tensor
+) -> list[torch.Tensor]:
     """The `count` slots that lie one after the other in "state<n>"."""
-    stored = _tensor(saved, f"state{n}")
+    stored, shape = dense_tensor(saved, f"state{n}"), param.shape
     if stored.shape != (expected := (count, *shape) if count > 1 else tuple(shape)):
         raise ValueError(f"'state{n}' has shape {tuple(stored.shape)}, not {expected}")
+    if not stored.is_contiguous():
+        # Such state has its weight's strides, which only its CPU kernels follow.
+        on_cpu = stored.is_cpu and param.is_cpu
+        warnings.warn(
+            "bitsandbytes orders the state of a channels_last or transposed weight differently on "
+            f"the CPU and on a GPU; this takes it to be from {'the CPU' if on_cpu else 'a GPU'}",
+            stacklevel=2,
+        )
+        if not on_cpu:
+            by_stride = sorted(range(stored.dim()), key=stored.stride, reverse=True)
+            stored = stored.permute(by_stride).reshape(stored.shape)
     slots = list(stored) if count > 1 else [stored]
     if stored.dtype != torch.uint8:
+        if f"qmap{n}" in saved:
+            raise ValueError(f"the codes in 'state{n}' have dtype {stored.dtype}, not torch.uint8")
         return slots
     if f"max{n}" in saved:
         raise ValueError("it was saved with block_wise=False, which lowbit does not read")
-    levels, scales = _tensor(saved, f"qmap{n}"), _tensor(saved, f"absmax{n}")
+    levels, scales = dense_tensor(saved, f"qmap{n}"), dense_tensor(saved, f"absmax{n}")
     fitting = (x for x in _BLOCK_SIZES if count * ceil_div(shape.numel(), x) == scales.numel())
     if (size := next(fitting, None)) is None:
         raise ValueError(f"its {scales.numel()} scales fit no block size of {_BLOCK_SIZES}")
@@ -128,7 +161,7 @@ def decode_blocks(
     return values.mul_(scales.to(codes.device)[:, None]).view(-1)[: len(codes)]
 
 
-def _tensor(saved: Mapping[str, Any], key: str) -> torch.Tensor:
+def dense_tensor(saved: Mapping[str, Any], key: str) -> torch.Tensor:
     found = saved.get(key)
     if type(found) is not torch.Tensor or found.is_meta or found.layout is not torch.strided:
         raise ValueError(f"its state lacks the tensor {key!r}")

@@ -184,9 +184,15 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
+def is_readable(value: Any) -> bool:
+    """Is it a tensor of real numbers that Python can read?"""
+    dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
+    return dense and not value.is_meta and not value.is_complex()
+
+
 def _whole(state: Mapping[str, Any], key: str) -> int:
     value = state[key]
-    if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_meta:
+    if is_readable(value) and value.numel() == 1:
         value = value.item()
     if not isinstance(value, int | float) or not 0 <= value < 2**62 or value % 1:
         raise ValueError(f"{key!r} must be a whole number, not {value!r}")
@@ -194,8 +200,8 @@ def _whole(state: Mapping[str, Any], key: str) -> int:
 
 
 def _shape(value: Any) -> tuple[int, ...]:
-    if not isinstance(value, torch.Tensor) or value.dim() != 1 or value.is_meta:
-        raise ValueError(f"'shape' must be a 1-D tensor, not {value!r}")
+    if not is_readable(value) or value.dim() != 1 or len(value) > 64:
+        raise ValueError(f"'shape' must be a short, dense 1-D tensor, not {value!r}")
     return tuple(value.tolist())
 
 

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import warnings
 import zipfile
 from pathlib import Path
@@ -16,11 +17,20 @@ def read(path: Path) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of the pickle's version, before it refuses the file
-            return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            if zipped := zipfile.is_zipfile(path):
+                _check_sums(path)
+            return torch.load(path, "cpu", weights_only=True, mmap=zipped)
     except Exception as error:  # a damaged pickle can fail in any way at all
         if "GLOBAL" in str(error):
             raise ValueError("it holds objects that weights_only=True does not load") from None
-        raise ValueError("it is cut short, or is no file of torch.save") from None
+        raise ValueError("it is cut short or damaged, or is no file of torch.save") from None
+
+
+def _check_sums(path: Path) -> None:
+    """torch does not, and what we write would have fresh ones. It can be told to save none."""
+    with zipfile.ZipFile(path) as archive:
+        if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
+            raise zipfile.BadZipFile
 
 
 def write(contents: Any, path: Path) -> None:
@@ -31,6 +41,8 @@ def write(contents: Any, path: Path) -> None:
     scratch = path.with_name(f".lowbit-{secrets.token_hex(8)}")
     try:
         with scratch.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, scratch)
             try:
                 torch.save(contents, file)
             except RuntimeError as error:  # torch's word for a full disk

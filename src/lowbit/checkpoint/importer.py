@@ -35,7 +35,7 @@ def read_checkpoint(
             f"the checkpoint has {len(saved_groups)} parameter groups, "
             f"and this optimizer has {len(live_groups)}"
         )
-    groups, from_bnb = [], bitsandbytes.wrote(saved_state)
+    groups, from_bnb = [], bitsandbytes.wrote(saved_state, saved_groups)
     for i, (live, group) in enumerate(zip(live_groups, saved_groups, strict=True)):
         try:
             if from_bnb and isinstance(group, Mapping):
@@ -71,7 +71,7 @@ def _read_any(
     optimizer: Optimizer, saved: Any, param: torch.Tensor, number: int, group: Group, from_bnb: bool
 ) -> Entry:
     if from_bnb:
-        saved = bitsandbytes.read_state(optimizer, saved, param.shape)
+        saved = bitsandbytes.read_state(optimizer, saved, param)
     elif peers.has_torchao_tensors(saved):
         saved = peers.from_torchao(saved)
     else:
@@ -96,6 +96,10 @@ def _read_group(optimizer: Optimizer, live: Group, saved: Any) -> Group:
     if missing := [key for key in required if key not in saved]:
         name = type(optimizer).__name__
         raise ValueError(f"it lacks {missing}; was it saved by another optimizer than {name}?")
+
+    for key in saved.keys() & optimizer.defaults.keys():
+        if isinstance(optimizer.defaults[key], bool) and not isinstance(saved[key], int | None):
+            raise ValueError(f"{key!r} must be True or False, not a {type(saved[key]).__name__}")
 
     group = {key: live[key] for key in optimizer.defaults if key in live} | dict(saved)
     group |= {key: False for key in _SWITCHED_OFF if key in group} | {VERSION_KEY: VERSION}

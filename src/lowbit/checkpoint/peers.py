@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lowbit import dtensors
-from lowbit.checkpoint.bitsandbytes import decode_blocks
+from lowbit.checkpoint.bitsandbytes import decode_blocks, dense_tensor
 from lowbit.formats.base import Slot
 
 #: The bits in each code, by the name of torchao's tensor subclass.
@@ -27,8 +27,7 @@ def _torchao_bits(value: Any) -> int | None:
 
 def _decoded(tensor: torch.Tensor) -> torch.Tensor:
     part, bits = dtensors.local(tensor), _torchao_bits(tensor) or 8
-    held = [getattr(part, name, None) for name in ("codes", "qmap", "scale")]
-    codes, levels, scales = (x if type(x) is torch.Tensor else torch.empty(0) for x in held)
+    codes, levels, scales = (dense_tensor(vars(part), key) for key in ("codes", "qmap", "scale"))
     whole_blocks = scales.numel() and part.numel() % scales.numel() == 0
     if codes.dtype != torch.uint8 or codes.numel() * 8 != part.numel() * bits or not whole_blocks:
         raise ValueError(f"the codes or scales of its {type(part).__name__} do not fit its shape")

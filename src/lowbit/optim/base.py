@@ -12,6 +12,7 @@ from torch._compile import _disable_dynamo  # the public one imports the whole c
 from torch.optim.optimizer import ParamsT
 
 from lowbit import options
+from lowbit.backends import fork
 from lowbit.backends.base import Scalars
 from lowbit.checkpoint import VERSION, VERSION_KEY
 from lowbit.checkpoint.entry import BOOKKEEPING, Entry, read_entry, refresh_shape
@@ -175,7 +176,7 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.no_grad():
+        with torch.no_grad(), fork.serial_in_child():
             modes.check_no_rival(self)
             if self._mode:
                 self._mode.step(self)

@@ -6,13 +6,17 @@ from typing import Any, TypeAlias
 
 import torch
 
+from lowbit.checkpoint.entry import is_readable
+
 Group: TypeAlias = dict[str, Any]
 Number: TypeAlias = float | torch.Tensor
 
 
 def check_range(name: str, value: Any, below: float = math.inf, signed: bool = False) -> None:
     """Raise ValueError unless it is one number, as such or in a tensor, from 0 to under `below`."""
-    one = value.numel() == 1 if isinstance(value, torch.Tensor) else hasattr(value, "__float__")
+    one = hasattr(value, "__float__")
+    if isinstance(value, torch.Tensor):
+        one = is_readable(value) and value.numel() == 1
     if not one or not (abs(float(value)) < below and (signed or float(value) >= 0)):
         limits = "" if signed else " of at least 0"
         limits += f" and below {below}" if below < math.inf else ""
@@ -26,7 +30,8 @@ def check_sizes(group: Group, *keys: str) -> None:
 
 def check_betas(group: Group, count: int) -> None:
     betas = group["betas"]
-    if not hasattr(betas, "__len__") or len(betas) != count:
+    listed = hasattr(betas, "__len__") and getattr(betas, "ndim", 1) == 1
+    if not listed or len(betas) != count:
         what = "a pair of" if count == 2 else count
         raise ValueError(f"betas must be {what} numbers, not {betas!r}")
     for i, beta in enumerate(betas):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 
+from lowbit.backends.atomic import interrupt_held_back
 from lowbit.backends.base import Job, Scalars
 from lowbit.dtensors import is_dtensor, local
 from lowbit.layout import real_view
@@ -78,8 +79,9 @@ def take_step(
         launches: dict[object, list[Update]] = {}
         for update in updates:
             kernels = update.plan.kernels
-            # Scratch memory is for one tensor at a time.
-            launches.setdefault(id(update) if kernels.first_pass else kernels, []).append(update)
+            # What needs scratch memory goes alone, so that a failure falls between tensors.
+            shares = not kernels.first_pass and kernels.step.takes_at_once(update.job)
+            launches.setdefault(kernels.step if shares else id(update), []).append(update)
         for launch in launches.values():
             _run(optimizer, launch)
 
@@ -103,10 +105,12 @@ def _run(optimizer: Optimizer, updates: list[Update]) -> None:
         ]
     if watcher := optimizer._watcher:
         watcher.before(optimizer, updates)
-    step.run([job for x in updates for job in numbered_in_whole(x.job, x.param)])
-    torch._foreach_add_([x.counter for x in updates], 1)
-    optimizer.state.update({x.param: x.new_state for x in updates if x.new_state})
-    torch.autograd.graph.increment_version([x.param for x in updates if is_dtensor(x.param)])
+    jobs = [job for x in updates for job in numbered_in_whole(x.job, x.param)]
+    with interrupt_held_back():
+        step.run(jobs)
+        torch._foreach_add_([x.counter for x in updates], 1)
+        optimizer.state.update({x.param: x.new_state for x in updates if x.new_state})
+        torch.autograd.graph.increment_version([x.param for x in updates if is_dtensor(x.param)])
     if watcher:
         watcher.after(updates)
 

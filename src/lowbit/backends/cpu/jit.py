@@ -1,5 +1,6 @@
 """From LLVM IR to machine code in this process. Nothing is written to disk."""
 
+import os
 import threading
 from functools import cache
 from typing import NamedTuple
@@ -7,6 +8,12 @@ from typing import NamedTuple
 from llvmlite import binding, ir
 
 _lock = threading.Lock()  # LLVM's global context takes one caller at a time
+if hasattr(os, "register_at_fork"):  # a child would inherit it locked, with no one to unlock it
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+_OLDER = {"haswell": "+avx2,+fma,+f16c", "x86-64": "+sse2"}
 
 
 class Target(NamedTuple):
@@ -29,6 +36,10 @@ class Target(NamedTuple):
     @property
     def register_lanes(self) -> int:
         return 16 if self.has("avx512f") else 8 if self.has("avx2") else 4
+
+    def held_to(self, processor: str) -> "Target":
+        """As if it were an older x86 processor, for tests and benchmarks."""
+        return self._replace(cpu=processor, features=_OLDER[processor])
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")

@@ -42,10 +42,12 @@ class TritonKernel(Kernel):
             variants.setdefault(self._is_aligned(job), []).append(job)
         program = self._program
         with self._on_device():
+            launches = []  # all memory is taken before anything is written
             for wide, alike in variants.items():
                 packed = table.pack(self.graph, alike, program.block_size, program.tile_blocks)
                 arguments = (self._upload(packed), len(alike), self._levels)
-                launcher = program.function[(packed.tasks,)]
+                launches.append((program.function[(packed.tasks,)], arguments, wide))
+            for launcher, arguments, wide in launches:
                 launcher(*arguments, **program.constants(wide), **self._options)
 
     def _is_aligned(self, job: Job) -> bool:

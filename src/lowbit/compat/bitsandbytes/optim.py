@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from lowbit.checkpoint.bitsandbytes import from_betas
+from lowbit.checkpoint.bitsandbytes import as_betas, from_betas
 from lowbit.compat.bitsandbytes.capped import CappedAdamW, CappedSGD
 from lowbit.compat.bitsandbytes.overrides import GlobalOptimManager, translated
 from lowbit.optim.adagrad import Adagrad as _Adagrad
@@ -89,15 +89,45 @@ class _Adapter(Optimizer):
         for key in filter(settings.get, self._ignored):
             message = f"bitsandbytes ignores {key}={settings[key]!r}; here it acts, as in torch"
             warnings.warn(message, stacklevel=3)
-        super().__init__(params, **settings | translated(extra))
+        settings |= translated(extra)
+        if "betas" in settings and "betas" not in given:  # rebuilt from `defaults`
+            settings |= from_betas(self, settings.pop("betas"))
+        super().__init__(params, **settings)
+        # bitsandbytes keeps momentum and the like as "betas", and schedulers go by that.
+        for group in (self.defaults, *self.param_groups):
+            group |= as_betas(self, group) | group
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict) and (usual := as_betas(self, self.defaults)):
+            own = as_betas(self, self.defaults | param_group)
+            if own != usual and "betas" not in param_group:
+                message = (
+                    "bitsandbytes ignores a group's momentum, dampening and alpha; here they act"
+                )
+                warnings.warn(message, stacklevel=2)
+            param_group |= own | param_group
+        super().add_param_group(param_group)
+
+    def load_state_dict(self, state_dict: dict[str, Any], move_to_device: bool = True) -> None:
+        """State goes to its parameter's device in any case, unless it is paged."""
+        groups = state_dict.get("param_groups") if isinstance(state_dict, dict) else None
+        if isinstance(groups, list) and all(isinstance(group, dict) for group in groups):
+            with_betas = [as_betas(self, self.defaults | group) | group for group in groups]
+            state_dict = state_dict | {"param_groups": with_betas}  # torch's have none
+        super().load_state_dict(state_dict)
+
+    @property
+    def _signature_keys(self) -> tuple[str, ...]:
+        theirs = as_betas(self, self.defaults)
+        return tuple(key for key in super()._signature_keys if key not in theirs)
 
     def _settings_for(self, param: torch.Tensor, group: Group) -> Group:
         overrides = GlobalOptimManager.get_instance()._overrides_for(param)
         if overrides.get("max_unorm") and "max_unorm" not in group:
             raise ValueError("only LAMB and LARS can have a max_unorm")
+        group |= from_betas(self, group["betas"])
         settings = group | overrides if overrides else group
-        if "betas" in settings and "betas" not in self.defaults:
-            settings = settings | from_betas(self, settings["betas"])
+        settings |= from_betas(self, settings["betas"])
         # Its 8-bit kernels have no cap, and learning rates have been tuned to that.
         uncapped = settings["bits"] != 32 and param.numel() >= settings["min_size"]
         if uncapped and settings.get("max_unorm"):
