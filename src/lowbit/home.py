@@ -3,7 +3,7 @@
 import torch
 
 from lowbit.backends import staging
-from lowbit.recode import plain_tensor
+from lowbit.tensors import plain_tensor
 
 _HOST = torch.device("cpu")
 

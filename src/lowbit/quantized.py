@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from lowbit.checkpoint.entry import is_plain
 from lowbit.formats import SCHEMES, register
 from lowbit.formats.base import Slot
 from lowbit.formats.codebook import Codebook
@@ -14,6 +13,7 @@ from lowbit.options import Precision
 from lowbit.recode import recode
 from lowbit.shard import Shard
 from lowbit.storage import Storage
+from lowbit.tensors import is_plain
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -11,6 +11,7 @@ from lowbit.layout import real_view
 from lowbit.shard import Shard
 from lowbit.step import recode_graph
 from lowbit.storage import EPS, Storage
+from lowbit.tensors import plain_tensor
 
 _SINGLE = {False: torch.float32, True: torch.complex64}
 
@@ -49,12 +50,3 @@ def recode(
     graph = recode_graph(source, target, "nearest" if noise_key is None else "stochastic")
     kernel_for(graph, device, backend, job.layout.row_length).run([job])
     return outputs
-
-
-@torch.inference_mode(False)
-def plain_tensor(
-    tensor: torch.Tensor, dtype: torch.dtype, device: torch.device, copy: bool
-) -> torch.Tensor:
-    """Dense, contiguous, and with no lazy conjugation or negation: fit for a kernel."""
-    resolved = tensor.detach().to_dense().resolve_conj().resolve_neg()
-    return resolved.to(device, dtype, copy=copy, memory_format=torch.contiguous_format).contiguous()

@@ -8,6 +8,7 @@ import ranks
 import torch
 import torch.distributed as dist
 from table import assert_identical, error
+from test_docs import EXAMPLES
 from torch import nn
 
 import lowbit
@@ -30,11 +31,15 @@ def network():
     return nn.Sequential(nn.Embedding(50, 256), *layers)
 
 
-def engine_for(make, zero, **config):
+def import_deepspeed():
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it takes minutes to build
+    return deepspeed
+
+
+def engine_for(make, zero, **config):
     model = network()
     config |= {
         "train_micro_batch_size_per_gpu": 8,
@@ -43,7 +48,8 @@ def engine_for(make, zero, **config):
         "zero_force_ds_cpu_optimizer": False,
     }
     optimizer = make(lowbit.param_groups(model, 0.1, embedding_bits=32))
-    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0], optimizer
+    engine, *_ = import_deepspeed().initialize(model=model, optimizer=optimizer, config=config)
+    return engine, optimizer
 
 
 def train(engine, steps):
@@ -107,3 +113,15 @@ def _refusals(zero):
 @pytest.mark.parametrize("stage", ["1", "3"])
 def test_what_needs_whole_tensors_or_all_gradients_is_refused(stage):
     ranks.run(2, _refusals, STAGES[stage])
+
+
+def _the_manuals_example():
+    [code] = [code for code in EXAMPLES.values() if "deepspeed" in code]
+    exec(code, scope := {"lowbit": lowbit, "deepspeed": import_deepspeed(), "model": network()})
+    start = weights_of(scope["engine"])
+    train(scope["engine"], [0])
+    assert not torch.equal(weights_of(scope["engine"]), start)
+
+
+def test_the_manuals_example_trains():
+    ranks.run(2, _the_manuals_example)

@@ -22,6 +22,7 @@ from lowbit.home import at_home, home_of
 from lowbit.recode import recode
 from lowbit.shard import Shard
 from lowbit.storage import Storage, full_precision
+from lowbit.tensors import is_plain, is_readable
 from lowbit.weight import RESIDUALS
 
 BOOKKEEPING = ("step", "number", "shape", "slots")
@@ -177,17 +178,6 @@ def _check_tensor(
     castable = tensor.is_complex() if dtype.is_complex else tensor.is_floating_point()
     if tensor.dtype != dtype and (exact or not castable):
         raise ValueError(f"{key!r} has dtype {tensor.dtype}, not {dtype}")
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    """False for a subclass that keeps its data somewhere else, such as a DTensor."""
-    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-
-
-def is_readable(value: Any) -> bool:
-    """Is it a tensor of real numbers that Python can read?"""
-    dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
-    return dense and not value.is_meta and not value.is_complex()
 
 
 def _whole(state: Mapping[str, Any], key: str) -> int:

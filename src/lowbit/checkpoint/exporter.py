@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lowbit.checkpoint import VERSION_KEY
+from lowbit.checkpoint import VERSION_KEY, live
 from lowbit.options import CODEBOOKS, SAVED_OPTIONS
 
 if TYPE_CHECKING:
@@ -27,9 +27,11 @@ def dense_state_dict(optimizer: Optimizer) -> dict[str, Any]:
         if not optimizer.state.get(param):
             continue
         group = optimizer.param_groups[i]
-        entry = optimizer._entry_for(param, number, group)
+        entry = live.entry_for(optimizer, param, number, group)
         entry = entry._replace(residual={})
-        entry = optimizer._converted(entry, replace(entry.storage, encoding=None), param, group)
+        entry = live.converted(
+            optimizer, entry, replace(entry.storage, encoding=None), param, group
+        )
         if entry.tensors:
             step = torch.tensor(entry.step, dtype=torch.float32, device="cpu")
             counted = {"step": step} if optimizer._torch_counts_steps(group) else {}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lowbit.checkpoint import VERSION, VERSION_KEY, bitsandbytes, peers
+from lowbit.checkpoint import VERSION, VERSION_KEY, bitsandbytes, live, peers
 from lowbit.checkpoint.entry import Entry
 from lowbit.dtensors import shard_of
 from lowbit.options import FORMAT_OPTIONS, SAVED_OPTIONS, UNSAVED_OPTIONS, Precision
@@ -36,11 +36,11 @@ def read_checkpoint(
             f"and this optimizer has {len(live_groups)}"
         )
     groups, from_bnb = [], bitsandbytes.wrote(saved_state, saved_groups)
-    for i, (live, group) in enumerate(zip(live_groups, saved_groups, strict=True)):
+    for i, (current, group) in enumerate(zip(live_groups, saved_groups, strict=True)):
         try:
             if from_bnb and isinstance(group, Mapping):
                 group = bitsandbytes.read_group(optimizer, group)
-            groups.append(_read_group(optimizer, live, group))
+            groups.append(_read_group(optimizer, current, group))
         except ValueError as error:
             raise ValueError(f"cannot load parameter group {i}: {error}") from None
 
@@ -61,8 +61,8 @@ def read_checkpoint(
                 target.check_fits(shard_of(param))
         except ValueError as error:
             raise ValueError(f"bad state for {optimizer._describe(number)}: {error}") from None
-        entry = optimizer._converted(entry, target, param, group)
-        state[param] = optimizer._state_of(entry, param)
+        entry = live.converted(optimizer, entry, target, param, group)
+        state[param] = live.state_of(optimizer, entry, param)
     _warn_of_new_formats(live_groups, groups)
     return groups, state
 
@@ -75,17 +75,17 @@ def _read_any(
     elif peers.has_torchao_tensors(saved):
         saved = peers.from_torchao(saved)
     else:
-        return optimizer._read(saved, param, number, group)
-    entry = optimizer._read(saved, param, number, group)
+        return live.read(optimizer, saved, param, number, group)
+    entry = live.read(optimizer, saved, param, number, group)
     return entry._replace(tensors=peers.with_lost_divisors(entry.tensors, entry.storage.slots))
 
 
-def _read_group(optimizer: Optimizer, live: Group, saved: Any) -> Group:
+def _read_group(optimizer: Optimizer, current: Group, saved: Any) -> Group:
     ids = saved.get("params") if isinstance(saved, Mapping) else None
     if not isinstance(ids, list | tuple) or not all(isinstance(x, int | str) for x in ids):
         raise ValueError("it has no list of 'params'")
-    if len(ids) != len(live["params"]):
-        raise ValueError(f"it has {len(ids)} parameters, and the live one {len(live['params'])}")
+    if len(ids) != len(current["params"]):
+        raise ValueError(f"it has {len(ids)} parameters, and the live one {len(current['params'])}")
     ours = VERSION_KEY in saved
     if ours and (type(saved[VERSION_KEY]) is not int or not 1 <= saved[VERSION_KEY] <= VERSION):
         raise ValueError(
@@ -101,10 +101,10 @@ def _read_group(optimizer: Optimizer, live: Group, saved: Any) -> Group:
         if isinstance(optimizer.defaults[key], bool) and not isinstance(saved[key], int | None):
             raise ValueError(f"{key!r} must be True or False, not a {type(saved[key]).__name__}")
 
-    group = {key: live[key] for key in optimizer.defaults if key in live} | dict(saved)
+    group = {key: current[key] for key in optimizer.defaults if key in current} | dict(saved)
     group |= {key: False for key in _SWITCHED_OFF if key in group} | {VERSION_KEY: VERSION}
     if not ours:
-        group |= {key: live[key] for key in SAVED_OPTIONS}
+        group |= {key: current[key] for key in SAVED_OPTIONS}
     group |= {key: optimizer.defaults[key] for key in UNSAVED_OPTIONS}
     optimizer._check_group(group, resumed=True)
     return {key: value for key, value in group.items() if key not in UNSAVED_OPTIONS}
@@ -112,11 +112,11 @@ def _read_group(optimizer: Optimizer, live: Group, saved: Any) -> Group:
 
 def _warn_of_new_formats(live_groups: list[Group], groups: list[Group]) -> None:
     changes = {
-        f"{key}={group[key]!r} in place of {live[key]!r}": None
-        for live, group in zip(live_groups, groups, strict=True)
-        if Precision.of(live) != Precision.of(group)
+        f"{key}={group[key]!r} in place of {current[key]!r}": None
+        for current, group in zip(live_groups, groups, strict=True)
+        if Precision.of(current) != Precision.of(group)
         for key in FORMAT_OPTIONS
-        if live[key] != group[key]
+        if current[key] != group[key]
     }
     if changes:
         warnings.warn(

@@ -17,8 +17,6 @@ from lowbit.monitor.shadow import Shadow
 from lowbit.optim.base import Optimizer
 from lowbit.optim.engines import unwrapped
 
-__all__ = ["Layer", "Monitor"]
-
 
 class Monitor:
     """Steps a sample of every parameter in fp32 too, and compares. Training is unchanged.

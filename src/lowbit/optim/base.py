@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any, ClassVar, overload
 
 import torch
@@ -15,22 +14,16 @@ from lowbit import options
 from lowbit.backends import fork
 from lowbit.backends.base import Scalars
 from lowbit.checkpoint import VERSION, VERSION_KEY
-from lowbit.checkpoint.entry import BOOKKEEPING, Entry, read_entry, refresh_shape
+from lowbit.checkpoint.entry import BOOKKEEPING, refresh_shape
 from lowbit.checkpoint.exporter import dense_state_dict
 from lowbit.checkpoint.importer import read_checkpoint
-from lowbit.dtensors import shard_of
 from lowbit.formats import SCHEMES, register
 from lowbit.formats.base import Slot
-from lowbit.home import home_of
 from lowbit.optim import engines, master, modes
 from lowbit.optim.hyperparameters import Group, check_range
-from lowbit.optim.plan import Plan
 from lowbit.optim.stepping import Listing, Watcher, take_step
 from lowbit.options import Precision
-from lowbit.recode import plain_tensor, recode
 from lowbit.rule import Rule
-from lowbit.storage import EPS, Storage
-from lowbit.weight import residual_for
 
 _UNSUPPORTED = {
     "capturable": "a replay would repeat one step's bias correction and rounding noise. "
@@ -192,55 +185,6 @@ class Optimizer(torch.optim.Optimizer):
     def _numbered(self) -> Iterator[Listing]:
         pairs = ((i, p) for i, group in enumerate(self.param_groups) for p in group["params"])
         return ((number, i, param) for number, (i, param) in enumerate(pairs))
-
-    def _entry_for(self, param: torch.Tensor, number: int, group: Group) -> Entry:
-        """The parameter's live state, checked. It has no slots if there is none yet."""
-        if not self.state.get(param):
-            return Entry(Storage((), None), {}, 0, number, {})
-        refresh_shape(self.state[param], param)
-        try:
-            return self._read(self.state[param], param, number, group)
-        except ValueError as error:
-            raise ValueError(f"bad state for {self._describe(number)}: {error}") from None
-
-    def _state_for(
-        self, plan: Plan, param: torch.Tensor, number: int, group: Group
-    ) -> tuple[dict[str, Any], bool]:
-        """State that fits the plan, made from what there is, and whether a slot is new in it."""
-        entry = self._entry_for(param, number, group)
-        if entry.tensors or entry.residual:
-            target = replace(plan.storage, slots=entry.storage.slots)
-            entry = self._converted(entry, target, param, group)
-        where = plan.shard.shape, plan.home
-        entry = entry._replace(residual=residual_for(*where, plan.residual, entry.residual))
-        old = entry.storage.slots
-        slots = tuple(slot for slot in self.slots if slot in old or slot in plan.storage.slots)
-        added = replace(plan.storage, slots=tuple(slot for slot in slots if slot not in old))
-        tensors = {**entry.tensors, **added.zeros(plan.shard, plan.home)}
-        entry = entry._replace(storage=replace(plan.storage, slots=slots), tensors=tensors)
-        return self._state_of(entry, param), bool(added.slots)
-
-    def _state_of(self, entry: Entry, param: torch.Tensor) -> dict[str, Any]:
-        offload = self.defaults["offload"]
-        return entry.at_home(param, offload).to_state(param, offload)
-
-    def _read(self, state: Any, param: torch.Tensor, number: int, group: Group) -> Entry:
-        needed, counts = self.rule(group).slots, self._torch_counts_steps(group)
-        return read_entry(state, param, number, self._slots_for(group), needed, counts)
-
-    def _converted(self, entry: Entry, target: Storage, param: torch.Tensor, group: Group) -> Entry:
-        """A copy of the entry in another storage, where the parameter's state is kept."""
-        eps = self.scalars(group, entry.step + 1).get(EPS, 0.0)
-        backend, offload = self.defaults["backend"], self.defaults["offload"]
-        home = home_of(param.device, offload)
-        # Converting on the parameter's device gives the same result with and without offload.
-        device = home if entry.storage.buffers == target.buffers else param.device
-        tensors = recode(
-            entry.tensors, entry.storage, target, shard_of(param), device, backend, eps
-        )
-        residual = {k: plain_tensor(x, x.dtype, home, True) for k, x in entry.residual.items()}
-        converted = entry._replace(storage=target, tensors=tensors, residual=residual)
-        return converted.at_home(param, offload)
 
     def _describe(self, number: int) -> str:
         _, i, param = list(self._numbered())[number]

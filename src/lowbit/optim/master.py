@@ -9,14 +9,15 @@ import torch
 from lowbit import dtensors
 from lowbit.backends import kernel_for
 from lowbit.backends.base import Job
-from lowbit.checkpoint.entry import Entry, is_plain
+from lowbit.checkpoint import live
+from lowbit.checkpoint.entry import Entry
 from lowbit.expr import Graph
 from lowbit.layout import Layout
 from lowbit.optim.hyperparameters import Group
 from lowbit.optim.plan import check_parameter
 from lowbit.options import Precision
-from lowbit.recode import plain_tensor
 from lowbit.storage import full_precision
+from lowbit.tensors import is_plain, plain_tensor
 from lowbit.weight import Weight, join_graph, residual_for, split_graph
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ def write(optimizer: Optimizer, param: torch.Tensor, values: torch.Tensor) -> No
         residual = residual_for(part.shape, param.device, weight.residual, {})
         single = plain_tensor(values, torch.float32, param.device, False)
         _run(optimizer, split_graph(weight), part, *residual.values(), single)
-        optimizer.state[param] = optimizer._state_of(entry._replace(residual=residual), param)
+        optimizer.state[param] = live.state_of(optimizer, entry._replace(residual=residual), param)
     elif param.dtype == full_precision(param.dtype):
         part.copy_(values)
     else:
@@ -69,7 +70,7 @@ def _find(optimizer: Optimizer, param: torch.Tensor) -> tuple[Entry, Group]:
         if listed is param:
             check_parameter(param)
             group = optimizer.param_groups[i]
-            return optimizer._entry_for(param, number, group), group
+            return live.entry_for(optimizer, param, number, group), group
     raise ValueError("that tensor is not one of this optimizer's parameters")
 
 

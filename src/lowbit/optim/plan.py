@@ -9,7 +9,6 @@ import torch
 from lowbit.backends import kernel_for
 from lowbit.backends.base import Job, Kernel
 from lowbit.backends.staging import StagedKernel
-from lowbit.checkpoint.entry import is_plain
 from lowbit.dtensors import is_dtensor, is_placed_like, local, local_gradient, shard_of
 from lowbit.expr import Graph
 from lowbit.home import home_of, is_offloaded
@@ -20,6 +19,7 @@ from lowbit.rule import Rule, TwoPassRule
 from lowbit.shard import Shard
 from lowbit.step import Operands, first_pass_graph, gradient_storage, squares_graph, step_graph
 from lowbit.storage import Encoding, Storage, TensorSpec, full_precision
+from lowbit.tensors import is_plain
 from lowbit.weight import RESIDUALS, Residual, Weight
 
 _DTYPES = (

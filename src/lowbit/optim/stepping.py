@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 
 from lowbit.backends.atomic import interrupt_held_back
 from lowbit.backends.base import Job, Scalars
+from lowbit.checkpoint import live
 from lowbit.dtensors import is_dtensor, local
 from lowbit.layout import real_view
 from lowbit.noise import key_for
@@ -28,6 +30,7 @@ from lowbit.optim.plan import (
 from lowbit.options import Precision, clip_limit
 from lowbit.rule import IS_NEW, TwoPassRule
 from lowbit.step import CLIP
+from lowbit.weight import residual_for
 
 if TYPE_CHECKING:
     from lowbit.optim.base import Optimizer
@@ -144,7 +147,7 @@ class _Preparation:
         state, fresh = optimizer.state.get(param, {}), False
         held = plan.state_tensors(state, param)
         if held is None or "number" not in state or not _is_counter(state.get("step")):
-            state, fresh = optimizer._state_for(plan, param, number, group)
+            state, fresh = _state_for(optimizer, plan, param, number, group)
             held = [local(state[spec.key]) for spec in plan.specs]
             if fresh:  # slots must not look started unless the step really happens
                 optimizer.state.setdefault(param, {})  # its place in the order
@@ -178,6 +181,24 @@ class _Preparation:
         if missing := [name for name in needed if name not in scalars]:
             raise TypeError(f"{type(self._optimizer).__name__}.scalars gives no {missing[0]!r}")
         return scalars
+
+
+def _state_for(
+    optimizer: Optimizer, plan: Plan, param: torch.Tensor, number: int, group: Group
+) -> tuple[dict[str, Any], bool]:
+    """State that fits the plan, made from what there is, and whether a slot is new in it."""
+    entry = live.entry_for(optimizer, param, number, group)
+    old = entry.storage.slots
+    if entry.tensors or entry.residual:
+        entry = live.converted(optimizer, entry, replace(plan.storage, slots=old), param, group)
+    slots = tuple(slot for slot in optimizer.slots if slot in old or slot in plan.storage.slots)
+    added = replace(plan.storage, slots=tuple(slot for slot in slots if slot not in old))
+    entry = entry._replace(
+        storage=replace(plan.storage, slots=slots),
+        tensors={**entry.tensors, **added.zeros(plan.shard, plan.home)},
+        residual=residual_for(plan.shard.shape, plan.home, plan.residual, entry.residual),
+    )
+    return live.state_of(optimizer, entry, param), bool(added.slots)
 
 
 def _is_counter(step: Any) -> bool:
