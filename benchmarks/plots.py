@@ -44,3 +44,16 @@ def losses(values, limit, path):
     axes.axvline(limit, color="black", linewidth=0.8)
     axes.set_xlabel("Held-out loss, a dot per setting. Diverged runs lie on the line.")
     figure.savefig(path, dpi=100)
+
+
+def bars(panels, highlight, path):
+    """For each title, a bar for each name's value."""
+    figure = Figure(figsize=(9, 2.9), layout="constrained")
+    all_axes = figure.subplots(1, len(panels), sharey=True)
+    for axes, (title, values) in zip(all_axes, panels.items(), strict=True):
+        colours = ["tab:blue" if name.startswith(highlight) else "lightgray" for name in values]
+        axes.bar_label(axes.barh(list(values), values.values(), color=colours), fmt=" %.2f")
+        axes.set(title=title, xticks=[], xlim=(0, 1.15 * max(values.values())))
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    all_axes[0].invert_yaxis()
+    figure.savefig(path, dpi=130)

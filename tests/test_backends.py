@@ -174,15 +174,15 @@ def test_offsets_beyond_32_bits(backend, monkeypatch):
     layout = Layout((2**20 + 5,), (4100,))
     tensors = [torch.empty(layout.shape_of(b.span(4096)), dtype=b.dtype) for b in (codes, tops)]
     tensors[0][-1] = 1
-    kernel, pack = backends.kernel_for(graph, tensors[0].device, backend, 4100), tables.pack
+    kernel, outline = backends.kernel_for(graph, tensors[0].device, backend, 4100), tables.outline
 
     def last_task(graph, jobs, block_size, task_blocks, header_size=0):
-        whole = pack(graph, jobs, block_size, task_blocks, header_size)
+        whole = outline(graph, jobs, block_size, task_blocks, header_size)
         whole.words[header_size + tables.Field.FIRST_TASK] = 1 - whole.tasks
         whole.words[header_size + tables.Field.STOP_TASK] = 1
         return whole._replace(tasks=1)
 
-    monkeypatch.setattr(tables, "pack", last_task)
+    monkeypatch.setattr(tables, "outline", last_task)
     kernel.run([Job(tensors, layout, {}, 0)])
     assert layout.size > 2**32
     assert tensors[0][-1, -1] == layout.size % 256
@@ -193,7 +193,7 @@ def test_offsets_beyond_32_bits(backend, monkeypatch):
 def fresh_kernels(monkeypatch):
     monkeypatch.setattr(backends, "_build", functools.cache(backends._build.__wrapped__))
     monkeypatch.setattr(backends, "_warned_about", set())
-    monkeypatch.setattr("lowbit.optim.stepping.planner_for", functools.cache(Planner))
+    monkeypatch.setattr("lowbit.optim.preparation.planner_for", functools.cache(Planner))
 
 
 def crash(graph, jobs):

@@ -11,6 +11,7 @@ from strategies import given, quick, shapes, st
 from table import ANY_SHAPE, NATIVE, assert_identical, needs_llvm, over, params_of, snapshot
 
 import lowbit
+from lowbit.backends.base import Kernel
 
 pytestmark = needs_llvm
 
@@ -53,7 +54,7 @@ def between_guards(at_end):
                     tensor.copy_(copy)
                 assert_identical(copy, tensor)
 
-    return mock.patch.object(CpuKernel, "launch", checked)
+    return mock.patch.multiple(CpuKernel, launch=checked, launcher=Kernel.launcher)
 
 
 def laid_out(shape, dtype, strides):
@@ -121,7 +122,7 @@ def test_the_guards_catch_a_kernel_that_writes_too_far():
 
     param = torch.nn.Parameter(torch.zeros(100))
     optimizer, param.grad = lowbit.SGD([param]), torch.ones(100)
-    optimizer.step()
+    lowbit.SGD([param]).step()  # compiles
     too_long = mock.patch.object(table, "rows_of", return_value=(1, 101))
     optimizer.param_groups[0]["lr"] = 1e3  # enough to change the guard's value
     with between_guards(at_end=False), too_long, pytest.raises(AssertionError):

@@ -33,6 +33,26 @@ class Job(NamedTuple):
     row_gap: int = 0
 
 
+class Inputs(NamedTuple):
+    """All that changes from one launch of some jobs to the next."""
+
+    tensors: Sequence[torch.Tensor]  # those of each job in turn
+    scalars: Sequence[Scalars]
+    noise_keys: Sequence[int]
+
+    @staticmethod
+    def of(jobs: Sequence[Job]) -> "Inputs":
+        tensors = [tensor for job in jobs for tensor in job.tensors]
+        return Inputs(tensors, [job.scalars for job in jobs], [job.noise_key for job in jobs])
+
+    def jobs(self, layouts: Sequence[Layout]) -> list[Job]:
+        count = len(self.tensors) // len(layouts)
+        return [
+            Job(self.tensors[i * count : (i + 1) * count], *rest)
+            for i, rest in enumerate(zip(layouts, self.scalars, self.noise_keys, strict=True))
+        ]
+
+
 class Kernel(ABC):
     """A graph, ready to run on one device."""
 
@@ -48,6 +68,10 @@ class Kernel(ABC):
     @abstractmethod
     def launch(self, jobs: Sequence[Job]) -> None:
         """Run jobs that are contiguous, not empty, and write to separate memory."""
+
+    def launcher(self, layouts: Sequence[Layout]) -> Callable[[Inputs], None]:
+        """`launch`, for a caller that will run whole tensors of these layouts many times."""
+        return lambda inputs: self.launch(inputs.jobs(layouts))
 
     def launch_strided(self, job: Job) -> None:
         self.piece_by_piece(job, lambda piece: self.launch([piece]))
@@ -66,11 +90,15 @@ class Kernel(ABC):
                 direct.append(job)
             else:
                 actions.append(partial(self.launch_strided, job))
-        launches = [[job] for job in direct] if self._overlap(direct) else [direct]
+        shared = overlap([job.tensors[self.graph.written[0]] for job in direct])
+        launches = [[job] for job in direct] if shared else [direct]
         in_turn(actions + [partial(self.launch, alike) for alike in launches if alike])
-        # Autograd cannot see a write through a raw pointer unless it is told.
-        written = self.graph.written
-        torch.autograd.graph.increment_version([job.tensors[i] for job in jobs for i in written])
+        self.mark_written([tensor for job in jobs for tensor in job.tensors])
+
+    def mark_written(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Autograd cannot see a write through a raw pointer unless it is told."""
+        for i in self.graph.written:
+            torch.autograd.graph.increment_version(tensors[i :: len(self.graph.buffers)])
 
     def pieces(self, job: Job) -> Iterator[Piece]:
         size = self.graph.block_size
@@ -102,8 +130,8 @@ class Kernel(ABC):
 
         in_turn(partial(do, piece) for piece in self.pieces(job))
 
-    def _overlap(self, jobs: Sequence[Job]) -> bool:
-        """Do two jobs share their first written tensor, as weights tied through `.data` do?"""
-        first = self.graph.written[0]
-        spans = sorted((job.tensors[first].data_ptr(), job.tensors[first].nbytes) for job in jobs)
-        return any(start + size > following for (start, size), (following, _) in pairwise(spans))
+
+def overlap(tensors: Sequence[torch.Tensor]) -> bool:
+    """Do two of these contiguous ones share memory, as weights tied through `.data` do?"""
+    spans = sorted([(tensor.data_ptr(), tensor.nbytes) for tensor in tensors])
+    return any(start + size > following for (start, size), (following, _) in pairwise(spans))

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import torch
 
-from lowbit.backends.base import Job
-from lowbit.expr import Graph, wrap
+from lowbit.backends.base import Inputs, Job
+from lowbit.expr import Graph
 from lowbit.layout import ceil_div
 
 
@@ -51,27 +51,44 @@ def rows_of(graph: Graph, job: Job) -> tuple[int, int]:
 def pack(
     graph: Graph, jobs: Sequence[Job], block_size: int, task_blocks: int, header_size: int = 0
 ) -> Table:
-    words, pending = [0] * header_size, {}
-    doubles: list[float] = []
-    first_scalar = header_size + len(jobs) * record_size(graph)
-    positions: dict[int, int] = {}
-    tasks = 0
+    return filled(
+        graph, outline(graph, jobs, block_size, task_blocks, header_size), Inputs.of(jobs)
+    )
+
+
+def outline(
+    graph: Graph, jobs: Sequence[Job], block_size: int, task_blocks: int, header_size: int
+) -> Table:
+    """What follows from the jobs' shapes alone."""
+    words, tasks, rest = [0] * header_size, 0, [0] * (record_size(graph) - Field.KEY)
     for job in jobs:
-        if (scalars := positions.get(id(job.scalars))) is None:
-            scalars = positions[id(job.scalars)] = first_scalar + len(doubles)
-            for name in graph.scalars:
-                if isinstance(value := job.scalars[name], torch.Tensor):
-                    pending[first_scalar + len(doubles)], value = value, 0.0
-                doubles.append(value)
         rows, length = rows_of(graph, job)
         blocks = rows * ceil_div(length, block_size)
         first, tasks = tasks, tasks + ceil_div(blocks, task_blocks)
-        noise = job.first_element, job.row_gap, wrap(job.noise_key)
-        words += (first, tasks, blocks, length, *noise, scalars)
-        pointers = list(map(torch.Tensor.data_ptr, job.tensors))
-        if not all(pointers):
-            raise RuntimeError(f"{graph.buffers[pointers.index(0)].name!r} has no memory")
-        words += pointers
-    table = array("q", words)
-    table.frombytes(struct.pack(f"{len(doubles)}d", *doubles))
-    return Table(table, tasks, pending)
+        words += (first, tasks, blocks, length, job.first_element, job.row_gap, *rest)
+    return Table(array("q", words), tasks, {})
+
+
+def filled(graph: Graph, blank: Table, inputs: Inputs) -> Table:
+    """A copy of an `outline`, ready to run."""
+    words, size, count = blank.words[:], record_size(graph), len(graph.buffers)
+    pointers = list(map(torch.Tensor.data_ptr, inputs.tensors))
+    if not all(pointers):
+        raise RuntimeError(f"{graph.buffers[pointers.index(0) % count].name!r} has no memory")
+    doubles: list[float] = []
+    positions, pending = {}, {}
+    for identity, scalars in dict(
+        zip(map(id, inputs.scalars), inputs.scalars, strict=True)
+    ).items():
+        positions[identity] = len(words) + len(doubles)
+        for name in graph.scalars:
+            if isinstance(value := scalars[name], torch.Tensor):
+                pending[len(words) + len(doubles)], value = value, 0.0
+            doubles.append(value)
+    columns = [inputs.noise_keys, [positions[id(scalars)] for scalars in inputs.scalars]]
+    columns += [pointers[i::count] for i in range(count)]
+    first = len(words) - size * len(inputs.scalars) + Field.KEY
+    for i, column in enumerate(columns):
+        words[first + i :: size] = array("q", column)
+    words.frombytes(struct.pack(f"{len(doubles)}d", *doubles))
+    return Table(words, blank.tasks, pending)

@@ -46,7 +46,7 @@ class Log(Format):
         code = self._unsigned(parts["codes"])
         shift = parts["grids"] & 31
         base = ((parts["grids"] >> 5) << _BASE_SHIFT) + pattern(_SMALLEST)
-        return where(code.equals(0), 0.0, ((code << shift) + (base - (1 << shift))).from_bits())
+        return where(code.equals(0), 0, (code << shift) + (base - (1 << shift))).from_bits()
 
     def encode(self, value: Expr, context: Context) -> Parts:
         root = value.sqrt()

@@ -19,7 +19,7 @@ from lowbit.layout import Layout, real_view
 from lowbit.monitor.sampling import read_slots, read_weight
 from lowbit.optim.base import Optimizer
 from lowbit.optim.passes import gradient_norm
-from lowbit.optim.stepping import Update
+from lowbit.optim.preparation import Update
 from lowbit.options import Precision
 from lowbit.step import gradient_storage, squares_graph, step_graph
 from lowbit.storage import Storage

@@ -21,6 +21,7 @@ from lowbit.formats import SCHEMES, register
 from lowbit.formats.base import Slot
 from lowbit.optim import engines, master, modes
 from lowbit.optim.hyperparameters import Group, check_range
+from lowbit.optim.routine import Routine
 from lowbit.optim.stepping import Listing, Watcher, take_step
 from lowbit.options import Precision
 from lowbit.rule import Rule
@@ -42,7 +43,7 @@ class Optimizer(torch.optim.Optimizer):
 
     A subclass gives `slots`, `rule` and `scalars`, and perhaps `check`.
 
-    It keeps nothing but `defaults`, `param_groups` and `state`, and looks at each tensor
+    It needs nothing but `defaults`, `param_groups` and `state`, and looks at each tensor
     afresh at every step, so frameworks may copy it, swap its parameters or write its state.
 
     Args:
@@ -60,6 +61,7 @@ class Optimizer(torch.optim.Optimizer):
 
     _takes_sparse_gradients: ClassVar[bool] = False
     _mode: modes.Mode | None = None
+    _routine: Routine | None = None
     _watcher: Watcher | None = None
 
     def __init__(self, params: ParamsT, hyperparameters: Group, chosen: Mapping[str, Any]) -> None:
@@ -92,6 +94,10 @@ class Optimizer(torch.optim.Optimizer):
     def _settings_for(self, param: torch.Tensor, group: Group) -> Group:
         """The group itself, or a copy with settings that this parameter has for itself."""
         return group
+
+    def _goes_by_groups(self) -> bool:
+        """Does `_settings_for` give every parameter its group, as that now stands?"""
+        return True
 
     def _slots_for(self, group: Group) -> tuple[Slot, ...]:
         """Those that the group's state may hold."""
@@ -173,8 +179,8 @@ class Optimizer(torch.optim.Optimizer):
             modes.check_no_rival(self)
             if self._mode:
                 self._mode.step(self)
-            else:
-                take_step(self, self._numbered())
+            elif not (self._routine and self._routine.step(self)):
+                self._routine = Routine.after(self, take_step(self, self._numbered()))
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:

@@ -16,8 +16,12 @@ _FLATTENING = (
 )
 
 
+def is_fsdp1(param: torch.Tensor) -> bool:
+    return hasattr(param, "_fsdp_flattened")
+
+
 def check_not_fsdp1(param: torch.Tensor) -> None:
-    if hasattr(param, "_fsdp_flattened"):
+    if is_fsdp1(param):
         raise ValueError(
             "FSDP1 (FullyShardedDataParallel) would corrupt checkpoints of low-bit state; "
             "use FSDP2, torch.distributed.fsdp.fully_shard"

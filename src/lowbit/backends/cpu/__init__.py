@@ -5,13 +5,14 @@ the work of many tensors between `threads`, and `jit` turns it all into machine 
 """
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
-from lowbit.backends.base import Job, Kernel
+from lowbit.backends.base import Inputs, Job, Kernel
 from lowbit.backends.cpu import jit, tasks, threads
 from lowbit.expr import Graph
+from lowbit.layout import Layout
 
 
 class CpuKernel(Kernel):
@@ -25,10 +26,21 @@ class CpuKernel(Kernel):
         self._float_mode = ctypes.CFUNCTYPE(ctypes.c_int64)(mode_address)
 
     def launch(self, jobs: Sequence[Job]) -> None:
-        table = tasks.pack(self.graph, jobs, self._float_mode())
+        self._launcher_for(jobs)(Inputs.of(jobs))
+
+    def launcher(self, layouts: Sequence[Layout]) -> Callable[[Inputs], None]:
+        return self._launcher_for([Job((), layout, {}, 0) for layout in layouts])
+
+    def _launcher_for(self, jobs: Sequence[Job]) -> Callable[[Inputs], None]:
+        blank = tasks.outline(self.graph, jobs)
         # Waking a thread costs more than a small step does.
         worthwhile = 1 + sum(job.layout.size for job in jobs) // tasks.TASK_SIZE
-        threads.run(self._work, table.buffer_info()[0], worthwhile)
+
+        def launch(inputs: Inputs) -> None:
+            table = tasks.filled(self.graph, blank, inputs, self._float_mode())
+            threads.run(self._work, table.buffer_info()[0], worthwhile)
+
+        return launch
 
 
 def build(graph: Graph, device: torch.device, width: int) -> Kernel:

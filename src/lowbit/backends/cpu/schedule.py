@@ -3,10 +3,12 @@
 A reduction splits a graph into *phases*: nothing that needs a block's maximum can start until
 every element has been seen. A square root ends a phase too. One loop from decoding through
 root and division is a chain of dependent instructions too long for the processor to overlap
-with its next turn, and two short loops measure about a tenth faster.
+with its next turn, and two short loops measure about a tenth faster. The exception is fp32
+weights with AVX-512, which are close to waiting on memory: one loop draws on it more evenly.
 """
 
 from collections import defaultdict
+from functools import partial
 
 from lowbit.expr import REDUCTIONS, Buffer, Expr, Graph, Level
 
@@ -19,8 +21,14 @@ class Schedule:
         prefetched: for each phase, the buffers whose next tile it asks the memory for.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, register_lanes: int) -> None:
         self._graph = graph
+        written = (buffer for buffer in graph.stores if buffer.level == Level.ELEMENT)
+        near_memory = register_lanes == 16 and any(x.dtype.itemsize >= 4 for x in written)
+        has_roots = any(node.op == "sqrt" for node in graph.nodes)
+        self._has_long_first_loop = near_memory and has_roots
+        # Without blocks there is little arithmetic, and the one loop waits on memory anyway.
+        self._splits_at_roots = bool(graph.block_size) and not near_memory
         self.phase: dict[Expr, int] = {}
         for node in graph.nodes:
             ready = (self.phase[arg] + self._ends_phase(arg) for arg in node.args)
@@ -31,8 +39,7 @@ class Schedule:
         self.prefetched = self._spread_prefetches()
 
     def _ends_phase(self, node: Expr) -> bool:
-        # Without blocks there is little arithmetic, and the one loop waits on memory anyway.
-        return node.op == "sqrt" and node.level == Level.ELEMENT and bool(self._graph.block_size)
+        return self._splits_at_roots and node.op == "sqrt" and node.level == Level.ELEMENT
 
     def _delay_loads(self) -> None:
         """Move a load, and what follows from it alone, to the phase that first needs it."""
@@ -73,11 +80,16 @@ class Schedule:
         return list(dict.fromkeys(kept))
 
     def _spread_prefetches(self) -> list[list[Buffer]]:
-        """Give every phase a like share of bytes, so that the memory is never left idle."""
+        """Give the phases bytes in step with their time, so that the memory is never left idle."""
         shares: list[list[Buffer]] = [[] for _ in range(self.phases)]
+        ends_first = [0, *range(self.phases - 1, 0, -1)]
+
+        def load_with(buffer: Buffer, phase: int) -> float:
+            length = 2 if self._has_long_first_loop and not phase else 1
+            return sum(x.dtype.itemsize for x in (*shares[phase], buffer)) / length
+
         if self.phases > 1:  # a single loop streams evenly, and the hardware sees it coming
             streams = [b for b in self._graph.buffers if b.level == Level.ELEMENT]
             for buffer in sorted(streams, key=lambda b: -b.dtype.itemsize):
-                ends_first = [shares[0], *reversed(shares[1:])]
-                min(ends_first, key=lambda s: sum(b.dtype.itemsize for b in s)).append(buffer)
+                shares[min(ends_first, key=partial(load_with, buffer))].append(buffer)
         return shares

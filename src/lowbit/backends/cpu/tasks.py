@@ -11,7 +11,7 @@ from enum import IntEnum
 from llvmlite import ir
 
 from lowbit.backends import table as tables
-from lowbit.backends.base import Job
+from lowbit.backends.base import Inputs, Job
 from lowbit.backends.cpu.builder import F64, I32, I64, POINTER, VOID, Builder, Value
 from lowbit.backends.cpu.jit import Target
 from lowbit.backends.cpu.tiles import Run, TileWriter, loop_size
@@ -24,9 +24,13 @@ TASK_SIZE = 1 << 16  # elements
 _Header = IntEnum("_Header", "NEXT_TASK TASKS FLOAT_MODE", start=0)
 
 
-def pack(graph: Graph, jobs: Sequence[Job], float_mode: int) -> "array[int]":
+def outline(graph: Graph, jobs: Sequence[Job]) -> tables.Table:
     size = loop_size(graph)
-    words, tasks, pending = tables.pack(graph, jobs, size, TASK_SIZE // size, len(_Header))
+    return tables.outline(graph, jobs, size, TASK_SIZE // size, len(_Header))
+
+
+def filled(graph: Graph, blank: tables.Table, inputs: Inputs, float_mode: int) -> "array[int]":
+    words, tasks, pending = tables.filled(graph, blank, inputs)
     words[_Header.TASKS], words[_Header.FLOAT_MODE] = tasks, float_mode
     for position, value in pending.items():
         struct.pack_into("d", words, position * words.itemsize, value.item())
@@ -34,7 +38,7 @@ def pack(graph: Graph, jobs: Sequence[Job], float_mode: int) -> "array[int]":
 
 
 def write_module(graph: Graph, target: Target) -> ir.Module:
-    """A module with `work`, a `threads.Worker`, and `float_mode`, which `pack` needs."""
+    """A module with `work`, a `threads.Worker`, and `float_mode`, which `filled` needs."""
     module = ir.Module()
     b = Builder(module, "float_mode", I64)
     b.ret(_float_mode(b, target))

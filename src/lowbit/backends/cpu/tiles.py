@@ -53,7 +53,7 @@ class _Block(NamedTuple):
 class TileWriter:
     def __init__(self, builder: Builder, graph: Graph, run: Run, register_lanes: int) -> None:
         self.b, self.graph, self.run, self.register_lanes = builder, graph, run, register_lanes
-        self.schedule = Schedule(graph)
+        self.schedule = Schedule(graph, register_lanes)
         self.block_size = loop_size(graph)
         self.tile_blocks = max(_TILE_SIZE // self.block_size, 1)
         sizes = {Level.BLOCK: self.tile_blocks, Level.ELEMENT: self.tile_blocks * self.block_size}
@@ -184,7 +184,7 @@ class TileWriter:
                 return b.add(b.splat(first, LANES), b.iota(LANES))
             return self._input(node, LANES)
 
-        values = Vectors(b, self.graph, LANES, source)
+        values = Vectors(b, self.graph, LANES, source, permutes=self.register_lanes == LANES)
         for node in self.scratch:
             if node.level == Level.ELEMENT and phase_of[node] == block.phase:
                 self._keep(node, values[node], kept_at(node))

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 from llvmlite import ir
 
+from lowbit.backends.cpu import lookups
 from lowbit.backends.cpu.builder import F16, F32, F64, I1, I8, I16, I32, Builder, Type, Value
 from lowbit.expr import Expr, Graph, Level
 
@@ -52,12 +53,19 @@ class Vectors:
     """Computes nodes as vectors of `lanes` values, each node once.
 
     `source` supplies the nodes that are not to be computed here, and None for the others.
+    `permutes` says that a vector is one AVX-512 register.
     """
 
     def __init__(
-        self, builder: Builder, graph: Graph, lanes: int, source: Callable[[Expr], Value]
+        self,
+        builder: Builder,
+        graph: Graph,
+        lanes: int,
+        source: Callable[[Expr], Value],
+        permutes: bool = False,
     ) -> None:
         self._builder, self._graph, self._lanes, self._source = builder, graph, lanes, source
+        self._permutes = permutes
         self._values: dict[Expr, Value] = {}
 
     def __getitem__(self, node: Expr) -> Value:
@@ -101,7 +109,10 @@ class Vectors:
         if op == "const":
             return b.splat(self._type(node)(node.detail), self._lanes)
         if op == "lookup":
-            return self._lookup(node, args[0])
+            permuted = self._permutes and self._type(node) == F32
+            return (lookups.permuted if permuted else lookups.gathered)(
+                b, node.detail, self._type(node), args[0]
+            )
         if op == "where":
             return b.select(*args)
         if op in _CASTS:
@@ -118,19 +129,3 @@ class Vectors:
         if op == "abs":
             return b.math("abs", args[0], I1(0))
         return getattr(b, (_FLOAT_METHODS if floats else _INT_METHODS)[op])(*args)
-
-    def _lookup(self, node: Expr, positions: Value) -> Value:
-        b, type_ = self._builder, self._type(node)
-        name = f"table{list(map(id, self._graph.nodes)).index(id(node))}"
-        if name not in b.module.globals:
-            array = ir.ArrayType(type_, len(node.detail))
-            table = ir.GlobalVariable(b.module, array, name)
-            table.initializer = array([type_(level) for level in node.detail])
-            table.global_constant, table.linkage = True, "private"
-        addresses = b.at(b.module.globals[name], type_, positions)
-        addresses.type = self._vector(ir.PointerType())
-        result, everywhere = self._vector(type_), b.splat(I1(1), self._lanes)
-        overloads = [result, addresses.type]
-        return b.intrinsic(
-            "masked.gather", overloads, result, addresses, I32(4), everywhere, result(None)
-        )

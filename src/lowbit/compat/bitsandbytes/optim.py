@@ -121,6 +121,11 @@ class _Adapter(Optimizer):
         theirs = as_betas(self, self.defaults)
         return tuple(key for key in super()._signature_keys if key not in theirs)
 
+    def _goes_by_groups(self) -> bool:
+        for group in self.param_groups:
+            group |= from_betas(self, group["betas"])
+        return "max_unorm" not in self.defaults and GlobalOptimManager.get_instance()._is_empty()
+
     def _settings_for(self, param: torch.Tensor, group: Group) -> Group:
         overrides = GlobalOptimManager.get_instance()._overrides_for(param)
         if overrides.get("max_unorm") and "max_unorm" not in group:

@@ -78,6 +78,9 @@ class GlobalOptimManager:
         settings, named = _checked(config), self._by_module.setdefault(module, {})
         named[param_name] = named.get(param_name, {}) | settings
 
+    def _is_empty(self) -> bool:
+        return not self._by_parameter and not self._by_module
+
     def _overrides_for(self, param: torch.Tensor) -> dict[str, Any]:
         found = dict(self._by_parameter.get(param, {}))
         for module, named in self._by_module.items():

@@ -1,0 +1,79 @@
+"""The shortcut for the usual step gives what the long way does, whatever changes in between."""
+
+import pytest
+import torch
+from table import assert_identical, params_of, snapshot, train, weights
+
+import lowbit
+from lowbit.optim import routine
+from lowbit.optim.preparation import Preparation
+from lowbit.options import pin
+
+CODES = "exp_avg:ratio8:128:codes"
+
+
+def rebind(tensor, change):
+    tensor.data = change(tensor.data)
+
+
+#: Each gets the optimizer, its first parameter with a gradient in place, and that one's state.
+CHANGES = {
+    "nothing": lambda o, p, s: None,
+    "lr": lambda o, p, s: o.param_groups[1].update(lr=torch.tensor(0.5)),
+    "seed": lambda o, p, s: o.param_groups[0].update(seed=5),
+    "format": lambda o, p, s: o.param_groups[0].update(bits=4),
+    "rule": lambda o, p, s: o.param_groups[0].update(amsgrad=True),
+    "clipping": lambda o, p, s: o.defaults.update(max_grad_norm=0.1),
+    "pin": lambda o, p, s: pin(p),
+    "order": lambda o, p, s: o.param_groups[0]["params"].reverse(),
+    "group": lambda o, p, s: o.param_groups[1]["params"].insert(
+        0, o.param_groups[0]["params"].pop()
+    ),
+    "listed twice": lambda o, p, s: o.param_groups[0]["params"].__setitem__(1, p),
+    "tied": lambda o, p, s: rebind(p, lambda _: params_of(o)[1].data),
+    "new memory": lambda o, p, s: rebind(p, torch.clone),
+    "strides": lambda o, p, s: rebind(p, torch.t),
+    "dtype": lambda o, p, s: [rebind(x, torch.Tensor.bfloat16) for x in (p, p.grad)],
+    "no gradient": lambda o, p, s: setattr(p, "grad", None),
+    "gradient's strides": lambda o, p, s: setattr(p, "grad", p.grad.t()),
+    "negated gradient": lambda o, p, s: setattr(p, "grad", p.grad._neg_view()),
+    "sparse gradient": lambda o, p, s: setattr(p, "grad", p.grad.to_sparse()),
+    "freed gradient": lambda o, p, s: p.grad.untyped_storage().resize_(0),
+    "counter": lambda o, p, s: s["step"].add_(7),
+    "float counter": lambda o, p, s: s.update(step=s["step"].float()),
+    "number": lambda o, p, s: s.update(number=9),
+    "no state": lambda o, p, s: s.clear(),
+    "cast codes": lambda o, p, s: rebind(s[CODES], torch.Tensor.float),
+    "short codes": lambda o, p, s: s[CODES].resize_(3),
+    "renamed codes": lambda o, p, s: s.update(other=s.pop(CODES)),
+    "residual": lambda o, p, s: s.update({"residual:8": s[CODES]}),
+}
+
+
+def outcome(change):
+    torch.manual_seed(0)
+    params = weights((128, 128), (128, 128), (128, 128), (9,))
+    optimizer = lowbit.AdamW([{"params": params[:2]}, {"params": params[2:], "lr": 0.1}])
+    train(optimizer, steps=2)
+    change(optimizer, params[0], optimizer.state[params[0]])
+    try:
+        optimizer.step(), optimizer.step()
+    except (RuntimeError, ValueError) as error:
+        return str(error), snapshot(optimizer)
+    return snapshot(optimizer), [param._version for param in params]
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_it_ends_as_the_long_way_does(name, monkeypatch):
+    short = outcome(CHANGES[name])
+    monkeypatch.setattr(routine, "_Guards", None)
+    assert_identical(short, outcome(CHANGES[name]))
+
+
+@pytest.mark.parametrize("limit", [None, 1.0])
+def test_the_usual_step_takes_it(limit, monkeypatch):
+    optimizer = lowbit.AdamW(weights((128, 128), (9,)), max_grad_norm=limit)
+    train(optimizer, steps=1)
+    monkeypatch.delattr(Preparation, "update_for")
+    train(optimizer, steps=2)
+    assert [state["step"] for state in optimizer.state.values()] == [3, 3]
