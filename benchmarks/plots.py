@@ -1,4 +1,4 @@
-"""The training benchmarks' plots."""
+"""The benchmarks' plots."""
 
 from typing import NamedTuple
 
@@ -46,12 +46,12 @@ def losses(values, limit, path):
     figure.savefig(path, dpi=100)
 
 
-def bars(panels, highlight, path):
+def bars(panels, path):
     """For each title, a bar for each name's value."""
     figure = Figure(figsize=(9, 2.9), layout="constrained")
     all_axes = figure.subplots(1, len(panels), sharey=True)
     for axes, (title, values) in zip(all_axes, panels.items(), strict=True):
-        colours = ["tab:blue" if name.startswith(highlight) else "lightgray" for name in values]
+        colours = [_OURS if name.startswith("lowbit") else _OTHERS for name in values]
         axes.bar_label(axes.barh(list(values), values.values(), color=colours), fmt=" %.2f")
         axes.set(title=title, xticks=[], xlim=(0, 1.15 * max(values.values())))
         axes.spines[["top", "right", "bottom"]].set_visible(False)

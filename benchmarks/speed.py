@@ -131,7 +131,7 @@ def main():
 
         titles = {"Step speed, against fused torch": 0, "State, bytes per parameter": 2}
         panels = {title: {k: x[i] for k, x in results.items()} for title, i in titles.items()}
-        plots.bars(panels, "lowbit", args.plot)
+        plots.bars(panels, args.plot)
     report.finish(targets(args, compilation, results))
 
 

@@ -29,7 +29,9 @@ CHANGES = {
     "group": lambda o, p, s: o.param_groups[1]["params"].insert(
         0, o.param_groups[0]["params"].pop()
     ),
-    "listed twice": lambda o, p, s: o.param_groups[0]["params"].__setitem__(1, p),
+    "listed twice": lambda o, p, s: (
+        o.state.pop(o.param_groups[0]["params"].pop()) and o.param_groups[0]["params"].append(p)
+    ),
     "tied": lambda o, p, s: rebind(p, lambda _: params_of(o)[1].data),
     "new memory": lambda o, p, s: rebind(p, torch.clone),
     "strides": lambda o, p, s: rebind(p, torch.t),
