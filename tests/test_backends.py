@@ -10,6 +10,7 @@ import pytest
 import torch
 from table import (
     BASIC,
+    DEVICE,
     ELEMENTWISE,
     EVERY_COMPILED,
     EVERY_FORMAT,
@@ -23,6 +24,7 @@ from table import (
     snapshot,
     train,
     twins,
+    values,
     weights,
 )
 
@@ -51,7 +53,9 @@ def assert_within_a_level(ours, theirs):
             for part in ours:
                 if part.startswith(slot) and ours[part].dtype != torch.float32 and part != key:
                     block_size = int(key.split(":")[2])
-                    same = (ours[part] == theirs[part]).repeat_interleave(block_size, -1)
+                    same = (values(ours, part) == values(theirs, part)).repeat_interleave(
+                        block_size, -1
+                    )
                     same_grid &= same[..., : a.shape[-1]]
             assert same_grid.float().mean() > 0.9
             assert ((a - b + 1) % 65536)[same_grid].max() <= 2
@@ -80,6 +84,10 @@ def test_so_does_one_of_every_other_optimizer(setup):
 
 
 def assert_one_step_agrees(setup, dtype, shapes=SHAPES, **extra):
+    # Triton's interpreter is slow: only AdamW's defaults get every shape there.
+    thorough = str(setup).startswith(("adamw-auto8", "adamw-auto4")) and dtype == torch.float32
+    if setup.backend == "triton" and DEVICE == "cpu" and shapes is SHAPES and not thorough:
+        shapes = [(23, 301)]
     options = {"min_size": 64, "weight_decay": 0.1, **extra}
     eager = replace(setup, backend="torch").ours(weights(*shapes, dtype=dtype), **options)
     train(eager, steps=3)
@@ -91,8 +99,8 @@ def assert_one_step_agrees(setup, dtype, shapes=SHAPES, **extra):
         ulp = torch.finfo(dtype).eps
         torch.testing.assert_close(a, b, rtol=2 * ulp, atol=1e-7)
         assert_within_a_level(compiled.state[a], eager.state[b])
-        for key, values in dense[0][i].items():  # also where a grid did move
-            assert (values - dense[1][i][key]).abs().max() <= 0.15 * values.abs().max()
+        for key, slot in dense[0][i].items():  # also where a grid did move
+            assert (slot - dense[1][i][key]).abs().max() <= 0.15 * slot.abs().max()
 
 
 @over(ELEMENTWISE, formats=EVERY_QUANTIZED, backends=EVERY_COMPILED)

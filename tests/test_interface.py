@@ -22,6 +22,7 @@ from table import (
 
 import lowbit
 from lowbit.backends import _build
+from lowbit.optim import catalogue
 
 one_of_each = over(formats=["auto8"], backends=["torch"])
 
@@ -329,6 +330,5 @@ def test_noise_depends_on_seed_and_parameter_but_not_on_torchs_generator(setup):
 
 
 def test_the_table_covers_every_optimizer():
-    exported = [getattr(lowbit, name) for name in lowbit.__all__]
-    classes = {x.__name__ for x in exported if isinstance(x, type)}
-    assert classes == {name for name, _ in OPTIMIZERS.values()}
+    exported = {name for name in lowbit.__all__ if hasattr(getattr(lowbit, name), "step")}
+    assert {name for name, _ in OPTIMIZERS.values()} == exported == set(catalogue.OPTIMIZERS)

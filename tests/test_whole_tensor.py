@@ -13,6 +13,7 @@ from table import (
     through_file,
     train,
     twins,
+    values,
     weights,
 )
 
@@ -51,7 +52,8 @@ def test_it_resumes_and_converts(setup):
     second = setup.ours(twins(params_of(first)), block_size="tensor")
     second.load_state_dict(through_file(first.state_dict()))
     [state] = second.state.values()
-    assert {v.shape for k, v in state.items() if ":tensor:" in k and "codes" not in k} == {(1,)}
+    scales = [values(state, key) for key in state if ":tensor:" in key and "codes" not in key]
+    assert {x.shape for x in scales} == {(1,)}
     train(first, second)
     assert_identical(snapshot(second), snapshot(first))
     second.param_groups[0]["block_size"] = 64
