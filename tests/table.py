@@ -200,7 +200,12 @@ def assert_identical(a, b):
     """The same structure, dtypes and bits."""
     if isinstance(a, torch.Tensor):
         assert (a.dtype, a.shape) == (b.dtype, b.shape)
-        raw = [x.detach().flatten().contiguous().cpu().view(torch.uint8) for x in (a, b)]
+        raw = [
+            torch.empty(x.numel(), dtype=x.dtype, device="cpu")
+            .copy_(x.detach().flatten())
+            .view(torch.uint8)
+            for x in (a, b)
+        ]
         assert torch.equal(*raw)
     elif isinstance(a, dict):
         assert a.keys() == b.keys()

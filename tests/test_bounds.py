@@ -3,15 +3,24 @@
 import ctypes
 import mmap
 import sys
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 from strategies import given, quick, shapes, st
-from table import ANY_SHAPE, NATIVE, assert_identical, needs_llvm, over, params_of, snapshot
+from table import (
+    ANY_SHAPE,
+    NATIVE,
+    assert_identical,
+    needs_llvm,
+    over,
+    params_of,
+    snapshot,
+    weights,
+)
 
 import lowbit
-from lowbit.backends.base import Kernel
 
 pytestmark = needs_llvm
 
@@ -39,22 +48,21 @@ def guarded(tensor, at_end):
 def between_guards(at_end):
     from lowbit.backends.cpu import CpuKernel
 
-    launch = CpuKernel.launch
+    launcher_for = CpuKernel._launcher_for
 
-    def checked(kernel, jobs):
-        moved = [[guarded(tensor, at_end) for tensor in job.tensors] for job in jobs]
-        launch(
-            kernel,
-            [j._replace(tensors=[x for x, _ in m]) for j, m in zip(jobs, moved, strict=True)],
-        )
-        for job, copies in zip(jobs, moved, strict=True):
-            for i, (tensor, (copy, guards)) in enumerate(zip(job.tensors, copies, strict=True)):
-                assert (torch.cat(guards) == _FILL).all()
-                if i in kernel.graph.written:
-                    tensor.copy_(copy)
-                assert_identical(copy, tensor)
+    def checked(kernel, launch, inputs):
+        moved = [guarded(tensor, at_end) for tensor in inputs.tensors]
+        launch(inputs._replace(tensors=[copy for copy, _ in moved]))
+        for i, (tensor, (copy, guards)) in enumerate(zip(inputs.tensors, moved, strict=True)):
+            assert (torch.cat(guards) == _FILL).all()
+            if i % len(kernel.graph.buffers) in kernel.graph.written:
+                tensor.copy_(copy)
+            assert_identical(copy, tensor)
 
-    return mock.patch.multiple(CpuKernel, launch=checked, launcher=Kernel.launcher)
+    def launcher(kernel, jobs):
+        return partial(checked, kernel, launcher_for(kernel, jobs))
+
+    return mock.patch.object(CpuKernel, "_launcher_for", launcher)
 
 
 def laid_out(shape, dtype, strides):
@@ -98,14 +106,20 @@ def test_kernels_stay_inside_their_tensors(setup, shape, kind, strides, one_byte
         torch.manual_seed(0)
         data, base = laid_out(shape, dtype, strides)
         optimizer, around = (
-            setup.ours([torch.nn.Parameter(data)], min_size=0, **options),
+            setup.ours(
+                [torch.nn.Parameter(data), *weights((3, 130), (1, 1), dtype=dtype)],
+                min_size=0,
+                **options,
+            ),
             base.clone(),
         )
-        [param] = params_of(optimizer)
+        param, *others = params_of(optimizer)
         if one_byte_gradients:
             lowbit.quantize_gradients(optimizer)
         for _ in range(2):
             param.grad = laid_out(shape, dtype, strides)[0]
+            for other in others:
+                other.grad = torch.randn_like(other)
             optimizer.step()
         around.as_strided(data.shape, data.stride(), data.storage_offset()).copy_(data)
         assert_identical(base, around)

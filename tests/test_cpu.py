@@ -56,6 +56,7 @@ def test_torchs_own_threads_are_found():
         ("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512f,+avx2", "%zmm"),
         ("x86_64-pc-windows-msvc", "haswell", "+avx2", "%ymm"),
         ("aarch64-unknown-linux-gnu", "generic", "+neon", ".4s"),
+        ("arm64-apple-macosx", "apple-m1", "+neon", ".4s"),
     ],
 )
 def test_the_kernel_compiles_to_full_vectors_elsewhere(triple, cpu, features, register):

@@ -1,10 +1,14 @@
 """Interrupts, failed allocations, threads and long runs."""
 
+import copy
 import gc
+import mmap
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -31,6 +35,7 @@ CASES = {
     "clipped, 4-bit": (lowbit.AdamW, {"bits": 4, "max_grad_norm": 1.0}),
     "sgd on torch": (lowbit.SGD, {"momentum": 0.9, "dampening": 0.5, "backend": "torch"}),
     "one scale": (lowbit.SGD, {"momentum": 0.9, "scheme": "linear", "block_size": "tensor"}),
+    "the usual step": (lowbit.AdamW, {"max_grad_norm": 1.0}),
     "lamb": (lowbit.LAMB, {}),
 }
 
@@ -38,7 +43,8 @@ CASES = {
 def started(case, steps):
     torch.manual_seed(0)
     params = weights((16, 300), (300, 16), (9,))
-    params[1].data = params[1].data.t()
+    if case != "the usual step":
+        params[1].data = params[1].data.t()
     kind, options = CASES[case]
     train(optimizer := kind(params, **options), steps=steps)
     for param in params:
@@ -178,6 +184,24 @@ def test_norms_do_not_depend_on_the_thread_count(setup, set_threads):
     assert_identical(*results)
 
 
+def resident_bytes():
+    """This sees the memory of tensors and of LLVM too. It is zero where the system cannot tell."""
+    status = Path("/proc/self/statm")
+    return int(status.read_text().split()[1]) * mmap.PAGESIZE if status.exists() else 0
+
+
+def test_threads_that_cannot_start_leave_the_work_to_the_caller(set_threads, monkeypatch):
+    set_threads(3)
+    train(first := lowbit.AdamW(weights((600, 512))), steps=1)
+    second = copy.deepcopy(first)
+    params_of(second)[0].grad = params_of(first)[0].grad
+    first.step()
+    monkeypatch.setattr("lowbit.backends.cpu.threads._torch_parallel_for", lambda: None)
+    with mock.patch("threading.Thread.start", side_effect=RuntimeError("can't start new thread")):
+        second.step()
+    assert_identical(snapshot(second), snapshot(first))
+
+
 def test_100000_steps_leak_nothing():
     [param] = weights((32, 128))
     optimizer, param.grad = lowbit.AdamW([param]), torch.randn(32, 128)
@@ -187,7 +211,9 @@ def test_100000_steps_leak_nothing():
             optimizer.param_groups[0]["lr"] = 1e-9 * step
             optimizer.step()
         gc.collect()
-        return sys.getallocatedblocks()
+        return sys.getallocatedblocks(), resident_bytes()
 
-    assert -blocks_after(1000) + blocks_after(100_000) < 1000
+    early, late = blocks_after(1000), blocks_after(100_000)
+    assert late[0] - early[0] < 1000
+    assert late[1] - early[1] < 32 * 100_000  # less than the smallest allocation, for each step
     assert optimizer.state[param]["step"] == 101_000

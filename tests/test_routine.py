@@ -2,7 +2,16 @@
 
 import pytest
 import torch
-from table import assert_identical, params_of, snapshot, train, weights
+from table import (
+    ANY_SHAPE,
+    EVERY_COMPILED,
+    assert_identical,
+    over,
+    params_of,
+    snapshot,
+    train,
+    weights,
+)
 
 import lowbit
 from lowbit.optim import routine
@@ -70,6 +79,30 @@ def test_it_ends_as_the_long_way_does(name, monkeypatch):
     short = outcome(CHANGES[name])
     monkeypatch.setattr(routine, "_Guards", None)
     assert_identical(short, outcome(CHANGES[name]))
+
+
+@over(ANY_SHAPE, ["auto8", "fp32"], EVERY_COMPILED)
+def test_so_it_does_with_clipping_and_rows_of_many_widths(setup, monkeypatch):
+    def run():
+        torch.manual_seed(0)
+        params = weights((8,), (1024,), (20, 16), (2, 300))
+        train(optimizer := setup.ours(params, max_grad_norm=1.0, min_size=300), steps=2)
+        return snapshot(optimizer), optimizer.grad_norm
+
+    short = run()
+    monkeypatch.setattr(routine, "_Guards", None)
+    assert_identical(short, run())
+
+
+def test_it_follows_a_rule_that_the_step_itself_has_changed():
+    class Switching(lowbit.SGD):
+        def rule(self, group):
+            return super().rule(group | {"nesterov": bool(self.state)})
+
+    param = torch.nn.Parameter(torch.zeros(1))
+    optimizer, param.grad = Switching([param], lr=1.0, momentum=0.5), torch.ones(1)
+    optimizer.step(), optimizer.step()
+    assert param.item() == -1 - (1 + 0.5 * 1.5)
 
 
 @pytest.mark.parametrize("limit", [None, 1.0])

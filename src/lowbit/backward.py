@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -11,10 +10,11 @@ from lowbit.dtensors import local, placed_like
 from lowbit.noise import key_for
 from lowbit.optim.accumulator import Accumulator
 from lowbit.optim.base import Optimizer
+from lowbit.optim.checks import check_parameter, usable_gradient
 from lowbit.optim.modes import Mode
-from lowbit.optim.plan import check_parameter, usable_gradient
 from lowbit.optim.stepping import take_step
 from lowbit.options import Precision
+from lowbit.tensors import overlapping
 
 
 class Handle:
@@ -135,17 +135,12 @@ class _StepInBackward(Mode):
 
     def _check_parameters(self, optimizer: Optimizer) -> None:
         params = {local(param): number for number, _, param in optimizer._numbered()}
-        spans = sorted(
-            (str(p.device), p.data_ptr(), p.nbytes, number)
-            for p, number in params.items()
-            if p.layout is torch.strided and p.is_contiguous() and p.numel() and p.data_ptr()
-        )
-        for (device, start, size, _), (other, following, _, number) in pairwise(spans):
-            if device == other and start + size > following:
-                raise RuntimeError(
-                    f"{optimizer._describe(number)} shares memory with another, which would "
-                    "change it while backward needs it; tie weights by using one Parameter"
-                )
+        dense = (p for p in params if p.layout is torch.strided and p.is_contiguous())
+        if (shared := overlapping([p for p in dense if p.numel() and p.data_ptr()])) is not None:
+            raise RuntimeError(
+                f"{optimizer._describe(params[shared])} shares memory with another, which would "
+                "change it while backward needs it; tie weights by using one Parameter"
+            )
 
 
 def _refuse_clipping(optimizer: Optimizer) -> None:

@@ -1,5 +1,7 @@
 """Telling tensors that a kernel or Python can read from those that it cannot."""
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,6 +16,13 @@ def is_readable(value: Any) -> bool:
     """Is it a tensor of real numbers that Python can read?"""
     dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
     return dense and not value.is_meta and not value.is_complex()
+
+
+def overlapping(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    """One of these contiguous ones that shares memory with another, as `.data` can tie them."""
+    spans = sorted([(tensor.data_ptr(), tensor.nbytes, i) for i, tensor in enumerate(tensors)])
+    pairs = pairwise(spans)
+    return next((tensors[i] for (a, size, _), (b, _, i) in pairs if a + size > b), None)
 
 
 @torch.inference_mode(False)

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -11,6 +10,7 @@ import torch
 from lowbit.backends.atomic import in_turn
 from lowbit.expr import WHOLE_TENSOR, Graph
 from lowbit.layout import Layout, Piece
+from lowbit.tensors import overlapping
 
 Scalars: TypeAlias = Mapping[str, float | torch.Tensor]
 
@@ -90,7 +90,7 @@ class Kernel(ABC):
                 direct.append(job)
             else:
                 actions.append(partial(self.launch_strided, job))
-        shared = overlap([job.tensors[self.graph.written[0]] for job in direct])
+        shared = overlapping([job.tensors[self.graph.written[0]] for job in direct]) is not None
         launches = [[job] for job in direct] if shared else [direct]
         in_turn(actions + [partial(self.launch, alike) for alike in launches if alike])
         self.mark_written([tensor for job in jobs for tensor in job.tensors])
@@ -129,9 +129,3 @@ class Kernel(ABC):
                     job.tensors[i][piece.where].copy_(small.tensors[i])
 
         in_turn(partial(do, piece) for piece in self.pieces(job))
-
-
-def overlap(tensors: Sequence[torch.Tensor]) -> bool:
-    """Do two of these contiguous ones share memory, as weights tied through `.data` do?"""
-    spans = sorted([(tensor.data_ptr(), tensor.nbytes) for tensor in tensors])
-    return any(start + size > following for (start, size), (following, _) in pairwise(spans))

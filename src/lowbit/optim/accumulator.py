@@ -8,7 +8,8 @@ from lowbit.backends import kernel_for
 from lowbit.backends.base import Job
 from lowbit.dtensors import local, shard_of
 from lowbit.layout import real_view
-from lowbit.optim.plan import check_dtypes, check_fit, numbered_in_whole
+from lowbit.optim.checks import check_dtypes, check_fit
+from lowbit.optim.plan import numbered_in_whole
 from lowbit.options import Precision
 from lowbit.recode import recode
 from lowbit.step import DEFAULT_BLOCK_SIZE, accumulate_graph, gradient_storage

@@ -180,7 +180,7 @@ class Optimizer(torch.optim.Optimizer):
             if self._mode:
                 self._mode.step(self)
             elif not (self._routine and self._routine.step(self)):
-                self._routine = Routine.after(self, take_step(self, self._numbered()))
+                self._routine = Routine.after(self, *take_step(self, self._numbered()))
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:

@@ -13,8 +13,8 @@ from lowbit.checkpoint import live
 from lowbit.checkpoint.entry import Entry
 from lowbit.expr import Graph
 from lowbit.layout import Layout
+from lowbit.optim.checks import check_parameter
 from lowbit.optim.hyperparameters import Group
-from lowbit.optim.plan import check_parameter
 from lowbit.options import Precision
 from lowbit.storage import full_precision
 from lowbit.tensors import is_plain, plain_tensor

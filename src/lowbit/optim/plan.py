@@ -1,4 +1,4 @@
-"""What a step works out once for each kind of parameter, and the checks before a kernel runs."""
+"""What a step works out once for each kind of parameter."""
 
 from collections.abc import Mapping
 from functools import cache, lru_cache
@@ -9,24 +9,18 @@ import torch
 from lowbit.backends import kernel_for
 from lowbit.backends.base import Job, Kernel
 from lowbit.backends.staging import StagedKernel
-from lowbit.dtensors import is_dtensor, is_placed_like, local, local_gradient, shard_of
+from lowbit.dtensors import is_dtensor, is_placed_like, local, shard_of
 from lowbit.expr import Graph
 from lowbit.home import home_of, is_offloaded
 from lowbit.layout import Layout
-from lowbit.optim.engines import check_not_fsdp1
+from lowbit.optim.checks import check_dtypes
 from lowbit.options import Precision, is_pinned
 from lowbit.rule import Rule, TwoPassRule
 from lowbit.shard import Shard
 from lowbit.step import Operands, first_pass_graph, gradient_storage, squares_graph, step_graph
 from lowbit.storage import Encoding, Storage, TensorSpec, full_precision
-from lowbit.tensors import is_plain
 from lowbit.weight import RESIDUALS, Residual, Weight
 
-_DTYPES = (
-    *(torch.float32, torch.bfloat16, torch.float16, torch.float64),
-    *(torch.complex64, torch.complex128),
-)
-_ORDINARY = (torch.nn.Parameter, torch.Tensor)
 _RESIDUAL_KEYS = frozenset(residual.key for residual in RESIDUALS.values())
 
 
@@ -150,57 +144,3 @@ def numbered_in_whole(job: Job, param: torch.Tensor) -> list[Job]:
 
 
 _runs = lru_cache(maxsize=4096)(Shard.runs)
-
-
-def check_dtypes(param: torch.Tensor, gradient: torch.dtype) -> None:
-    if param.dtype not in _DTYPES:
-        raise ValueError(f"its dtype is {param.dtype}, which is none of {_DTYPES}")
-    if gradient not in _DTYPES or full_precision(gradient) != full_precision(param.dtype):
-        raise ValueError(f"it is {param.dtype}, and its gradient is {gradient}")
-
-
-def check_parameter(param: torch.Tensor) -> None:
-    """Raise ValueError unless a kernel can write to it."""
-    check_not_fsdp1(param)
-    param = local(param)
-    _check_memory(param, "its")
-    if param.is_neg() or param.is_conj():
-        raise ValueError("it is a lazily negated or conjugated view")
-    if not param.is_contiguous() and any(
-        size > 1 and stride == 0 for size, stride in zip(param.shape, param.stride(), strict=True)
-    ):
-        raise ValueError("several of its elements share one memory location; clone it first")
-
-
-def _check_memory(tensor: torch.Tensor, whose: str) -> None:
-    if type(tensor) not in _ORDINARY and not is_plain(tensor):
-        raise ValueError(f"a {type(tensor).__name__} is not supported, only plain tensors")
-    if tensor.layout is not torch.strided:
-        raise ValueError(f"{whose} layout is {tensor.layout}, and only dense tensors are supported")
-    if not tensor.untyped_storage().nbytes() and tensor.numel():
-        raise ValueError(f"{whose} memory has been freed")
-
-
-def usable_gradient(param: torch.Tensor, grad: torch.Tensor, takes_sparse: bool) -> torch.Tensor:
-    """Check that a kernel can read the gradient, and return this rank's part as dense values."""
-    grad, param = local_gradient(grad, param), local(param)
-    if grad.layout is not torch.strided:
-        if not takes_sparse:
-            raise ValueError(
-                "its gradient is sparse, which this optimizer does not support; "
-                "use sparse=False, or SGD or Adagrad"
-            )
-        grad = grad.to_dense()
-    if grad._is_zerotensor():  # autograd's stand-in for zeros, which has no memory
-        grad = torch.zeros((), dtype=grad.dtype, device=grad.device).expand(grad.shape)
-    _check_memory(grad, "its gradient's")
-    check_fit(param, grad.shape, grad.device)
-    return grad.resolve_conj().resolve_neg() if grad.is_neg() or grad.is_conj() else grad
-
-
-def check_fit(param: torch.Tensor, shape: tuple[int, ...], device: torch.device) -> None:
-    if shape != param.shape or device != param.device:
-        raise ValueError(
-            f"its gradient has shape {tuple(shape)} on {device}, "
-            f"and the parameter is on {param.device}"
-        )

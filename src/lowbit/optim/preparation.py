@@ -15,16 +15,10 @@ from lowbit.layout import real_view
 from lowbit.noise import key_for
 from lowbit.optim import engines
 from lowbit.optim.accumulator import Accumulator
+from lowbit.optim.checks import check_parameter, usable_gradient
 from lowbit.optim.hyperparameters import Group
 from lowbit.optim.passes import gradient_norm
-from lowbit.optim.plan import (
-    Kernels,
-    Plan,
-    Planner,
-    check_parameter,
-    planner_for,
-    usable_gradient,
-)
+from lowbit.optim.plan import Kernels, Plan, Planner, planner_for
 from lowbit.options import Precision, clip_limit
 from lowbit.rule import IS_NEW
 from lowbit.step import CLIP

@@ -17,12 +17,14 @@ import torch
 from torch import Tensor
 
 from lowbit.backends.atomic import interrupt_held_back
-from lowbit.backends.base import Inputs, Kernel, overlap
+from lowbit.backends.base import Inputs
 from lowbit.noise import key_for
 from lowbit.optim.engines import is_fsdp1
 from lowbit.optim.hyperparameters import Group
+from lowbit.optim.plan import Kernels
 from lowbit.optim.preparation import Preparation, Update, count_step
 from lowbit.options import is_pinned
+from lowbit.tensors import overlapping
 
 if TYPE_CHECKING:
     from lowbit.optim.base import Optimizer
@@ -52,7 +54,7 @@ class _View(NamedTuple):
 
 
 class _Launch:
-    """The parameters that share a kernel, by their positions in a `_View`."""
+    """The parameters that share their kernels, by their positions in a `_View`."""
 
     def __init__(self, view: _View, updates: dict[int, Update], groups: list[int]) -> None:
         plans = [update.plan for update in updates.values()]
@@ -98,7 +100,9 @@ class _Launch:
 
 class Routine:
     @staticmethod
-    def after(optimizer: Optimizer, updates: Sequence[Update]) -> Routine | None:
+    def after(
+        optimizer: Optimizer, preparation: Preparation, updates: Sequence[Update]
+    ) -> Routine | None:
         """None unless each parameter's own tensors went straight into a shared launch."""
         for x in updates:
             kernels, (first, *_, last) = x.plan.kernels, x.job.tensors
@@ -106,15 +110,17 @@ class Routine:
             if not direct or kernels.first_pass or not kernels.step.takes_at_once(x.job):
                 return None
         usual = _is_usual(optimizer, [x.param for x in updates])
-        return Routine(optimizer, updates) if updates and _Guards and usual else None
+        return Routine(optimizer, preparation, updates) if updates and _Guards and usual else None
 
-    def __init__(self, optimizer: Optimizer, updates: Sequence[Update]) -> None:
-        view = _View.of(optimizer, Preparation(optimizer))
+    def __init__(
+        self, optimizer: Optimizer, preparation: Preparation, updates: Sequence[Update]
+    ) -> None:
+        view = _View.of(optimizer, preparation)  # with the rules of that step, not of the next
         numbers = {id(group): i for i, group in enumerate(optimizer.param_groups)}
         groups = [numbers[id(update.group)] for update in updates]
-        alike: dict[Kernel, dict[int, Update]] = {}
+        alike: dict[Kernels, dict[int, Update]] = {}
         for position, update in enumerate(updates):
-            alike.setdefault(update.plan.kernels.step, {})[position] = update
+            alike.setdefault(update.plan.kernels, {})[position] = update
         self._outline = view.outline
         self._launches = [_Launch(view, shared, groups) for shared in alike.values()]
 
@@ -149,4 +155,4 @@ class Routine:
 
 
 def _is_usual(optimizer: Optimizer, params: Sequence[Tensor]) -> bool:
-    return not optimizer._watcher and optimizer._goes_by_groups() and not overlap(params)
+    return not optimizer._watcher and optimizer._goes_by_groups() and overlapping(params) is None

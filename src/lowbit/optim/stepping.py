@@ -11,9 +11,7 @@ from lowbit.backends.atomic import interrupt_held_back
 from lowbit.dtensors import is_dtensor
 from lowbit.optim.accumulator import Accumulator
 from lowbit.optim.passes import with_first_pass
-from lowbit.optim.plan import (
-    numbered_in_whole,
-)
+from lowbit.optim.plan import numbered_in_whole
 from lowbit.optim.preparation import Preparation, Update, count_step
 from lowbit.rule import TwoPassRule
 
@@ -36,7 +34,7 @@ def take_step(
     optimizer: Optimizer,
     listings: Iterable[Listing],
     accumulators: Mapping[torch.Tensor, Accumulator] | None = None,
-) -> list[Update]:
+) -> tuple[Preparation, list[Update]]:
     """Step those that have a gradient: in `accumulators` if that is given, else in `.grad`."""
     preparation, done = Preparation(optimizer), []
     for round_ in _rounds(listings):
@@ -55,7 +53,7 @@ def take_step(
         for launch in launches.values():
             _run(optimizer, launch)
         done += updates
-    return done
+    return preparation, done
 
 
 def _rounds(listings: Iterable[Listing]) -> Iterator[Iterable[Listing]]:

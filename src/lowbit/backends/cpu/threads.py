@@ -9,6 +9,7 @@ runs on Python threads, without the GIL.
 import ctypes
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -45,6 +46,7 @@ def run(worker: Callable[[int, int, int], None], table: int, most: int) -> None:
             raise RuntimeError("torch could not start its threads")
     else:
         with ThreadPoolExecutor(count - 1) as pool:
-            for _ in range(count - 1):
-                pool.submit(worker, 0, 1, table)
+            with suppress(RuntimeError):  # no more threads: fewer do all the work
+                for _ in range(count - 1):
+                    pool.submit(worker, 0, 1, table)
             worker(0, 1, table)

@@ -39,6 +39,8 @@ class TritonKernel(Kernel):
     def launch(self, jobs: Sequence[Job]) -> None:
         variants: dict[bool, list[Job]] = {}
         for job in jobs:
+            if self._program.width < min(self._program.block_size, job.layout.row_length):
+                raise ValueError(f"this kernel is for rows of at most {self._program.width}")
             variants.setdefault(self._is_aligned(job), []).append(job)
         program = self._program
         with self._on_device():
