@@ -91,7 +91,8 @@ class Setup:
     def tolerance(self):
         """A sign, or bf16's orthogonalisation, magnifies the least error in a momentum."""
         bound = EVERY_FORMAT[self.format][1]
-        if self.optimizer not in ("lion", "muon") or (self.bits, DEVICE) == (32, "cpu"):
+        rounds_as_torch = DEVICE == "cpu" and os.environ.get("LOWBIT_TEST_CPU") != "x86-64"
+        if self.optimizer not in ("lion", "muon") or (self.bits == 32 and rounds_as_torch):
             return bound
         return max(bound, 0.1) if self.bits == 8 else max(1.5 * bound, 0.02)
 

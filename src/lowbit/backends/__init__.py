@@ -65,6 +65,6 @@ def _build(graph: Graph, device: torch.device, name: str, width: int) -> Kernel 
         if isinstance(error, MemoryError) or "out of memory" in str(error):
             raise  # no fault of the back end, and worth another try
         # Only text is kept: the error's frames would keep the caller's tensors alive for good.
-        last_line = str(error).strip().rpartition("\n")[2]
-        return f"{type(error).__name__}: {last_line}"
+        worded = [line.strip() for line in str(error).splitlines() if line.strip(" ^")]
+        return f"{type(error).__name__}: {worded[-1] if worded else ''}"
     return kernel

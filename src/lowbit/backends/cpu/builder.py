@@ -45,7 +45,8 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         return pointer
 
     def at(self, pointer: Value, type_: Type, position: Value) -> Value:
-        position = I64(position) if isinstance(position, int) else position
+        # Python 3.10 would print an enum's member by its name.
+        position = I64(int(position)) if isinstance(position, int) else position
         return self.gep(pointer, [position], source_etype=type_)
 
     def get(self, pointer: Value, type_: Type, position: Value = 0) -> Value:
