@@ -19,7 +19,8 @@ LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 _HEAVY = ["table", "torch.distributed.fsdp", "torch.distributed.checkpoint", "torch._dynamo"]
 
 on_the_cpu = pytest.mark.skipif(
-    DEVICE != "cpu" or sys.platform == "win32", reason="runs over gloo, in forked processes"
+    DEVICE != "cpu" or sys.platform == "win32" or torch.__version__ < "2.11",
+    reason="runs over gloo, in forked processes, which older versions of FSDP2 cannot",
 )
 
 

@@ -75,6 +75,9 @@ BACKENDS = [*NATIVE, "torch"]
 EVERY_BACKEND = list(dict.fromkeys([*BACKENDS, *(["triton"] if find_spec("triton") else [])]))
 EVERY_COMPILED = [name for name in EVERY_BACKEND if name != "torch"]
 
+#: Before 2.7, torch's Adam has no such key.
+DECOUPLES = "decoupled_weight_decay" in torch.optim.Adam([torch.empty(0)]).defaults
+
 needs_llvm = pytest.mark.skipif(NATIVE != ["cpu"], reason="tests the cpu back end")
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from table import (
     ANY_SHAPE,
+    DECOUPLES,
     EVERY_QUANTIZED,
     NATIVE,
     OPTIMIZERS,
@@ -125,6 +126,8 @@ def test_torch_continues_from_the_dense_state(setup):
     train(ours, straight)
     before, dense, truth = snapshot(ours), ours.dense_state_dict(), straight.state_dict()
     [group], [true_group] = dense["param_groups"], truth["param_groups"]
+    if not DECOUPLES:
+        group.pop("decoupled_weight_decay", None)
     assert group | {"foreach": None} == true_group | {"foreach": None, "maximize": False}
     for i, state in truth["state"].items():
         assert dense["state"][i].keys() == state.keys()
@@ -310,6 +313,7 @@ def test_state_of_another_optimizer_is_refused(setup):
     assert_refused(optimizer, saved, "another optimizer's")
 
 
+@pytest.mark.skipif(not DECOUPLES, reason="this torch's files do not say")
 def test_coupled_decay_does_not_turn_into_adamws():
     optimizer = trained(lowbit.AdamW)
     assert_refused(optimizer, trained(torch.optim.Adam, weight_decay=0.1).state_dict(), "Adam")

@@ -68,7 +68,7 @@ def test_the_rest_of_a_file_and_its_names_are_kept(command):
     state = saved_by(torch.optim.AdamW).state_dict()
     state["state"] = dict(zip("ab", state["state"].values(), strict=True))
     state["param_groups"][0]["params"] = ["a", "b"]
-    del state["param_groups"][0]["decoupled_weight_decay"]  # as older versions of torch save it
+    state["param_groups"][0].pop("decoupled_weight_decay", None)  # as before torch 2.7
     model = torch.nn.BatchNorm1d(3).state_dict()
     torch.save({"model": model, "optimizer_states": [state, state], "epoch": 3}, "in")
     assert command("convert", "in", "out")[1].count("shrunk") == 2

@@ -154,7 +154,7 @@ def test_it_is_quiet_on_a_healthy_run(bits):
     [
         {"bits": 4, "scheme": "linear", "rounding": "nearest"},
         {"bits": 4, "scheme": "dynamic", "block_size": "tensor"},
-        {"bits": 8, "scheme": "linear", "block_size": "tensor", "rounding": "nearest"},
+        {"bits": 4, "scheme": "affine", "block_size": 4096},
     ],
     ids=str,
 )

@@ -6,6 +6,7 @@ import pytest
 import torch
 from table import (
     BACKENDS,
+    DECOUPLES,
     EVERY_FORMAT,
     Setup,
     error,
@@ -69,7 +70,7 @@ BASES = {
 }
 CASES = [
     *[(name, option) for name in ("Adam", "AdamW") for option in ADAM],
-    ("Adam", {"decoupled_weight_decay": True}),
+    *[("Adam", {"decoupled_weight_decay": True})] * DECOUPLES,
     *[("SGD", option) for option in SGD],
     *[(name, option) for name, own in OTHERS.items() for option in (*COMMON, *own)],
     ("RMSprop", {"centered": True, "momentum": 0.9}),
