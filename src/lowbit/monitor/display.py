@@ -41,7 +41,8 @@ def plot(layers: Mapping[str, Layer], path: str | os.PathLike[str]) -> None:
     axes.plot(drifts, places, "o", label="drift")
     if hurt := [i for i, x in enumerate(layers.values()) if x.suggestion]:
         axes.plot([drifts[i] for i in hurt], hurt, "o", color="red", label="has a suggestion")
-    axes.set_xscale("symlog", linthresh=1)
+    if any(x > 10 for x in errors):
+        axes.set_xscale("symlog", linthresh=1)
     axes.set_yticks(places, list(map(text.printable, layers)), parse_math=False, fontsize=8)
     axes.set(xlabel="% against fp32", ylim=(len(layers), -1))
     axes.set_xlim(left=0)
