@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from table import DEVICE, OPTIMIZERS, assert_identical, error, params_of, train, weights
+from table import DEVICE, OPTIMIZERS, assert_identical, error, needs_llvm, params_of, train, weights
 
 import lowbit
 from lowbit.checkpoint import VERSION
@@ -79,6 +79,16 @@ def test_it_opens_whole_and_goes_on(path):
     assert_identical(optimizer.master_weight(param), frozen["master"])
     bound = 0.05 if frozen["class"] == "Muon" or param.itemsize == 2 else 1e-3
     assert error(step(optimizer, frozen["gradient"]), frozen["update"]) < bound
+
+
+@needs_llvm
+def test_version_1_of_compressions_residuals_opens(one_rank):
+    residuals = {"weight": torch.arange(6.0).bfloat16(), "bias": torch.ones(2).bfloat16()}
+    saved = {"lowbit_format": 1, "world_size": 1, "rank0": residuals}
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 2))
+    compression = lowbit.distributed.compress_gradients(model)
+    compression.load_state_dict(saved)
+    assert_identical(compression.state_dict()["rank0"], residuals)
 
 
 def test_every_format_of_this_version_is_frozen():

@@ -67,7 +67,9 @@ class Compression:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Raises ValueError, with nothing changed, unless this rank of a like run saved it."""
         live = self.state_dict()
-        if not isinstance(state_dict, Mapping) or state_dict.get(VERSION_KEY) != VERSION:
+        if not isinstance(state_dict, Mapping) or state_dict.get(VERSION_KEY) not in range(
+            1, VERSION + 1
+        ):
             raise ValueError("this is no state of compress_gradients, or is from a newer lowbit")
         if state_dict.get("world_size") != live["world_size"]:
             raise ValueError(
