@@ -35,6 +35,7 @@ def main():
         "PYTHONPATH": os.pathsep.join(paths),
         "LOWBIT_TEST_DEVICE": device,
         "LOWBIT_TEST_BACKEND": "triton",
+        "LOWBIT_TEST_ALL": "" if args.rehearse else "1",
     }
 
     def run(*arguments):

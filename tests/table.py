@@ -136,13 +136,23 @@ def over(optimizers=OPTIMIZERS, formats=FORMATS, backends=BACKENDS, fully=False)
 
     The other formats skip the slow torch back end. The tests of agreement cover them there.
     Unless `fully`, where a test has a choice, an optimizer that is not basic takes only the
-    first format and the first back end.
+    first format and the first back end. And without LOWBIT_TEST_ALL=1, amsgrad takes only the
+    first two formats, and a later back end only the first format, or with AdamW the first two.
     """
+
+    def is_kept(setup):
+        format_, backend = list(formats).index(setup.format), backends.index(setup.backend)
+        if setup.optimizer not in BASIC:
+            return format_ == backend == 0
+        if os.environ.get("LOWBIT_TEST_ALL"):
+            return True
+        if backend:
+            return format_ <= (setup.optimizer == "adamw")
+        return format_ < 2 or setup.optimizer != "amsgrad"
+
     setups = [Setup(*row) for row in product(optimizers, formats, backends)]
     setups = [s for s in setups if s.format in FORMATS or s.backend != "torch"]
-    if not fully:
-        first = next(iter(formats)), backends[0]
-        setups = [s for s in setups if s.optimizer in BASIC or (s.format, s.backend) == first]
+    setups = setups if fully else list(filter(is_kept, setups))
     return pytest.mark.parametrize("setup", setups, ids=str)
 
 

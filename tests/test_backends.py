@@ -65,7 +65,7 @@ def assert_within_a_level(ours, theirs):
             torch.testing.assert_close(a, b, rtol=rtol, atol=atol)
 
 
-@over(BASIC, EVERY_FORMAT, EVERY_COMPILED)
+@over(BASIC, EVERY_FORMAT, EVERY_COMPILED, fully=True)
 def test_one_step_from_the_same_state_agrees_with_the_torch_backend(setup):
     assert_one_step_agrees(setup, torch.float32)
 

@@ -214,7 +214,7 @@ def test_rounding_noise_does_not_build_up(setup):
     replay(setup, lambda grad, _: grad.mul_(scales), 10000, (8, 512)).assert_follows()
 
 
-@over(ELEMENTWISE, formats=["auto8"])
+@over(ELEMENTWISE, formats=["auto8"], backends=NATIVE)
 def test_second_moment_decays_when_gradients_fall(setup):
     def alter(grad, step):
         if step >= 200:
