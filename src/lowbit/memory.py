@@ -124,10 +124,11 @@ def memory_report(
             "memory_report takes a model and perhaps an optimizer's class, or an optimizer"
         )
     trained: dict[torch.Tensor, Group] = {}
-    for number, i, param in ours._numbered():
-        listed = ours.param_groups[i].get("param_names")
-        before = sum(len(group["params"]) for group in ours.param_groups[:i])
-        names.setdefault(param, listed[number - before] if listed else f"parameter {number}")
+    labels = (
+        x for g in ours.param_groups for x in g.get("param_names") or [None] * len(g["params"])
+    )
+    for (number, i, param), label in zip(ours._numbered(), labels, strict=False):
+        names.setdefault(param, f"parameter {number}" if label is None else label)
         if param.requires_grad:
             trained[param] = ours._settings_for(param, ours.param_groups[i])
 

@@ -48,12 +48,9 @@ def rows_of(graph: Graph, job: Job) -> tuple[int, int]:
     return (layout.rows, layout.row_length) if graph.block_size or job.row_gap else (1, layout.size)
 
 
-def pack(
-    graph: Graph, jobs: Sequence[Job], block_size: int, task_blocks: int, header_size: int = 0
-) -> Table:
-    return filled(
-        graph, outline(graph, jobs, block_size, task_blocks, header_size), Inputs.of(jobs)
-    )
+def pack(graph: Graph, jobs: Sequence[Job], block_size: int, task_blocks: int) -> Table:
+    """With no header."""
+    return filled(graph, outline(graph, jobs, block_size, task_blocks, 0), Inputs.of(jobs))
 
 
 def outline(

@@ -19,7 +19,7 @@ from lowbit.rule import Rule, TwoPassRule
 from lowbit.shard import Shard
 from lowbit.step import Operands, first_pass_graph, gradient_storage, squares_graph, step_graph
 from lowbit.storage import Encoding, Storage, TensorSpec, full_precision
-from lowbit.weight import RESIDUALS, Residual, Weight
+from lowbit.weight import RESIDUALS, Weight
 
 _RESIDUAL_KEYS = frozenset(residual.key for residual in RESIDUALS.values())
 
@@ -35,7 +35,6 @@ class Plan(NamedTuple):
     rule: Rule
     operands: Operands
     storage: Storage
-    residual: Residual | None
     shard: Shard
     layout: Layout
     home: torch.device
@@ -64,7 +63,7 @@ class Plan(NamedTuple):
                 return None
             found.append(tensor)
         # Left in place, one that is no longer kept up would come back stale.
-        stale = self.residual is None and not _RESIDUAL_KEYS.isdisjoint(state)
+        stale = self.operands.weight.residual is None and not _RESIDUAL_KEYS.isdisjoint(state)
         return None if stale else found
 
 
@@ -120,7 +119,7 @@ class Planner:
             build(squares_graph(stored), reads_state=False) if operands.clip else None,
         )
         home = home_of(param.device, self._offload)
-        return Plan(kernels, rule, operands, storage, weight.residual, shard, layout, home, specs)
+        return Plan(kernels, rule, operands, storage, shard, layout, home, specs)
 
 
 planner_for = lru_cache(maxsize=256)(Planner)

@@ -134,7 +134,9 @@ def _state_for(
     entry = entry._replace(
         storage=replace(plan.storage, slots=slots),
         tensors={**entry.tensors, **added.zeros(plan.shard, plan.home)},
-        residual=residual_for(plan.shard.shape, plan.home, plan.residual, entry.residual),
+        residual=residual_for(
+            plan.shard.shape, plan.home, plan.operands.weight.residual, entry.residual
+        ),
     )
     return live.state_of(optimizer, entry, param), bool(added.slots)
 

@@ -109,8 +109,10 @@ class Routine:
             direct = first is x.param and last is x.param.grad and x.plan.layout.size
             if not direct or kernels.first_pass or not kernels.step.takes_at_once(x.job):
                 return None
-        usual = _is_usual(optimizer, [x.param for x in updates])
-        return Routine(optimizer, preparation, updates) if updates and _Guards and usual else None
+        if not (updates and _Guards and _is_usual(optimizer)):
+            return None
+        shared = overlapping([x.param for x in updates])
+        return Routine(optimizer, preparation, updates) if shared is None else None
 
     def __init__(
         self, optimizer: Optimizer, preparation: Preparation, updates: Sequence[Update]
@@ -126,7 +128,7 @@ class Routine:
 
     def step(self, optimizer: Optimizer) -> bool:
         """False, with nothing changed, if anything is not as it was."""
-        if not optimizer._goes_by_groups():
+        if not _is_usual(optimizer):
             return False
         view = _View.of(optimizer, preparation := Preparation(optimizer))
         if view.outline != self._outline:
@@ -137,8 +139,9 @@ class Routine:
                 return False
             ready.append((launch, *found))
         stores = map(Tensor.untyped_storage, chain(view.params, view.grads))
-        if not all(map(torch.UntypedStorage.nbytes, stores)) or not _is_usual(
-            optimizer, view.params
+        if (
+            not all(map(torch.UntypedStorage.nbytes, stores))
+            or overlapping(view.params) is not None
         ):
             return False
         preparation.clip(
@@ -154,5 +157,5 @@ class Routine:
         return True
 
 
-def _is_usual(optimizer: Optimizer, params: Sequence[Tensor]) -> bool:
-    return not optimizer._watcher and optimizer._goes_by_groups() and overlapping(params) is None
+def _is_usual(optimizer: Optimizer) -> bool:
+    return not optimizer._watcher and optimizer._goes_by_groups()
