@@ -210,6 +210,14 @@ def snapshot(optimizer):
     return copy.deepcopy(([p.detach() for p in params_of(optimizer)], optimizer.state_dict()))
 
 
+def raw_snapshot(optimizer):
+    """The same as they stand, for an optimizer that is unfit to save."""
+    params = params_of(optimizer)
+    states = [dict(optimizer.state.get(param, {})) for param in params]
+    groups = [group | {"params": len(group["params"])} for group in optimizer.param_groups]
+    return copy.deepcopy(([param.detach() for param in params], states, groups))
+
+
 def assert_identical(a, b):
     """The same structure, dtypes and bits."""
     if isinstance(a, torch.Tensor):

@@ -106,8 +106,8 @@ def draw(backend, stream, key, first=0, count=1 << 14):
 
 
 @pytest.mark.parametrize("backend", EVERY_BACKEND)
-def test_noise_is_uniform_and_uncorrelated(backend):
-    keys = [noise.key_for(*x) for x in [(0, 0, 1), (0, 0, 2), (0, 1, 1), (1, 0, 1)]]
+def test_noise_is_uniform_and_uncorrelated_between_elements_slots_and_parameters(backend):
+    keys = [noise.key_for(*x) for x in [(0, 0, 1), (0, 0, 1, 1), (0, 1, 1), (1, 0, 1)]]
     rows = [draw(backend, stream, key) for stream in (-1, 0, 1, 2) for key in keys]
     rows += [draw(backend, s, keys[0], first) for s in (0, 1) for first in (1, 2, 128, 768)]
     for row in rows:

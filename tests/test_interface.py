@@ -14,6 +14,7 @@ from table import (
     is_quantized,
     over,
     params_of,
+    raw_snapshot,
     snapshot,
     train,
     twins,
@@ -175,10 +176,11 @@ def test_a_bad_change_of_format_changes_nothing(setup):
     optimizer = setup.ours([{"params": [p]} for p in weights((16, 512), (16, 512))])
     train(optimizer)
     optimizer.param_groups[1]["bits"] = 7
-    before = snapshot(optimizer)
-    with pytest.raises(ValueError, match="bits must be"):
-        optimizer.step()
-    assert_identical(snapshot(optimizer), before)
+    before = raw_snapshot(optimizer)
+    for action in (optimizer.step, optimizer.state_dict):
+        with pytest.raises(ValueError, match="bits must be"):
+            action()
+    assert_identical(raw_snapshot(optimizer), before)
 
 
 @over()

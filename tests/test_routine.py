@@ -8,6 +8,7 @@ from table import (
     assert_identical,
     over,
     params_of,
+    raw_snapshot,
     snapshot,
     train,
     weights,
@@ -57,6 +58,8 @@ CHANGES = {
     "cast codes": lambda o, p, s: rebind(s[CODES], torch.Tensor.float),
     "short codes": lambda o, p, s: s[CODES].resize_(3),
     "renamed codes": lambda o, p, s: s.update(other=s.pop(CODES)),
+    "assigned slot": lambda o, p, s: s.update(exp_avg=torch.ones_like(p)),
+    "counter set back": lambda o, p, s: s["step"].zero_(),
     "residual": lambda o, p, s: s.update({"residual:8": s[CODES]}),
 }
 
@@ -70,7 +73,7 @@ def outcome(change):
     try:
         optimizer.step(), optimizer.step()
     except (RuntimeError, ValueError) as error:
-        return str(error), snapshot(optimizer)
+        return str(error), raw_snapshot(optimizer)
     return snapshot(optimizer), [param._version for param in params]
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lowbit.checkpoint import VERSION_KEY, bitsandbytes
+from lowbit.checkpoint.keys import RESIDUAL_KEYS, our_part
 from lowbit.layout import Layout, ceil_div
 from lowbit.memory import tensors_in
 from lowbit.optim.catalogue import class_for
@@ -79,9 +80,12 @@ def _convert(saved: Mapping[str, Any], options: Options) -> tuple[dict[str, Any]
     if ours and options:
         raise ValueError("it is lowbit's already, and expanding it takes no options")
 
+    ids = [x for group in groups for x in group["params"]]
+    # What other code keeps in the state is passed on, and has no say in a parameter's shape.
+    own = {k: our_part(x, kind.slots) for k, x in state.items() if isinstance(x, dict)}
     stand_ins = [
         {
-            "params": [_stand_in(state.get(x)) for x in group["params"]],
+            "params": [_stand_in(own.get(x, {})) for x in group["params"]],
             "use_muon": bool(group.get("use_muon", True)),
         }
         for group in groups
@@ -90,10 +94,10 @@ def _convert(saved: Mapping[str, Any], options: Options) -> tuple[dict[str, Any]
         warnings.filterwarnings("ignore", "the checkpoint's own format")
         optimizer = kind(stand_ins, lr=0.0, **options)
         optimizer.load_state_dict(dict(saved))
+    strays = {key: optimizer.state.pop(key) for key in state.keys() - set(ids)}
     result = optimizer.dense_state_dict() if ours else optimizer.state_dict()
 
-    ids = [x for group in groups for x in group["params"]]
-    result["state"] = {ids[number]: x for number, x in result["state"].items()}
+    result["state"] = {ids[number]: x for number, x in result["state"].items()} | strays
     # A key that the file lacks, such as whether decay is decoupled, is left to whoever loads it.
     added = (*SAVED_OPTIONS, VERSION_KEY)
     result["param_groups"] = [
@@ -101,7 +105,7 @@ def _convert(saved: Mapping[str, Any], options: Options) -> tuple[dict[str, Any]
         for old, new in zip(groups, result["param_groups"], strict=True)
     ]
     before, after = (sum(x.nbytes for x in tensors_in(s)) for s in (state, result["state"]))
-    residuals = sum(key.startswith("residual:") for x in state.values() for key in x)
+    residuals = sum(key in RESIDUAL_KEYS for x in own.values() for key in x)
     name = "AdamW" if groups[0].get("decoupled_weight_decay") else kind.__name__
     return {**saved, **result}, Change(
         name, "expanded" if ours else "shrunk", before, after, residuals
@@ -113,14 +117,10 @@ def _is_group(group: Any) -> bool:
     return isinstance(ids, list) and all(isinstance(x, int | str) for x in ids)
 
 
-def _stand_in(state: Any) -> torch.Tensor:
+def _stand_in(state: dict[str, Any]) -> torch.Tensor:
     """A parameter with no memory, of the shape and kind that its state tells."""
-    held = (
-        {k: x for k, x in state.items() if isinstance(x, torch.Tensor)}
-        if isinstance(state, dict)
-        else {}
-    )
-    slots = {str(key): x for key, x in held.items() if key not in ("step", "shape")}
+    held = {key: x for key, x in state.items() if isinstance(x, torch.Tensor)}
+    slots = {key: x for key, x in held.items() if key not in ("step", "shape")}
     plain = next((x for key, x in slots.items() if ":" not in key), torch.empty(0, 0, device="cpu"))
     dtype, shape = torch.promote_types(plain.dtype, torch.float32), plain.shape
     try:

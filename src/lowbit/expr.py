@@ -280,6 +280,7 @@ class Graph:
         self.samples = {b: x for b, x in (samples or {}).items() if b in loaded}
         self.written = tuple(i for i, buffer in enumerate(self.buffers) if buffer in stores)
         self.scalars: tuple[str, ...] = tuple(n.detail for n in self.nodes if n.op == "scalar")
+        self.draws_noise = any(node.op == "key" for node in self.nodes)
         wide = any(buffer.dtype == torch.float64 for buffer in self.buffers)
         self.float_dtype = torch.float64 if wide else torch.float32
         for buffer, value in self.stores.items():

@@ -1,7 +1,11 @@
-"""Rounding noise: a stateless hash of seed, parameter, step, stream and element index.
+"""Rounding noise: a function of seed, parameter, step, stream and element index.
 
 Nothing here has state, so replicas agree, a resume is bit-exact, results do not depend on
 threads or chunks, and torch's generators are never touched.
+
+The noise of different elements is unrelated, but that of one element is spread evenly over
+time. Independent draws would make a slowly moving value take a random walk around its true
+path. With even ones, the times that it is rounded up and down cancel within a few steps.
 """
 
 from lowbit.expr import Expr, const, element_index, noise_key
@@ -13,30 +17,45 @@ NEAREST = const(1 << 31)
 WEIGHT_STREAM = -1
 
 _GOLDEN = 0x9E3779B1
+_BETWEEN_PAIRS = 0x85EBCA6B
+# Successive multiples of a fraction cover the interval from 0 to 1 evenly, at every length, if
+# the terms of its continued fraction are small. They are at most 3 for this number over 2**32,
+# and also for its low half over 2**16.
+_STRIDE = 0xB87F61B7
 
 
 def key_for(seed: int, number: int, step: int, micro_batch: int = 0) -> int:
-    """The 32-bit key of one parameter at one step. The kernel scrambles it further.
+    """The 32-bit key of one parameter. It rises by one from step to step.
 
-    Micro-batches count from 1, and 0 is the step itself.
+    With micro-batches, which count from 1, it is the key for summing that step's gradients,
+    and rises by one from micro-batch to micro-batch.
     """
-    mixed = seed * 0xD1342543DE82EF95 + number * 0xAF251AF3B0F025B5 + step * 0x9E3779B97F4A7C15
-    return ((mixed + micro_batch * 0xDA942042E4DD58B5) >> 32) & 0xFFFFFFFF
+    mixed = seed * 0xD1342543DE82EF95 + number * 0xAF251AF3B0F025B5
+    if micro_batch:
+        mixed += step * 0xDA942042E4DD58B5
+    return ((mixed >> 32) + (micro_batch or step)) & 0xFFFFFFFF
 
 
 def uniform(stream: int) -> Expr:
-    """Uniform fractions of 2**32. Streams 2n and 2n + 1 share a hash, half each for the top bits.
+    """Uniform fractions of 2**32. Streams 2n and 2n + 1 share a product, one half for each.
 
-    The key is mixed thoroughly, once per tensor. For any one element the hash is a bijection
-    of that key, so its noise is uniform and independent from step to step, which is what
-    makes rounding unbiased. One cheap round per element then decorrelates neighbours.
+    An element's counter starts far from its neighbours', and rises with the key. Folding it
+    keeps every aligned run of 2, 4, 8... counts together, but in an order of the element's own.
+    So over each such run of steps the element gets successive multiples of the stride, and yet
+    its noise has no period that a periodic gradient could fall in with.
     """
     pair, half = divmod(stream, 2)
-    key = noise_key() + pair * _GOLDEN
+    counter = element_index() * _GOLDEN + (noise_key() + pair * _BETWEEN_PAIRS)
+    product = _fold(counter) * _STRIDE
+    return product if half else product << 16
+
+
+def hashed_with_index(bits: Expr) -> Expr:
+    """A hash of each int and its position. The sum of these changes if any element does."""
+    mixed = _fold(bits) + element_index() * _GOLDEN
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):
-        key = _fold(key) * multiplier
-    hashed = _fold(element_index() * _GOLDEN + _fold(key)) * 0x7FEB352D
-    return hashed if half else hashed << 16
+        mixed = _fold(mixed * multiplier)
+    return mixed
 
 
 def below(noise: Expr, shift: Expr | int) -> Expr:

@@ -149,11 +149,21 @@ def keep_codebooks(group: dict[str, Any]) -> None:
     except TypeError:
         raise ValueError(f"{CODEBOOKS!r} must be a list of tables of levels") from None
     name = group["scheme"] = scheme_name(group["scheme"])
-    scheme = SCHEMES.get(name) if isinstance(name, str) else None
-    if scheme and scheme.codebook and scheme.codebook.levels not in held:
-        held += (scheme.codebook.levels,)
     if held:
         group[CODEBOOKS] = held
+    _hold_levels(name, group)
+
+
+def keep_codebook_of(encoding: Encoding | None, group: dict[str, Any]) -> None:
+    """State can be in a table that its group has never used, if its parameter has been moved."""
+    if encoding:
+        _hold_levels(encoding.scheme, group)
+
+
+def _hold_levels(name: Any, group: dict[str, Any]) -> None:
+    scheme, held = SCHEMES.get(name) if isinstance(name, str) else None, group.get(CODEBOOKS, ())
+    if scheme and scheme.codebook and scheme.codebook.levels not in held:
+        group[CODEBOOKS] = (*held, scheme.codebook.levels)
 
 
 @cache

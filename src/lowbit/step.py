@@ -7,7 +7,7 @@ import torch
 
 from lowbit.expr import Buffer, Expr, Graph, Level, block_sum, load, scalar
 from lowbit.formats.base import GradientSlot
-from lowbit.noise import WEIGHT_STREAM, uniform
+from lowbit.noise import WEIGHT_STREAM, hashed_with_index, uniform
 from lowbit.rule import Rule, State, TwoPassRule
 from lowbit.storage import Encoding, Storage, full_precision
 from lowbit.weight import Weight
@@ -91,6 +91,14 @@ def squares_graph(gradient: Storage) -> Graph:
     size = gradient.block_size or DEFAULT_BLOCK_SIZE
     stores = {squares: block_sum(grad * grad)}
     return Graph(stores, size, gradient.buffers, _gradient_samples(gradient))
+
+
+@cache
+def checksum_graph(weight: Weight) -> Graph:
+    """Each block's checksum. It takes the weight's buffers, then that to write."""
+    checksums = Buffer("checksums", torch.int32, Level.BLOCK)
+    stores = {checksums: block_sum(hashed_with_index(weight.decode().bits()))}
+    return Graph(stores, DEFAULT_BLOCK_SIZE, weight.buffers)
 
 
 @cache

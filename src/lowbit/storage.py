@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import torch
 
-from lowbit.expr import Buffer, Expr, load, scalar
+from lowbit.expr import Buffer, Expr, load, maximum, scalar
 from lowbit.formats import BLOCK_SIZES, SCHEMES, format_for
 from lowbit.formats.base import Context, Format, MeanSlot, Parts, Slot
 from lowbit.noise import NEAREST, uniform
@@ -23,6 +23,9 @@ from lowbit.shard import Shard
 
 #: The scalar that a rule adds to the root of a squared slot before dividing by it.
 EPS = "eps"
+# Quantized state holds a root under 2**-63 as zero. Beside a smaller eps than this, a step would
+# then be too large, or 0 / 0. (A step's inflow to the root is about 2**-5 of the gradient.)
+_SMALLEST_EPS = 2.0**-58
 
 
 class Encoding(NamedTuple):
@@ -176,10 +179,11 @@ class Storage:
 
     def eps(self) -> Expr:
         """The scalar EPS, as the formats hold it."""
-        eps = scalar(EPS)
+        if self.encoding is None:
+            return scalar(EPS)
+        eps = maximum(_SMALLEST_EPS, scalar(EPS))
         for slot in self.slots:
-            if self.encoding:
-                eps = self.encoding.format_for(slot).rounded_eps(eps)
+            eps = self.encoding.format_for(slot).rounded_eps(eps)
         return eps
 
     def encode(
@@ -229,4 +233,5 @@ class Storage:
             squared=slot.squared,
             grad=values[slot.name] if grad is None else grad,
             divisor=values[slot.over] if slot.over else None,
+            in_step=grad is not None,
         )

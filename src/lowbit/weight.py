@@ -49,6 +49,11 @@ class Weight(NamedTuple):
         return Weight.of(dtype, next((n for n, r in RESIDUALS.items() if r.key in state), None))
 
     @property
+    def is_rounded(self) -> bool:
+        """Is each step's result rounded to half precision, with nothing kept of the rest?"""
+        return self.dtype in _LACKING and not self.residual
+
+    @property
     def buffers(self) -> tuple[Buffer, ...]:
         weight = Buffer("weight", self.dtype)
         return (weight, Buffer(*self.residual)) if self.residual else (weight,)

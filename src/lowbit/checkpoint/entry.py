@@ -7,7 +7,8 @@ Beside the slots' tensors, it holds only what torch's distributed checkpoints ca
     shape   the parameter's shape, which the shape of the codes does not always tell
     slots   how many slots there are, to tell a lost slot from one that has not started yet
 
-With `master_bits` there is the weight's residual too, which counts as a slot.
+With `master_bits` there is the weight's residual too, which counts as a slot. Any other key
+belongs to other code: see `keys`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lowbit import dtensors
+from lowbit.checkpoint.keys import BOOKKEEPING, WELL_KNOWN_SLOTS, foreign_part, our_part
 from lowbit.formats.base import Slot
 from lowbit.home import at_home, home_of
 from lowbit.recode import recode
@@ -24,8 +26,6 @@ from lowbit.shard import Shard
 from lowbit.storage import Storage, full_precision
 from lowbit.tensors import is_plain, is_readable
 from lowbit.weight import RESIDUALS
-
-BOOKKEEPING = ("step", "number", "shape", "slots")
 
 
 class Entry(NamedTuple):
@@ -37,13 +37,22 @@ class Entry(NamedTuple):
     number: int
     residual: Mapping[str, torch.Tensor]  # under its key, if there is one
 
+    @staticmethod
+    def empty(number: int) -> "Entry":
+        """That of a parameter which has not stepped."""
+        return Entry(Storage((), None), {}, 0, number, {})
+
+    @property
+    def slot_count(self) -> int:
+        return len(self.storage.slots) + len(self.residual)
+
     @torch.inference_mode(False)
     def to_state(self, param: torch.Tensor, offload: bool) -> dict[str, Any]:
         return {
             "step": torch.tensor(self.step, dtype=torch.int64, device="cpu"),
             "number": self.number,
-            "shape": _shape_tensor(param, home_of(param.device, offload)),
-            "slots": len(self.storage.slots) + len(self.residual),
+            "shape": shape_tensor(param, home_of(param.device, offload)),
+            "slots": self.slot_count,
             **self.placed_like(param),
         }
 
@@ -70,13 +79,7 @@ def bookkeeping_bytes(param: torch.Tensor) -> int:
     return (1 + param.dim()) * torch.int64.itemsize
 
 
-def refresh_shape(state: dict[str, Any], param: torch.Tensor) -> None:
-    """Live state belongs to its parameter, even after a reshape or zeroing every tensor."""
-    if "shape" in state and _shape(state["shape"]) != param.shape:
-        state["shape"] = _shape_tensor(param, state["shape"].device)
-
-
-def _shape_tensor(param: torch.Tensor, device: torch.device) -> torch.Tensor:
+def shape_tensor(param: torch.Tensor, device: torch.device) -> torch.Tensor:
     """torch loads a full state dict only if all tensors with a dimension share a device."""
     return torch.tensor(param.shape, dtype=torch.int64, device=device)
 
@@ -94,14 +97,20 @@ def read_entry(
     `known` are all the slots that the optimizer can have, and `needed` those its group uses
     now. `number` is for state that has none. The entry shares its tensors with `state`.
     """
-    if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
-        raise ValueError("its state is not a dictionary with string keys")
+    if not isinstance(state, Mapping):
+        raise ValueError("its state is not a dictionary")
+    state, foreign = our_part(state, known), list(foreign_part(state, known))
     keys = {key for key, value in state.items() if value is not None} - set(BOOKKEEPING)
     extra = [r.spec(param.shape) for r in RESIDUALS.values() if r.key in keys][:1]
     keys -= {spec.key for spec in extra}
     storage = Storage.recognise(keys, known, full_precision(param.dtype))
     specs = storage.specs(Shard(param.shape))
-    if unknown := sorted(keys - {spec.key for spec in specs}):
+    ours = bool(storage.encoding or extra) or any(key in state for key in BOOKKEEPING[1:])
+    miscounted = "slots" in state and _whole(state, "slots") != len(storage.slots) + len(extra)
+    unknown = sorted(keys - {spec.key for spec in specs})
+    if miscounted or not ours:
+        unknown += [key for key in foreign if key in WELL_KNOWN_SLOTS]
+    if unknown:
         hint = "is it another optimizer's?"
         if {key.partition(":")[0] for key in unknown} <= set(_names(storage.slots)):
             hint = (
@@ -109,14 +118,15 @@ def read_entry(
                 "saved options, or for torch.optim's state with bits=32"
             )
         raise ValueError(f"unknown state {_listed(unknown)}; {hint}")
+    if not ours and not keys and not ("step" in state and _whole(state, "step")):
+        return Entry.empty(number)  # a wrapper has been here before the first step
 
-    ours = bool(storage.encoding or extra) or any(key in state for key in BOOKKEEPING[1:])
     counted = ("step",) if torch_counts_steps else ()
     missing = [key for key in (BOOKKEEPING if ours else counted) if key not in state]
     missing += [spec.key for spec in specs if spec.key not in keys]
     missing += [s.over for s in storage.slots if s.over and s.over not in _names(storage.slots)]
     absent = [name for name in _names(needed) if name not in _names(storage.slots)]
-    if ours and not missing and _whole(state, "slots") != len(storage.slots) + len(extra):
+    if miscounted and not missing:
         others = [name for name in _names(known) if name not in _names(storage.slots)]
         if not (missing := absent or others + ["residual"] * (not extra)):
             raise ValueError(f"'slots' is {state['slots']}, which is not how many there are")
@@ -125,8 +135,8 @@ def read_entry(
     if missing:
         raise ValueError(f"its state lacks {_listed(missing)}")
 
-    if ours and _shape(state["shape"]) != tuple(param.shape):
-        raise ValueError(f"its state is for shape {_shape(state['shape'])}")
+    if ours and saved_shape(state) != tuple(param.shape):
+        raise ValueError(f"its state is for shape {saved_shape(state)}")
     for key, dtype, shape in specs:
         _check_tensor(key, state[key], param, dtype, shape, exact=storage.encoding is not None)
     for key, dtype, shape in extra:
@@ -189,7 +199,8 @@ def _whole(state: Mapping[str, Any], key: str) -> int:
     return int(value)
 
 
-def _shape(value: Any) -> tuple[int, ...]:
+def saved_shape(state: Mapping[str, Any]) -> tuple[int, ...]:
+    value = state["shape"]
     if not is_readable(value) or value.dim() != 1 or len(value) > 64:
         raise ValueError(f"'shape' must be a short, dense 1-D tensor, not {value!r}")
     return tuple(value.tolist())

@@ -62,6 +62,7 @@ class Context(NamedTuple):
     squared: bool  # of the slot
     grad: Expr  # the value itself, where there is no gradient
     divisor: Expr | None  # the new value of the slot that this one is `over`
+    in_step: bool  # False for values from elsewhere, which no rule need have produced
 
     def is_usable(self, value: Expr) -> Expr:
         """False for infinity and NaN, and for a value whose divisor is one of those."""

@@ -9,10 +9,13 @@ from dataclasses import dataclass
 
 import torch
 
-from lowbit.expr import Expr, Level
+from lowbit.expr import Expr, Level, maximum, where
 from lowbit.formats.base import Context, Format, Part, Parts
-from lowbit.formats.floats import TOP_HALF
+from lowbit.formats.floats import LARGEST, TOP_HALF, bfloat16_above, largest_below
 from lowbit.formats.uniform import Uniform
+
+# Adam's own ratio stays under about 7.
+_LARGEST_LIKELY = 32.0
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,24 @@ class Ratio(Format):
         return self.inner.decode(parts) * (root + parts["eps"])
 
     def encode(self, value: Expr, context: Context) -> Parts:
+        if not context.in_step:
+            context = context._replace(eps=_eps_for_lost_divisors(value, context))
         return {**self.inner.encode(*_divided(value, context)), "eps": context.eps}
 
     def lost(self, value: Expr, context: Context) -> Expr:
         """Of the ratio."""
         return self.inner.lost(*_divided(value, context))
+
+
+def _eps_for_lost_divisors(value: Expr, context: Context) -> Expr:
+    """Other code may zero a divisor and keep its momentum, as pruning each slot apart does.
+
+    That ratio would take over the block's scale, and round all others to zero. So such a block
+    is stored with an eps as large as that momentum, which holds until its next step.
+    """
+    ratio, _ = _divided(value, context)
+    lost = where(abs(ratio) > _LARGEST_LIKELY, abs(value), 0.0)
+    return maximum(context.eps, bfloat16_above(largest_below(lost.bits(), LARGEST)))
 
 
 def _divided(value: Expr, context: Context) -> tuple[Expr, Context]:

@@ -172,8 +172,7 @@ class Shadow:
             group = update.group
             if id(group) not in precisions:
                 precisions[id(group)] = Precision.of(group)
-            rounded = weight.dtype != torch.float32 and not weight.residual
-            sample.kind = precisions[id(group)], bool(state.encoding), rounded, not more
+            sample.kind = precisions[id(group)], bool(state.encoding), weight.is_rounded, not more
             sample.steps, sample.lr = sample.steps + 1, group["lr"]
             if isinstance(sample.lr, Tensor):  # a scheduler may write to it before `end_step`
                 sample.lr = sample.lr.clone()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import warnings
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, overload
 
 import torch
@@ -13,13 +15,15 @@ from torch.optim.optimizer import ParamsT
 from lowbit import options
 from lowbit.backends import fork
 from lowbit.backends.base import Scalars
-from lowbit.checkpoint import VERSION, VERSION_KEY
-from lowbit.checkpoint.entry import BOOKKEEPING, refresh_shape
-from lowbit.checkpoint.exporter import dense_state_dict
+from lowbit.checkpoint import VERSION, VERSION_KEY, exporter
 from lowbit.checkpoint.importer import read_checkpoint
+from lowbit.checkpoint.keys import BOOKKEEPING
+from lowbit.checkpoint.parameter_state import ParameterState
 from lowbit.formats import SCHEMES, register
 from lowbit.formats.base import Slot
 from lowbit.optim import engines, master, modes
+from lowbit.optim.dense_state import dense_state
+from lowbit.optim.eps_watch import EpsWatch
 from lowbit.optim.hyperparameters import Group, check_range
 from lowbit.optim.routine import Routine
 from lowbit.optim.stepping import Listing, Watcher, take_step
@@ -35,6 +39,8 @@ _UNSUPPORTED = {
 
 #: Every optimizer takes these, whether or not its own signature names them.
 _HINTS = ("foreach", "fused")
+#: Defaults that a group need not hold. torch adds the last to `defaults` whenever it loads.
+_NOT_IN_EVERY_GROUP = frozenset({*options.UNSAVED_OPTIONS, "differentiable"})
 _RESERVED = (*BOOKKEEPING, "weight", "grad")
 
 
@@ -60,6 +66,8 @@ class Optimizer(torch.optim.Optimizer):
     grad_norm: torch.Tensor | None = None
 
     _takes_sparse_gradients: ClassVar[bool] = False
+    _dense_params: frozenset[torch.Tensor] = frozenset()  # those inside `dense_state`
+    _own_defaults: tuple[str, ...] = ()  # the keys of `defaults`, before a wrapper adds its own
     _mode: modes.Mode | None = None
     _routine: Routine | None = None
     _watcher: Watcher | None = None
@@ -72,7 +80,10 @@ class Optimizer(torch.optim.Optimizer):
         defaults = {"maximize": False, **hyperparameters, **options.DEFAULTS, **chosen}
         defaults["scheme"] = options.scheme_name(defaults["scheme"])
         self._check_group(dict(defaults))
+        self._own_defaults = tuple(defaults)
         super().__init__(params, defaults)
+        self.state = defaultdict(ParameterState)
+        self._eps_watch = EpsWatch()
 
     def rule(self, group: Group) -> Rule:
         """The group's rule. It is asked for at every step."""
@@ -89,7 +100,7 @@ class Optimizer(torch.optim.Optimizer):
     def _signature_keys(self) -> tuple[str, ...]:
         """Group keys that any checkpoint of this algorithm has, and that of another lacks some."""
         common = (*options.DEFAULTS, *_HINTS, *_UNSUPPORTED, "maximize")
-        return tuple(key for key in self.defaults if key not in common)
+        return tuple(key for key in self._own_defaults or self.defaults if key not in common)
 
     def _settings_for(self, param: torch.Tensor, group: Group) -> Group:
         """The group itself, or a copy with settings that this parameter has for itself."""
@@ -144,6 +155,25 @@ class Optimizer(torch.optim.Optimizer):
             self.param_groups.pop()
             raise
 
+    def _complete_groups(self) -> None:
+        """Groups can come in around `add_param_group`: appended by hand, or a wrapper's copies."""
+        expected = (self.defaults.keys() - _NOT_IN_EVERY_GROUP) | {VERSION_KEY}
+        for group in self.param_groups:
+            if not group.keys() >= expected:
+                params = group["params"]
+                if not isinstance(params, list):
+                    group["params"] = [params] if isinstance(params, torch.Tensor) else list(params)
+                defaults = {**self._defaults_for(group), VERSION_KEY: VERSION}
+                group |= {k: x for k, x in defaults.items() if k not in _NOT_IN_EVERY_GROUP} | group
+
+    def _defaults_for(self, group: Group) -> Group:
+        """The values of the keys that the group leaves out."""
+        return self.defaults
+
+    def _refuse_inside_dense_state(self, what: str) -> None:
+        if self._dense_params:
+            raise RuntimeError(f"{what} cannot happen inside `with optimizer.dense_state():`")
+
     def _make_plain(self, group: Group) -> None:
         """Make a group fit to save, whatever has been written into it."""
         self._drop_unsaved(group)
@@ -176,12 +206,19 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad(), fork.serial_in_child():
+            self._complete_groups()
+            self._watch_eps()
             modes.check_no_rival(self)
             if self._mode:
                 self._mode.step(self)
             elif not (self._routine and self._routine.step(self)):
                 self._routine = Routine.after(self, *take_step(self, self._numbered()))
         return loss
+
+    def _watch_eps(self) -> None:
+        if not self.state:  # no earlier eps has left a mark
+            self._eps_watch = EpsWatch()
+        self._eps_watch.check(self.param_groups, self.rule)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
@@ -200,15 +237,40 @@ class Optimizer(torch.optim.Optimizer):
         return f"parameter {label} with shape {tuple(param.shape)}"
 
     def state_dict(self) -> dict[str, Any]:
-        for param, state in self.state.items():
-            refresh_shape(state, param)
-        for group in self.param_groups:
-            self._make_plain(group)
-        return super().state_dict()
+        """Raises ValueError if other code has left something that could not be loaded again."""
+        self._refuse_inside_dense_state("saving")
+        # Ours run after the user's pre-hooks, and before the user's post-hooks.
+        with (
+            self.register_state_dict_pre_hook(lambda _: exporter.make_fit_to_save(self)),
+            self.register_state_dict_post_hook(lambda _, x: exporter.with_plain_dicts(x), True),
+        ):
+            return super().state_dict()
 
     def dense_state_dict(self) -> dict[str, Any]:
         """A copy of the state in full precision, under torch's keys. `torch.optim` loads it."""
-        return dense_state_dict(self)
+        return exporter.dense_state_dict(self)
+
+    def dense_state(self, *params: torch.Tensor) -> AbstractContextManager[None]:
+        """Inside this `with` block, the parameters' state is as torch.optim keeps it.
+
+        `state[param]` then holds "step", and fp32 tensors under torch's keys. Code written for
+        torch may read, slice or replace them, and may swap or resize parameters. They are
+        quantized again at the end of the block. With no argument, it is for every parameter.
+
+        Raises:
+            ValueError: at the end, if some state does not fit its parameter. Then, and after
+                an error in the block, the old state is back, unless parameters have been
+                swapped or resized.
+
+        >>> import lowbit
+        >>> weight = torch.nn.Parameter(torch.zeros(64, 128))
+        >>> optimizer, weight.grad = lowbit.AdamW([weight]), torch.ones(64, 128)
+        >>> optimizer.step()
+        >>> with optimizer.dense_state(weight):
+        ...     print(optimizer.state[weight]["exp_avg"][:32].zero_().shape)
+        torch.Size([32, 128])
+        """
+        return dense_state(self, params)
 
     def master_weight(self, param: torch.Tensor) -> torch.Tensor:
         """A copy of the parameter in at least fp32, with the precision that `master_bits` adds."""
@@ -231,7 +293,9 @@ class Optimizer(torch.optim.Optimizer):
         """
         if not isinstance(state_dict, dict):
             raise ValueError(f"a state dict is a dict, not a {type(state_dict).__name__}")
-        state: dict[torch.Tensor, dict[str, Any]] = {}
+        self._refuse_inside_dense_state("loading")
+        self._complete_groups()
+        state: dict[Any, Any] = {}
 
         # torch would cast codes and scales to the parameter's dtype. So the state goes around
         # it: taken out after the user's pre-hooks, and put in before the user's post-hooks.
@@ -247,12 +311,14 @@ class Optimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._complete_groups()
         for group in self.param_groups:
             options.keep_codebooks(group)
         # A deep copy of a parameter loses its attributes, and with them its pin.
         pinned = [param for _, _, param in self._numbered() if options.is_pinned(param)]
         codebook = SCHEMES[self.defaults["scheme"]].codebook  # perhaps no group holds it
-        return {**super().__getstate__(), "pinned": pinned, "codebook": codebook}
+        ours = {"pinned": pinned, "codebook": codebook, "_own_defaults": self._own_defaults}
+        return super().__getstate__() | ours
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
@@ -263,6 +329,13 @@ class Optimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         for group in self.param_groups:
             options.keep_codebooks(group)
+        if isinstance(self.state, defaultdict):
+            self.state.default_factory = ParameterState
+        for key, value in self.state.items():
+            if isinstance(key, torch.Tensor) and type(value) in (dict, OrderedDict):
+                self.state[key] = ParameterState(value)
+        self._eps_watch = EpsWatch()
+        self._eps_watch.check(self.param_groups, self.rule)
 
 
 def _check_slots(slots: tuple[Slot, ...]) -> None:

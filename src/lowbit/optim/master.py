@@ -57,7 +57,8 @@ def write(optimizer: Optimizer, param: torch.Tensor, values: torch.Tensor) -> No
         residual = residual_for(part.shape, param.device, weight.residual, {})
         single = plain_tensor(values, torch.float32, param.device, False)
         _run(optimizer, split_graph(weight), part, *residual.values(), single)
-        optimizer.state[param] = live.state_of(optimizer, entry._replace(residual=residual), param)
+        state = live.state_of(optimizer, entry._replace(residual=residual), param)
+        live.put(optimizer, param, group, state)
     elif param.dtype == full_precision(param.dtype):
         part.copy_(values)
     else:
@@ -66,6 +67,8 @@ def write(optimizer: Optimizer, param: torch.Tensor, values: torch.Tensor) -> No
 
 
 def _find(optimizer: Optimizer, param: torch.Tensor) -> tuple[Entry, Group]:
+    optimizer._refuse_inside_dense_state("reading or setting a master weight")
+    optimizer._complete_groups()
     for number, i, listed in optimizer._numbered():
         if listed is param:
             check_parameter(param)

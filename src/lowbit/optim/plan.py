@@ -9,6 +9,7 @@ import torch
 from lowbit.backends import kernel_for
 from lowbit.backends.base import Job, Kernel
 from lowbit.backends.staging import StagedKernel
+from lowbit.checkpoint.keys import RESIDUAL_KEYS
 from lowbit.dtensors import is_dtensor, is_placed_like, local, shard_of
 from lowbit.expr import Graph
 from lowbit.home import home_of, is_offloaded
@@ -19,9 +20,7 @@ from lowbit.rule import Rule, TwoPassRule
 from lowbit.shard import Shard
 from lowbit.step import Operands, first_pass_graph, gradient_storage, squares_graph, step_graph
 from lowbit.storage import Encoding, Storage, TensorSpec, full_precision
-from lowbit.weight import RESIDUALS, Weight
-
-_RESIDUAL_KEYS = frozenset(residual.key for residual in RESIDUALS.values())
+from lowbit.weight import Weight
 
 
 class Kernels(NamedTuple):
@@ -39,6 +38,9 @@ class Plan(NamedTuple):
     layout: Layout
     home: torch.device
     specs: tuple[TensorSpec, ...]  # of this rank's state, in the order that the kernel takes them
+    #: Keys that call for a conversion: a slot that has been assigned beside its codes, and a
+    #: residual that is no longer kept up, which would come back stale.
+    unwanted_keys: frozenset[str]
 
     def state_tensors(
         self, state: Mapping[str, Any], param: torch.Tensor
@@ -62,9 +64,7 @@ class Plan(NamedTuple):
             ):
                 return None
             found.append(tensor)
-        # Left in place, one that is no longer kept up would come back stale.
-        stale = self.operands.weight.residual is None and not _RESIDUAL_KEYS.isdisjoint(state)
-        return None if stale else found
+        return found if self.unwanted_keys.isdisjoint(state) else None
 
 
 class Planner:
@@ -119,7 +119,8 @@ class Planner:
             build(squares_graph(stored), reads_state=False) if operands.clip else None,
         )
         home = home_of(param.device, self._offload)
-        return Plan(kernels, rule, operands, storage, shard, layout, home, specs)
+        unwanted = (RESIDUAL_KEYS | {slot.name for slot in rule.slots}) - {x.key for x in specs}
+        return Plan(kernels, rule, operands, storage, shard, layout, home, specs, unwanted)
 
 
 planner_for = lru_cache(maxsize=256)(Planner)

@@ -10,6 +10,7 @@ import torch
 
 from lowbit.backends.base import Job, Kernel, Scalars
 from lowbit.checkpoint import live
+from lowbit.checkpoint.parameter_state import ParameterState
 from lowbit.dtensors import local
 from lowbit.layout import real_view
 from lowbit.noise import key_for
@@ -17,6 +18,7 @@ from lowbit.optim import engines
 from lowbit.optim.accumulator import Accumulator
 from lowbit.optim.checks import check_parameter, usable_gradient
 from lowbit.optim.hyperparameters import Group
+from lowbit.optim.noise_number import may_stand_still, mixed_number, needs_mixing
 from lowbit.optim.passes import gradient_norm
 from lowbit.optim.plan import Kernels, Plan, Planner, planner_for
 from lowbit.options import Precision, clip_limit
@@ -38,13 +40,14 @@ class Update(NamedTuple):
     plan: Plan
     job: Job  # on this rank's part
     counter: torch.Tensor
-    new_state: dict[str, Any] | None  # if a slot starts now
+    new_state: dict[str, Any] | None  # if a slot starts now, or the number changes
 
 
 class Preparation:
     """Everything that can go wrong with a parameter does so here, before any weight changes."""
 
     def __init__(self, optimizer: Optimizer) -> None:
+        optimizer._refuse_inside_dense_state("a step")
         self._optimizer, self._limit = optimizer, clip_limit(optimizer.defaults)
         if self._limit is not None:
             engines.check_clipping()
@@ -71,21 +74,29 @@ class Preparation:
             raise RuntimeError(f"cannot step {optimizer._describe(number)}: {error}") from None
 
         state, fresh = optimizer.state.get(param, {}), False
-        held = plan.state_tensors(state, param)
-        if held is None or "number" not in state or not _is_counter(state.get("step")):
+        held = plan.state_tensors(state, param) if _has_counters(state) else None
+        if held is None:
             state, fresh = _state_for(optimizer, plan, param, number, group)
             held = [local(state[spec.key]) for spec in plan.specs]
             if fresh:  # slots must not look started unless the step really happens
-                optimizer.state.setdefault(param, {})  # its place in the order
+                optimizer.state.setdefault(param, ParameterState())  # its place in the order
             else:  # at once, so that only one parameter is held in two formats
-                optimizer.state[param] = state
+                live.put(optimizer, param, group, state)
         step = state["step"].item() + 1
         scalars = self.scalars_of(group, step, fresh, plan.kernels)
         tensors = [local(param), *held, *grads]
         if plan.storage.dtype.is_complex:
             tensors = list(map(real_view, tensors))
+        new_state = state if fresh else None
+        if plan.kernels.step.graph.draws_noise and needs_mixing(state["number"], step - 1):
+            weight, dense_grad = plan.operands.weight, None
+            if may_stand_still(param, weight):
+                dense_grad = grad.dense() if isinstance(grad, Accumulator) else grad
+            stored, backend = tensors[: len(weight.buffers)], optimizer.defaults["backend"]
+            mixed = mixed_number(state["number"], param, weight, stored, dense_grad, backend)
+            state = new_state = {**state, "number": mixed}
         job = Job(tensors, plan.layout, scalars, key_for(group["seed"], state["number"], step))
-        return Update(param, group, plan, job, state["step"], state if fresh else None)
+        return Update(param, group, plan, job, state["step"], new_state)
 
     def clip(self, gradients: Iterable[tuple[Kernel | None, Job, torch.Tensor]]) -> None:
         """Put the factor that clips them into the scalars. The first call's holds for the step."""
@@ -146,5 +157,8 @@ def count_step(counters: list[torch.Tensor]) -> None:
     torch._foreach_add_(counters, _ONE, alpha=1)
 
 
-def _is_counter(step: Any) -> bool:
+def _has_counters(state: Any) -> bool:
+    if not isinstance(state, dict) or type(state.get("number")) is not int:
+        return False
+    step = state.get("step")
     return type(step) is torch.Tensor and step.dtype is torch.int64 and step.is_cpu

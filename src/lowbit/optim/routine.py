@@ -21,6 +21,7 @@ from lowbit.backends.base import Inputs
 from lowbit.noise import key_for
 from lowbit.optim.engines import is_fsdp1
 from lowbit.optim.hyperparameters import Group
+from lowbit.optim.noise_number import needs_mixing
 from lowbit.optim.plan import Kernels
 from lowbit.optim.preparation import Preparation, Update, count_step
 from lowbit.options import is_pinned
@@ -49,7 +50,7 @@ class _View(NamedTuple):
             outline += [len(active), active and preparation.planner_of(group)]
             params += active
         states = [optimizer.state.get(param, ()) for param in params]
-        outline += [[*map(len, states)], [*map(is_pinned, params)], any(map(is_fsdp1, params))]
+        outline += [[*map(tuple, states)], [*map(is_pinned, params)], any(map(is_fsdp1, params))]
         return _View(params, [param.grad for param in params], states, outline)
 
 
@@ -81,6 +82,9 @@ class _Launch:
         moments: list[tuple[int, Any]] = list(
             zip(self._groups, map(Tensor.item, counters), strict=True)
         )
+        steps_taken = min(done for _, done in moments)
+        if self.kernels.step.graph.draws_noise and needs_mixing(min(numbers), steps_taken):
+            return None
         shared = {
             (i, done): preparation.scalars_of(groups[i], done + 1, False, self.kernels)
             for i, done in set(moments)

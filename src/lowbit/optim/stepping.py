@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias
 import torch
 
 from lowbit.backends.atomic import interrupt_held_back
+from lowbit.checkpoint import live
 from lowbit.dtensors import is_dtensor
 from lowbit.optim.accumulator import Accumulator
 from lowbit.optim.passes import with_first_pass
@@ -79,7 +80,9 @@ def _run(optimizer: Optimizer, updates: list[Update]) -> None:
     with interrupt_held_back():
         step.run(jobs)
         count_step([x.counter for x in updates])
-        optimizer.state.update({x.param: x.new_state for x in updates if x.new_state})
+        for update in updates:
+            if update.new_state:
+                live.put(optimizer, update.param, update.group, update.new_state)
         torch.autograd.graph.increment_version([x.param for x in updates if is_dtensor(x.param)])
     if watcher:
         watcher.after(updates)
