@@ -31,7 +31,7 @@ def local(tensor: Any) -> Tensor:
 
 
 def shard_of(tensor: Any) -> Shard:
-    """Raises ValueError unless this rank's part is one box of the whole."""
+    """Which part this rank holds. Raises ValueError if that is not a part, as with `Partial`."""
     if not is_dtensor(tensor):
         return _whole(tensor.shape)
     mesh = tensor.device_mesh
@@ -59,17 +59,33 @@ def _shard(
     position: tuple[int, ...],
 ) -> Shard:
     cuts: list[Cut] = []
-    for placement, parts, at in reversed([*zip(placements, sizes, position, strict=True)]):
+    for placement, parts, at in zip(placements, sizes, position, strict=True):
         # A vector's format depends on whether it is sharded, and must not on the world size.
         if placement.is_replicate() or (parts == 1 and len(shape) > 1):
             continue
-        # FSDP2 cuts last what tensor parallelism has cut first, and calls that a strided shard.
-        factor = getattr(placement, "split_factor", 1)
-        dim = placement.dim % len(shape) if hasattr(placement, "dim") else None
-        if dim is None or factor not in (1, math.prod(c.parts for c in cuts if c.dim == dim)):
+        if not hasattr(placement, "dim"):
             raise ValueError(f"its placement {placement!r} is neither Shard nor Replicate")
-        cuts.insert(len(cuts) if factor > 1 else 0, Cut(dim, parts, at))
-    return Shard(tuple(shape), tuple(cuts))
+        sections = int(getattr(placement, "split_factor", 1))  # only `_StridedShard` has one
+        cuts.append(Cut(placement.dim % len(shape), parts, at, sections))
+    by_dim = ([cut for cut in cuts if cut.dim == dim] for dim in range(len(shape)))
+    return Shard(tuple(shape), tuple(cut for same in by_dim for cut in _in_order_made(same)))
+
+
+def _in_order_made(cuts: list[Cut]) -> list[Cut]:
+    """The cuts of one dimension, in the order in which they were applied.
+
+    FSDP2 cuts last what tensor parallelism has cut first, and records that as a strided shard
+    with a section for each earlier part. Any other strided shard is that of a packed weight.
+    """
+    ordered: list[Cut] = []
+    for cut in reversed(cuts):
+        if cut.sections == 1:
+            ordered.insert(0, cut)
+        elif cut.sections == math.prod(earlier.parts for earlier in ordered):
+            ordered.append(cut._replace(sections=1))
+        else:
+            return cuts
+    return ordered
 
 
 def is_placed_like(tensor: Any, param: Any) -> bool:
@@ -86,7 +102,7 @@ def part_of(tensor: Tensor, param: Tensor) -> Tensor:
     if is_dtensor(tensor):
         shard_of(tensor)
         return local(tensor)
-    return tensor[shard_of(param).of(tensor.shape).box] if is_dtensor(param) else tensor
+    return shard_of(param).of(tensor.shape).select(tensor) if is_dtensor(param) else tensor
 
 
 def placed_like(part: Tensor, param: Any, whole: tuple[int, ...]) -> Tensor:
@@ -116,6 +132,16 @@ def local_gradient(grad: Any, param: Any) -> Tensor:
     # The result of a collective may be a wrapper that waits for it on first use.
     done: Tensor = part.wait() if type(part).__name__ == "AsyncCollectiveTensor" else part
     return done
+
+
+def wait_for_offloaded_gradient(param: Any) -> None:
+    """In a hook that FSDP2 calls, wait until the gradient has arrived on the host.
+
+    With CPU offload, torch before 2.13 starts that copy on the current stream, and calls the
+    hooks while it is in flight. Later versions have waited already, so this returns at once.
+    """
+    if is_dtensor(param) and local(param).is_cpu and param.device_mesh.device_type != "cpu":
+        torch.get_device_module(param.device_mesh.device_type).current_stream().synchronize()
 
 
 def sharers(param: Any) -> Hashable:
