@@ -4,6 +4,7 @@ import copy
 import gc
 import math
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -91,6 +92,81 @@ def test_only_one_gradient_is_alive_at_a_time(mode):
     mode(optimizer)
     net(torch.ones(64)).sum().backward()
     assert alive == [1] * 4
+
+
+@modes
+def test_the_mode_runs_after_hooks_that_are_registered_before_and_after_it(mode):
+    param = nn.Parameter(torch.zeros(4))
+    optimizer = lowbit.SGD([param], lr=1.0)
+
+    def multiply_by(factor):
+        def hook(tensor):
+            tensor.grad *= factor
+
+        return param.register_post_accumulate_grad_hook(hook)
+
+    def movement():
+        before = param[0].item()
+        param.sum().backward()
+        optimizer.step(), optimizer.zero_grad()
+        return before - param[0].item()
+
+    earlier = multiply_by(2)
+    with mode(optimizer):
+        later = multiply_by(3)
+        assert movement() == 6
+        multiply_by(5)
+        assert movement() == 30
+        earlier.remove(), later.remove()
+        assert movement() == 5
+    multiply_by(7)
+    assert movement() == 35
+    with mode(optimizer):
+        multiply_by(11)
+        assert movement() == 385
+
+
+@modes
+def test_capturing_backward_in_a_cuda_graph_raises(mode):
+    """The capture is emulated, so that this runs without a GPU."""
+    [param] = weights((4,))
+    optimizer = lowbit.SGD([param])
+    mode(optimizer)
+    param.sum().backward()  # a capture comes after a warm-up
+    optimizer.step()
+    before = snapshot(optimizer)
+    capturing = {"is_initialized": lambda: True, "is_current_stream_capturing": lambda: True}
+    with (
+        mock.patch.multiple(torch.cuda, **capturing),
+        pytest.raises(RuntimeError, match="cannot work with a backward pass in a CUDA graph"),
+    ):
+        param.sum().backward()
+    assert_identical(snapshot(optimizer), before)
+
+
+@modes
+def test_a_cuda_graph_that_was_captured_before_the_mode_raises(mode, monkeypatch):
+    class EmulatedGraph:
+        """Like a real one, it writes to the memory that `.grad` had at the capture."""
+
+        def __init__(self):
+            param.sum().backward()
+            self.gradient = param.grad
+
+        def replay(self):
+            self.gradient.fill_(1)
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", EmulatedGraph)
+    param = nn.Parameter(torch.zeros(4))
+    optimizer, graph = lowbit.SGD([param], lr=1.0), EmulatedGraph()
+    with mode(optimizer):
+        graph.replay(), optimizer.step()
+        graph.replay()
+        with pytest.raises(RuntimeError, match="cannot work with a backward pass in a CUDA graph"):
+            optimizer.step()
+    with mode(optimizer):  # It now begins with no gradients, so no graph can be writing to them.
+        optimizer.step()
+    assert param.tolist() == [-1.0] * 4
 
 
 @pytest.mark.parametrize("cause", ["accumulation", "reentrant", "by hand"])
@@ -185,7 +261,7 @@ def test_ddp_raises_whenever_it_is_wrapped(mode, steps_before, one_rank):
 def test_one_mode_at_a_time_and_only_on_our_optimizers(mode):
     [param] = weights((4,))
     first, second = lowbit.AdamW([param]), lowbit.AdamW([param])
-    with pytest.raises(TypeError, match=r"lowbit optimizer itself, not a torch\.optim"):
+    with pytest.raises(TypeError, match=r"lowbit optimizer, not a torch\.optim"):
         mode(torch.optim.AdamW([param]))
     with mode(first) as handle:
         with pytest.raises(RuntimeError, match="already"):

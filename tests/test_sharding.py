@@ -1,6 +1,7 @@
 """FSDP2, DTensor and tensor parallelism. Each `_function` runs on every rank."""
 
 import copy
+from unittest import mock
 
 import pytest
 import ranks
@@ -185,6 +186,48 @@ def _modes():
 
 def test_the_gradient_modes_work_under_fsdp():
     ranks.run(2, _modes)
+
+
+def _reduced_by_a_later_hook():
+    from transformers.distributed.tensor_parallel import ReplicatedWithGradAllReduce
+
+    for mode in (lowbit.step_in_backward, lowbit.quantize_gradients):
+        layer = nn.Linear(4, 1, bias=False)
+        nn.init.zeros_(layer.weight)
+        ReplicatedWithGradAllReduce().install_forward(layer, mesh_of())
+        mode(optimizer := lowbit.SGD(layer.parameters(), lr=1.0))
+        layer(torch.full((4,), torch.distributed.get_rank() + 1.0)).backward()
+        optimizer.step()
+        assert layer.weight.tolist() == [[-3.0] * 4]
+
+
+def test_a_gradient_mode_takes_the_gradient_that_transformers_has_reduced():
+    pytest.importorskip("transformers.distributed.tensor_parallel")
+    ranks.run(2, _reduced_by_a_later_hook)
+
+
+def _gradient_in_flight(mode):
+    """Emulates FSDP2's CPU offload on a GPU before torch 2.13, which calls hooks too early."""
+    mesh = mesh_of()
+    param = nn.Parameter(spread(torch.zeros(4), mesh, [Shard(0)]))
+    optimizer = lowbit.SGD([param], lr=1.0)
+    mode(optimizer)
+    param.grad = spread(torch.full((4,), torch.nan), mesh, [Shard(0)])
+    host_buffer = param.grad._local_tensor
+    stream = mock.Mock(synchronize=lambda: host_buffer.fill_(1))
+    with (
+        mock.patch.object(type(mesh), "device_type", "cuda", create=True),
+        mock.patch.object(torch.cuda, "current_stream", return_value=stream),
+    ):
+        for hook in param._post_accumulate_grad_hooks.values():
+            hook(param)
+    optimizer.step()
+    assert whole(param).tolist() == [-1.0] * 4
+
+
+@pytest.mark.parametrize("mode", [lowbit.step_in_backward, lowbit.quantize_gradients])
+def test_a_gradient_mode_waits_for_an_offloaded_gradient(mode):
+    ranks.run(2, _gradient_in_flight, mode)
 
 
 def _details():

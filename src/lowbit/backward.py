@@ -11,6 +11,7 @@ from lowbit.noise import key_for
 from lowbit.optim.accumulator import Accumulator
 from lowbit.optim.base import Optimizer
 from lowbit.optim.checks import check_parameter, usable_gradient
+from lowbit.optim.engines import unwrapped
 from lowbit.optim.modes import Mode
 from lowbit.optim.stepping import take_step
 from lowbit.options import Precision
@@ -20,10 +21,11 @@ from lowbit.tensors import overlapping
 class Handle:
     """Ends a gradient mode: call `remove()`, or use it in a `with` statement."""
 
-    def __init__(self, kind: type[Mode], optimizer: Optimizer) -> None:
+    def __init__(self, kind: type[Mode], opt: torch.optim.Optimizer) -> None:
+        optimizer = unwrapped(opt)
         if not isinstance(optimizer, Optimizer):
             found = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
-            raise TypeError(f"{kind.name} takes a lowbit optimizer itself, not a {found}")
+            raise TypeError(f"{kind.name} takes a lowbit optimizer, not a {found}")
         self._mode = kind(optimizer)
 
     def remove(self) -> None:
@@ -37,18 +39,22 @@ class Handle:
         self.remove()
 
 
-def step_in_backward(opt: Optimizer) -> Handle:
-    """torch's `clip_grad_norm_`, which Trainer calls by default, clips nothing in this mode.
+def step_in_backward(opt: torch.optim.Optimizer) -> Handle:
+    """Step each parameter as soon as its gradient is complete, and then free the gradient.
 
-    It finds no gradients: each parameter steps as soon as its gradient is complete, and the
-    gradient is then freed. Keep the usual loop, `opt.step()` included; the result is the same
-    to the bit. Once backward has run, the step cannot be skipped. A checkpointed function must
-    not read a detached weight of a later layer: when it is recomputed, that one has stepped.
+    Nothing can be clipped in this mode: `clip_grad_norm_` finds no gradients. Keep the usual
+    loop, `opt.step()` included; the result is the same to the bit. Once backward has run, the
+    step cannot be skipped. A checkpointed function must not read a detached weight of a later
+    layer: when it is recomputed, that one has stepped.
+
+    Args:
+        opt: a lowbit optimizer, or a framework's wrapper of one.
 
     Raises:
-        RuntimeError: here or in backward, with `max_grad_norm`, DDP or a GradScaler, or at a
-            parameter's second gradient before `step()`, as with gradient accumulation. In
-            `step()`, if a hyperparameter has changed since backward.
+        RuntimeError: here or in backward, with `max_grad_norm`, a trainer that clips, DDP, a
+            GradScaler, a pipeline schedule that scales gradients, or a CUDA graph's capture.
+            At a parameter's second gradient before `step()`, as with gradient accumulation.
+            In `step()`, if a hyperparameter has changed since backward.
 
     >>> import lowbit
     >>> weight = torch.nn.Parameter(torch.zeros(2))
@@ -62,16 +68,21 @@ def step_in_backward(opt: Optimizer) -> Handle:
     return Handle(_StepInBackward, opt)
 
 
-def quantize_gradients(opt: Optimizer) -> Handle:
-    """torch's `clip_grad_norm_`, which Trainer calls by default, clips nothing in this mode.
+def quantize_gradients(opt: torch.optim.Optimizer) -> Handle:
+    """Add each gradient to a sum of one byte per element, without bias, and then free it.
 
-    It finds no gradients, so give the optimizer `max_grad_norm` instead. Each gradient is added
-    to a sum of one byte per element, without bias, and is then freed. `opt.step()` reads those
-    sums and clears them, as `opt.zero_grad()` does and `model.zero_grad()` does not. Several
-    micro-batches may come first, each of which adds a little rounding noise.
+    `clip_grad_norm_` finds no gradients in this mode and clips nothing, so give the optimizer
+    `max_grad_norm` instead. `opt.step()` reads the sums and clears them, as `opt.zero_grad()`
+    does and `model.zero_grad()` does not. Several micro-batches may come first, each of which
+    adds a little rounding noise.
+
+    Args:
+        opt: a lowbit optimizer, or a framework's wrapper of one.
 
     Raises:
-        RuntimeError: here or in backward, with DDP or a GradScaler.
+        RuntimeError: here or in backward, with DDP, a GradScaler, a pipeline schedule that
+            scales gradients, or a CUDA graph's capture. Also with a trainer that clips, unless
+            the optimizer has `max_grad_norm`.
 
     >>> import lowbit
     >>> weight = torch.nn.Parameter(torch.zeros(64, 64))
@@ -108,6 +119,7 @@ class _StepInBackward(Mode):
         _refuse_clipping(optimizer)
         self.attach(optimizer)
         left = [param for param in self._listings if param.grad is not None]
+        self._check_for_earlier_graph(bool(left))
         for param in left:
             self._refuse_second_gradient(optimizer, param)
         used, self._stepped, self._settings = self._settings, set(), []
@@ -188,6 +200,7 @@ class _QuantizeGradients(Mode):
     def step(self, optimizer: Optimizer) -> None:
         self.attach(optimizer)
         left = [param for param in self._listings if param.grad is not None]
+        self._check_for_earlier_graph(bool(left))
         if not self._sums.keys().isdisjoint(left):  # DDP writes into .grad after the hook
             self._check_company(optimizer)
         for param in left:  # gradients that no hook has seen

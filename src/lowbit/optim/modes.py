@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import gc
-import sys
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch._compile import _disable_dynamo
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
+from lowbit.dtensors import wait_for_offloaded_gradient
+from lowbit.optim import conflicts
+from lowbit.optim.hooks import register_last_hook
 from lowbit.optim.stepping import Listing
 
 if TYPE_CHECKING:
     from lowbit.optim.base import Optimizer
 
-T = TypeVar("T")
+_CUDA_GRAPH = (
+    "a backward pass in a CUDA graph: a replay runs no hooks, so no gradient would reach the "
+    "optimizer. Remove the mode's handle and then capture, or run backward outside the graph"
+)
 
 _live: weakref.WeakSet[Mode] = weakref.WeakSet()
 
@@ -40,6 +43,9 @@ class Mode(ABC):
         self._listings: dict[torch.Tensor, list[Listing]] = {}
         self._lock = threading.RLock()  # each device's backward has a thread of its own
         self._checked = False
+        self._checked_backward_id = -1
+        self._has_new_gradients = False  # has a hook taken one since the last step?
+        self._began_with_gradients = any(p.grad is not None for _, _, p in optimizer._numbered())
         self._scalers: weakref.WeakSet[torch.amp.GradScaler] = weakref.WeakSet()
         self._check_company(optimizer)
         self.attach(optimizer)
@@ -68,11 +74,12 @@ class Mode(ABC):
         if new:
             check_no_rival(optimizer)
             self._check_parameters(optimizer)
+            self._refuse(conflicts.with_running_loops(optimizer))
             self._checked = False
         for param in self._hooks.keys() - listings.keys():
             self._hooks.pop(param).remove()
         for param in new:
-            self._hooks[param] = param.register_post_accumulate_grad_hook(self._hook)
+            self._hooks[param] = register_last_hook(param, self._hook)
         self._listings = listings
 
     def remove(self) -> None:
@@ -92,12 +99,21 @@ class Mode(ABC):
         if (optimizer := self._optimizer()) is None or param.grad is None:
             return
         with self._lock, torch.no_grad():
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                self._refuse(_CUDA_GRAPH)
             # Wrappers and scalers are often made after the optimizer, or first used later.
             if not self._checked or self._is_scaled():
                 self._check_company(optimizer)
                 self._checked = True
+            # This is -1 outside autograd, where pipelining has FSDP2 call the hooks.
+            backward_id = torch._C._current_graph_task_id()
+            if backward_id != self._checked_backward_id or backward_id == -1:
+                self._refuse(conflicts.with_running_loops(optimizer))
+                self._checked_backward_id = backward_id
+            wait_for_offloaded_gradient(param)
             self._take(optimizer, param)
             param.grad = None
+            self._has_new_gradients = True
 
     def _check_parameters(self, optimizer: Optimizer) -> None:  # noqa: B027
         """Raise RuntimeError if the mode cannot be right for these parameters."""
@@ -106,19 +122,12 @@ class Mode(ABC):
         """Neither leaves a mark on a parameter or a gradient, so look for the objects."""
         if self._conflict(optimizer):
             gc.collect()  # it may be garbage
-            if conflict := self._conflict(optimizer):
-                raise RuntimeError(f"{self.name} cannot work with {conflict}")
+            self._refuse(self._conflict(optimizer))
 
     def _conflict(self, optimizer: Optimizer) -> str | None:
-        ours = {param for _, _, param in optimizer._numbered()}
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            for wrapper in _instances(DistributedDataParallel):
-                if not ours.isdisjoint(wrapper.parameters()):
-                    return "DistributedDataParallel: it takes gradients before they are averaged"
-        engine = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None)
-        if engine and any(vars(x).get("client_optimizer") is optimizer for x in _instances(engine)):
-            return "DeepSpeed: it takes gradients before they are averaged"
-        self._scalers = weakref.WeakSet(_instances(torch.amp.GradScaler))
+        if conflict := conflicts.with_data_parallelism(optimizer):
+            return conflict
+        self._scalers = weakref.WeakSet(conflicts.instances(torch.amp.GradScaler))
         if self._is_scaled():
             return (
                 "a GradScaler, and one is in use in this process: it takes gradients before they "
@@ -128,6 +137,23 @@ class Mode(ABC):
 
     def _is_scaled(self) -> bool:
         return any(s.is_enabled() and s._scale is not None for s in self._scalers)
+
+    def _check_for_earlier_graph(self, has_unseen_gradients: bool) -> None:
+        """Call this at each step, to notice a CUDA graph that was captured before the mode began.
+
+        Its replays write to the `.grad` tensors of that time. Once the mode has freed those,
+        no gradient arrives at all.
+        """
+        has_gradients = self._has_new_gradients or has_unseen_gradients
+        self._has_new_gradients = False
+        if self._began_with_gradients and not has_gradients:
+            if any(conflicts.instances(torch.cuda.CUDAGraph)):
+                self._refuse(_CUDA_GRAPH)
+            self._began_with_gradients = False  # the search is slow, and once is enough
+
+    def _refuse(self, conflict: str | None) -> None:
+        if conflict:
+            raise RuntimeError(f"{self.name} cannot work with {conflict}")
 
 
 def check_no_rival(optimizer: Optimizer) -> None:
@@ -146,10 +172,3 @@ def check_no_rival(optimizer: Optimizer) -> None:
                 f"another optimizer's {mode.name} takes these parameters' gradients; "
                 "remove its handle first"
             )
-
-
-def _instances(kind: type[T]) -> Iterator[T]:
-    kinds: list[Any] = [kind]
-    for each in kinds:
-        kinds += each.__subclasses__()
-    return (x for x in gc.get_referrers(*kinds) if type(x) in kinds)
