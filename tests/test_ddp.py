@@ -238,6 +238,20 @@ def test_with_its_residuals_a_compressed_run_resumes_to_the_bit(tmp_path):
     ranks.run(3, _resume, tmp_path)
 
 
+def _python_reducer():
+    with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
+        model = network()
+    with pytest.raises(ValueError, match='optimize_ddp = "python_reducer"'):
+        compress_gradients(model)
+    loss_of(model, 0).backward()  # the refusal has left no hook behind
+    loss_of(plain := network(), 0).backward()
+    torch.testing.assert_close(gradient(model), gradient(plain))
+
+
+def test_compression_refuses_the_python_reducer_and_leaves_ddp_working():
+    ranks.run(2, _python_reducer)
+
+
 class Odd(nn.Module):
     def __init__(self):
         super().__init__()

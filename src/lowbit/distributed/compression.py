@@ -21,10 +21,19 @@ def compress_gradients(ddp_model: DistributedDataParallel) -> "Compression":
     What rounding loses is added to the next step's gradient. That residual takes two bytes per
     parameter; the result of this call saves and loads it. Infinity and NaN arrive as NaN on
     every rank. Call it once, before the first backward. It works with any optimizer.
+
+    Raises:
+        ValueError: if the model was wrapped under `optimize_ddp = "python_reducer"`.
     """
     if not isinstance(ddp_model, DistributedDataParallel):
         found = type(ddp_model).__name__
         raise TypeError(f"compress_gradients takes a DistributedDataParallel, not a {found}")
+    if getattr(ddp_model, "_use_python_reducer", False):
+        raise ValueError(
+            "compress_gradients needs DDP's buckets, and there are none with "
+            'torch._dynamo.config.optimize_ddp = "python_reducer"; leave that setting at its '
+            "default when you build the DistributedDataParallel, or do not compress"
+        )
     compression = Compression(ddp_model)
     ddp_model.register_comm_hook(compression, _hook)
     return compression
