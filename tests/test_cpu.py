@@ -1,6 +1,9 @@
 """The cpu back end's threads, code and failures."""
 
 import os
+import re
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -60,6 +63,39 @@ def test_torchs_own_threads_are_found():
     ],
 )
 def test_the_kernel_compiles_to_full_vectors_elsewhere(triple, cpu, features, register):
+    from lowbit.backends.cpu import jit
+
+    assembly = adams_assembly(jit.Target(triple, cpu, features))
+    roots = [line for line in assembly.splitlines() if "sqrt" in line]
+    assert roots
+    assert all(register in line for line in roots)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "features", "uses_sve"),
+    [
+        ("generic", "+neon,-sve,+sve2", False),
+        ("generic", "+neon,+sve2", False),
+        ("neoverse-v2", "", False),
+        ("neoverse-v2", "+neon,+sve,+sve2", True),
+    ],
+)
+def test_an_arm_host_gets_sve_only_if_it_lists_sve(cpu, features, uses_sve, monkeypatch):
+    from llvmlite import binding
+
+    from lowbit.backends.cpu import jit
+
+    if not hasattr(jit.host, "__wrapped__"):
+        pytest.skip("LOWBIT_TEST_CPU has replaced the detection of the host")
+    listed = SimpleNamespace(flatten=lambda: features)
+    monkeypatch.setattr(binding, "get_process_triple", lambda: "aarch64-unknown-linux-gnu")
+    monkeypatch.setattr(binding, "get_host_cpu_name", lambda: cpu)
+    monkeypatch.setattr(binding, "get_host_cpu_features", lambda: listed)
+    sve_registers = re.findall(r"\b[zp]\d+[./]", adams_assembly(jit.host.__wrapped__()))
+    assert bool(sve_registers) == uses_sve
+
+
+def adams_assembly(target):
     from llvmlite import binding
 
     from lowbit.backends.cpu import jit, tasks
@@ -68,11 +104,8 @@ def test_the_kernel_compiles_to_full_vectors_elsewhere(triple, cpu, features, re
     binding.initialize_all_asmprinters()
     planner = Planner(AdamRule(), Precision.of(DEFAULTS), "torch", False, False, False)
     kernel = planner.plan_for(torch.empty(16, 512), torch.float32).kernels.step
-    target = jit.Target(triple, cpu, features)
     module, machine = jit.optimise(tasks.write_module(kernel.graph, target), target)
-    roots = [line for line in machine.emit_assembly(module).splitlines() if "sqrt" in line]
-    assert roots
-    assert all(register in line for line in roots)
+    return machine.emit_assembly(module)
 
 
 @pytest.mark.parametrize(
@@ -97,6 +130,24 @@ def test_without_llvmlite_auto_warns_once_and_cpu_raises(sabotage):
     """)
     assert printed.count("Using the slower 'torch' back end") == 1
     assert "raised lowbit's 'cpu' back end is not available" in printed
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's prctl")
+def test_a_process_that_may_not_make_memory_executable_falls_back():
+    printed = run_python("""
+        import ctypes
+        PR_SET_MDWE, PR_MDWE_REFUSE_EXEC_GAIN = 65, 1
+        arguments = map(ctypes.c_ulong, (PR_MDWE_REFUSE_EXEC_GAIN, 0, 0, 0))
+        if ctypes.CDLL(None).prctl(PR_SET_MDWE, *arguments):
+            print("unsupported")
+            sys.exit()
+        with warnings.catch_warnings(record=True) as caught:
+            step()
+        print(*(warning.message for warning in caught))
+    """)
+    if printed.strip() == "unsupported":
+        pytest.skip("Linux has PR_SET_MDWE from 6.3 on")
+    assert re.search("cannot allocate executable memory.*Using the slower 'torch'", printed)
 
 
 def test_needs_no_compiler_no_home_and_no_command_line_packages(tmp_path):

@@ -53,7 +53,12 @@ def host() -> Target:
         features = binding.get_host_cpu_features().flatten()
     except RuntimeError:  # some systems do not list them; the processor's name implies them
         features = ""
-    return Target(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+    target = Target(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+    if target.is_arm and not target.has("sve"):
+        # LLVM infers SVE from "sve2" or from the processor's name, but a virtual machine can
+        # have either without being able to run SVE. The last entry in the list wins.
+        return target._replace(features=f"{features},-sve".lstrip(","))
+    return target
 
 
 def optimise(module: ir.Module, target: Target) -> tuple[binding.ModuleRef, binding.TargetMachine]:
@@ -74,6 +79,9 @@ def optimise(module: ir.Module, target: Target) -> tuple[binding.ModuleRef, bind
 def load(module: ir.Module, target: Target) -> binding.ExecutionEngine:
     """Compile the module. Its code lives as long as the engine does."""
     with _lock:
+        # Where a security policy forbids executable memory, LLVM reports nothing and the first
+        # call of the code crashes. A process can adopt such a policy at any time.
+        binding.check_jit_execution()
         engine = binding.create_mcjit_compiler(*optimise(module, target))
         engine.finalize_object()
     return engine
