@@ -115,6 +115,8 @@ def ctrl_c_at(moment):
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("steps", [0, 1])
+# Python drops an exception that is raised while it closes a generator. The step then goes on.
+@pytest.mark.filterwarnings("ignore:Exception ignored.*generator")
 def test_ctrl_c_leaves_every_tensor_whole(case, steps, small_pieces):
     assert_whole_wherever_it_fails(case, steps, ctrl_c_at, KeyboardInterrupt)
 

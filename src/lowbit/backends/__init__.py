@@ -8,8 +8,8 @@ import torch
 
 from lowbit.backends import selfcheck
 from lowbit.backends.base import Kernel
-from lowbit.backends.eager import EagerKernel
-from lowbit.backends.whole import WholeTensorKernel
+from lowbit.backends.host import HostKernel
+from lowbit.backends.whole import torch_kernel
 from lowbit.expr import WHOLE_TENSOR, Graph
 
 BACKENDS = ("auto", "cpu", "triton", "torch")
@@ -19,6 +19,9 @@ FOR_WHOLE_TENSORS = ("auto", "torch")
 #: of this package with `build(graph, device, width)`, and is imported on first use.
 COMPILED = {"cpu": "cpu", "cuda": "triton", "xpu": "triton"}
 
+#: The torch back end is the self-check's reference on the CPU, and "meta" has no values.
+_UNCHECKED_DEVICES = ("cpu", "meta")
+
 _NARROWEST = 8
 _WITHOUT_BLOCKS = 128
 
@@ -26,7 +29,7 @@ _warned_about: set[str] = set()
 
 
 class BackendError(RuntimeError):
-    """A compiled back end is missing, broken, or not for this device."""
+    """A back end is missing, broken, or not for this device."""
 
 
 def kernel_for(graph: Graph, device: torch.device, backend: str, row_length: int) -> Kernel:
@@ -40,26 +43,38 @@ def kernel_for(graph: Graph, device: torch.device, backend: str, row_length: int
     if name == "triton" and graph.block_size:
         # A GPU gives each block a fixed number of lanes, so short rows need narrower kernels.
         width = min(width, max(1 << (row_length - 1).bit_length(), _NARROWEST))
-    kernel = _build(graph, device, name, width)
-    if isinstance(kernel, Kernel):
-        return kernel
-    message = f"lowbit's '{name}' back end is not available ({kernel})"
-    if backend != "auto":
-        raise BackendError(message)
-    if name not in _warned_about:
-        _warned_about.add(name)
-        warnings.warn(f"{message}. Using the slower 'torch' back end.", stacklevel=2)
-    return kernel_for(graph, device, "torch", row_length)
+    while not isinstance(kernel := _build(graph, device, name, width), Kernel):
+        message = f"lowbit's '{name}' back end is not available ({kernel})"
+        if backend != "auto":
+            raise BackendError(message)
+        if name == "torch":
+            _warn_once(name, f"{message}. Stepping on the CPU instead of {device}, which is slow.")
+            return _host_kernel(graph, device)
+        _warn_once(name, f"{message}. Using the slower 'torch' back end.")
+        name, width = "torch", graph.block_size or _WITHOUT_BLOCKS
+    return kernel
+
+
+def _warn_once(backend: str, message: str) -> None:
+    if backend not in _warned_about:
+        _warned_about.add(backend)
+        warnings.warn(message, stacklevel=3)
+
+
+_host_kernel = cache(HostKernel)
 
 
 @cache
 def _build(graph: Graph, device: torch.device, name: str, width: int) -> Kernel | str:
     """A checked kernel, or why there is none. Either answer is worked out only once."""
-    if name == "torch":
-        whole = graph.block_size == WHOLE_TENSOR
-        return (WholeTensorKernel if whole else EagerKernel)(graph, device)
+    if name == "torch" and device.type in _UNCHECKED_DEVICES:
+        return torch_kernel(graph, device)
+    kernel: Kernel
     try:
-        kernel: Kernel = import_module(f"{__name__}.{name}").build(graph, device, width)
+        if name == "torch":
+            kernel = torch_kernel(graph, device)
+        else:
+            kernel = import_module(f"{__name__}.{name}").build(graph, device, width)
         selfcheck.check(kernel, width)
     except Exception as error:  # a broken install can fail in any way at all
         if isinstance(error, MemoryError) or "out of memory" in str(error):

@@ -18,9 +18,10 @@ Scalars: TypeAlias = Mapping[str, float | torch.Tensor]
 class Job(NamedTuple):
     """One parameter's share of a kernel's work.
 
-    The caller vouches for the tensors: one for each of the graph's buffers, of its dtype, on
-    the kernel's device, with the number of values that the layout gives it. A tensor that is
-    not contiguous has the layout's own dimensions. One that is may also be its values' bytes.
+    The caller vouches for the tensors: one for each of the graph's buffers, of its dtype,
+    with the number of values that the layout gives it. A tensor that is not contiguous has the
+    layout's own dimensions. One that is may also be its values' bytes. `Kernel.run` checks that
+    each is on the right device.
 
     For the noise, elements are numbered from `first_element`, skipping `row_gap` after each row.
     """
@@ -59,6 +60,8 @@ class Kernel(ABC):
     def __init__(self, graph: Graph, device: torch.device) -> None:
         self.graph = graph
         self.device = device
+        #: Where the tensor for each of the graph's buffers has to be.
+        self.buffer_devices = [device] * len(graph.buffers)
 
     @property
     def piece_size(self) -> int:
@@ -86,6 +89,7 @@ class Kernel(ABC):
         for job in jobs:
             if not job.layout.size:
                 continue
+            self._check_devices(job)
             if all(map(torch.Tensor.is_contiguous, job.tensors)):
                 direct.append(job)
             else:
@@ -94,6 +98,17 @@ class Kernel(ABC):
         launches = [[job] for job in direct] if shared else [direct]
         in_turn(actions + [partial(self.launch, alike) for alike in launches if alike])
         self.mark_written([tensor for job in jobs for tensor in job.tensors])
+
+    def _check_devices(self, job: Job) -> None:
+        """A compiled kernel gets bare addresses, and would use another device's as its own."""
+        if [tensor.device for tensor in job.tensors] == self.buffer_devices:
+            return
+        listed = zip(self.graph.buffers, job.tensors, self.buffer_devices, strict=True)
+        for buffer, tensor, device in listed:
+            if tensor.device != device:
+                raise RuntimeError(
+                    f"{buffer.name!r} is on {tensor.device}, and its kernel needs it on {device}"
+                )
 
     def mark_written(self, tensors: Sequence[torch.Tensor]) -> None:
         """Autograd cannot see a write through a raw pointer unless it is told."""

@@ -30,8 +30,14 @@ def pack(codes: torch.Tensor) -> torch.Tensor:
     return (even[..., ::2] & 15) | (even[..., 1::2] << 4)
 
 
+def _shiftable(x: torch.Tensor) -> torch.Tensor:
+    """On Apple's GPUs, torch 2.6 swaps the operands of a shift if the left one is a scalar."""
+    return x if x.dim() else x[None]
+
+
 def _logical_shift(x: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
-    return (x >> count) & ~(-2 << (31 - count))
+    sign_copies = count.new_full((1,), -2) << (31 - count)
+    return (_shiftable(x) >> count) & ~sign_copies
 
 
 # Tensors have the shape (rows, blocks, elements), with 1 wherever they are broadcast.
@@ -53,8 +59,8 @@ _OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
     "and": torch.bitwise_and,
     "or": torch.bitwise_or,
     "xor": torch.bitwise_xor,
-    "shl": torch.bitwise_left_shift,
-    "shr": torch.bitwise_right_shift,
+    "shl": lambda x, count: _shiftable(x) << count,
+    "shr": lambda x, count: _shiftable(x) >> count,
     "logical_shr": _logical_shift,
     "to_int": lambda x: x.to(torch.int32),
     "bits": lambda x: x.view(torch.int32),

@@ -1,5 +1,6 @@
-"""Try a compiled kernel on scratch data, against the torch back end, before it sees a weight."""
+"""Try a kernel on scratch data, against the torch back end on the CPU, before it sees a weight."""
 
+import math
 from collections import defaultdict
 from typing import TypeAlias
 
@@ -8,12 +9,14 @@ import torch
 from lowbit.backends import fork
 from lowbit.backends.base import Job, Kernel
 from lowbit.backends.eager import EagerKernel, Window, unpack
-from lowbit.expr import Buffer, Expr, Graph, Level
+from lowbit.backends.whole import WholeTensorKernel, torch_kernel
+from lowbit.expr import WHOLE_TENSOR, Buffer, Expr, Graph, Level
 from lowbit.layout import Layout
 
 _CPU = torch.device("cpu")
 _SIZE = 2500  # elements per job: more than one tile of any back end
 _MARGIN = 16  # elements around each tensor, which must come back untouched
+_WHOLE_TENSOR_WIDTH = 128  # any row length will do where the block is the whole tensor
 
 _Memory: TypeAlias = list[list[torch.Tensor]]  # each job's tensors
 
@@ -21,14 +24,26 @@ _Memory: TypeAlias = list[list[torch.Tensor]]  # each job's tensors
 class _Reference(EagerKernel):
     """Rounds fp32 exactly as a processor with, or without, a fused multiply-add does.
 
-    Any other last bit could turn a sign or a code, and move a weight far.
+    Any other last bit could turn a sign or a code, and move a weight far. torch's own division
+    and square root need not round exactly on every device. So when the torch back end is the one
+    being checked, this adopts its quotients and roots wherever only their last bits differ.
     """
 
-    def __init__(self, graph: Graph, fused: bool) -> None:
-        super().__init__(graph, _CPU)
-        self._fused = fused
+    def __init__(self, checked: Kernel, fused: bool) -> None:
+        super().__init__(checked.graph, _CPU)
+        self._checked, self._fused = checked, fused
 
     def _compute(self, node: Expr, args: list[torch.Tensor], window: Window) -> torch.Tensor:
+        exact = self._compute_exactly(node, args, window)
+        if node.op in ("div", "sqrt") and isinstance(self._checked, EagerKernel):
+            on_device = [x.to(self._checked.device) for x in args]
+            found = self._checked._compute(node, on_device, window).cpu()
+            return found.where(found.isclose(exact, rtol=1e-6, atol=0), exact)
+        return exact
+
+    def _compute_exactly(
+        self, node: Expr, args: list[torch.Tensor], window: Window
+    ) -> torch.Tensor:
         if node.op == "fma" and not self._fused:
             return args[0] * args[1] + args[2]
         if node.op in ("fma", "sqrt"):
@@ -36,10 +51,17 @@ class _Reference(EagerKernel):
         return super()._compute(node, args, window)
 
 
+class _WholeTensorReference(_Reference, WholeTensorKernel):
+    """The same rounding, for a graph whose one block is the whole tensor."""
+
+
 def check(kernel: Kernel, width: int) -> None:
-    """Raise if the kernel, built for rows of `width`, disagrees. It waits for the device once."""
+    """Raise if the kernel, built for rows of `width`, disagrees. It waits for the device."""
     graph = kernel.graph
     whole = width == (graph.block_size or width)
+    reference: type[_Reference] = _Reference
+    if graph.block_size == WHOLE_TENSOR:
+        reference, width = _WholeTensorReference, _WHOLE_TENSOR_WIDTH
     # Aligned rows of whole and short blocks, then ragged rows at an odd address.
     cases = [(2 * width + 16 if whole else width, _MARGIN), (width - 3, _MARGIN + 1)]
     layouts = [Layout((_SIZE // length + 2,), (length,)) for length, _ in cases]
@@ -62,12 +84,12 @@ def check(kernel: Kernel, width: int) -> None:
         ]
         if graph.samples:
             start = run(
-                EagerKernel(Graph(graph.samples, graph.block_size, graph.buffers), _CPU), start
+                torch_kernel(Graph(graph.samples, graph.block_size, graph.buffers), _CPU), start
             )
         found = run(kernel, start)
-        faults = (_fault(graph, found, run(_Reference(graph, x), start)) for x in (True, False))
+        faults = (_fault(graph, found, run(reference(kernel, x), start)) for x in (True, False))
         if (fault := next(faults)) and next(faults):
-            raise RuntimeError(f"self-check failed: {fault} differ from the torch back end's")
+            raise RuntimeError(f"self-check failed: {fault} differ from torch's on the CPU")
 
 
 def _fault(graph: Graph, found: _Memory, expected: _Memory) -> str | None:
@@ -81,8 +103,7 @@ def _fault(graph: Graph, found: _Memory, expected: _Memory) -> str | None:
 def _scratch(
     graph: Graph, buffer: Buffer, layout: Layout, margin: int, generator: torch.Generator
 ) -> torch.Tensor:
-    rows, per_row = layout.shape_of(buffer.span(graph.block_size))
-    size = (rows * per_row + 2 * margin,)
+    size = (math.prod(layout.shape_of(buffer.span(graph.block_size))) + 2 * margin,)
     if buffer.kind == "int":
         return torch.randint(2**15, size, generator=generator, device=_CPU).to(buffer.dtype)
     return (torch.randint(-128, 128, size, generator=generator, device=_CPU) / 64).to(buffer.dtype)

@@ -65,6 +65,8 @@ class StagedKernel(Kernel):
         super().__init__(kernel.graph, kernel.device)
         self._kernel = kernel
         self._staged = [i for i, buffer in enumerate(self.graph.buffers) if buffer.name in names]
+        for i in self._staged:
+            self.buffer_devices[i] = torch.device("cpu")
         self._queues = Queue(self.device), Queue(self.device)
 
     @property

@@ -2,12 +2,12 @@
 
 Each job is cut into *tasks* of a fixed number of blocks, numbered through all the jobs. The
 table is 64-bit words: a header that belongs to the back end, then for each job its `Field`s
-and its pointers, then each distinct set of scalars as doubles.
+and its pointers, then each distinct set of scalars. Those have the graph's float dtype, so an
+fp32 kernel runs on a GPU that has no float64.
 """
 
 from __future__ import annotations
 
-import struct
 from array import array
 from collections.abc import Sequence
 from enum import IntEnum
@@ -28,7 +28,7 @@ class Field(IntEnum):
     FIRST_ELEMENT = 4
     ROW_GAP = 5
     KEY = 6
-    SCALARS = 7  # the position of the job's first scalar in the table
+    SCALARS = 7  # the position of the job's first scalar, with the table seen as floats
 
 
 class Table(NamedTuple):
@@ -40,6 +40,11 @@ class Table(NamedTuple):
 
 def record_size(graph: Graph) -> int:
     return len(Field) + len(graph.buffers)
+
+
+def as_floats(graph: Graph, values: Sequence[float]) -> array[float]:
+    """The values, rounded to the dtype that the table holds scalars in."""
+    return array("d" if graph.float_dtype == torch.float64 else "f", values)
 
 
 def rows_of(graph: Graph, job: Job) -> tuple[int, int]:
@@ -69,23 +74,29 @@ def outline(
 def filled(graph: Graph, blank: Table, inputs: Inputs) -> Table:
     """A copy of an `outline`, ready to run."""
     words, size, count = blank.words[:], record_size(graph), len(graph.buffers)
-    pointers = list(map(torch.Tensor.data_ptr, inputs.tensors))
-    if not all(pointers):
-        raise RuntimeError(f"{graph.buffers[pointers.index(0) % count].name!r} has no memory")
-    doubles: list[float] = []
+    addresses = list(map(torch.Tensor.data_ptr, inputs.tensors))
+    if not all(addresses):
+        raise RuntimeError(f"{graph.buffers[addresses.index(0) % count].name!r} has no memory")
+    # Addresses on Intel's GPUs have bit 63 set, so only their bits fit into a signed word.
+    pointers = array("q", array("Q", addresses).tobytes())
+    floats_per_word = words.itemsize // graph.float_dtype.itemsize
+    first_float = len(words) * floats_per_word
+    floats: list[float] = []
     positions, pending = {}, {}
     for identity, scalars in dict(
         zip(map(id, inputs.scalars), inputs.scalars, strict=True)
     ).items():
-        positions[identity] = len(words) + len(doubles)
+        positions[identity] = first_float + len(floats)
         for name in graph.scalars:
             if isinstance(value := scalars[name], torch.Tensor):
-                pending[len(words) + len(doubles)], value = value, 0.0
-            doubles.append(value)
-    columns = [inputs.noise_keys, [positions[id(scalars)] for scalars in inputs.scalars]]
+                pending[first_float + len(floats)], value = value, 0.0
+            floats.append(value)
+    starts = [positions[id(scalars)] for scalars in inputs.scalars]
+    columns = [array("q", inputs.noise_keys), array("q", starts)]
     columns += [pointers[i::count] for i in range(count)]
     first = len(words) - size * len(inputs.scalars) + Field.KEY
     for i, column in enumerate(columns):
-        words[first + i :: size] = array("q", column)
-    words.frombytes(struct.pack(f"{len(doubles)}d", *doubles))
+        words[first + i :: size] = column
+    floats += [0.0] * (-len(floats) % floats_per_word)
+    words.frombytes(as_floats(graph, floats).tobytes())
     return Table(words, blank.tasks, pending)

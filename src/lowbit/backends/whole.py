@@ -10,7 +10,7 @@ import torch
 
 from lowbit.backends.base import Job
 from lowbit.backends.eager import EagerKernel, Results, Values, Window, write
-from lowbit.expr import REDUCTIONS, Expr, Graph, Level, in_order
+from lowbit.expr import REDUCTIONS, WHOLE_TENSOR, Expr, Graph, Level, in_order
 
 # A sum of ints comes out as int64: over a whole tensor it could wrap.
 _TOTALS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -55,6 +55,12 @@ class WholeTensorKernel(EagerKernel):
 
         self.piece_by_piece(job, run_piece)
         write(scales)  # last: every piece has to read the old ones
+
+
+def torch_kernel(graph: Graph, device: torch.device) -> EagerKernel:
+    """The `torch` back end's kernel for a graph of any block size."""
+    kind = WholeTensorKernel if graph.block_size == WHOLE_TENSOR else EagerKernel
+    return kind(graph, device)
 
 
 def _window(piece: Job) -> Window:

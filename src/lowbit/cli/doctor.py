@@ -62,11 +62,12 @@ def _examine(device: torch.device) -> dict[str, str]:
         param.grad = torch.ones_like(param)
         AdamW([param], backend=name).step()
     except BackendError as error:
-        return {"backend": "torch", "self_check": "failed", "why": str(error)}
+        fallback = "torch, on the CPU" if name == "torch" else "torch"
+        return {"backend": fallback, "self_check": "failed", "why": str(error)}
     except RuntimeError as error:
         return {"backend": "none", "self_check": "not run", "why": f"the device failed: {error}"}
     if name == "torch":
-        why = f"there is no compiled back end for {device.type}"
-        return {"backend": name, "self_check": "not needed", "why": why}
-    why = "its kernel compiled, and agrees with the torch back end"
+        why = f"{device.type} has no compiled back end, and its results agree with the CPU's"
+    else:
+        why = "its kernel compiled, and agrees with the torch back end"
     return {"backend": name, "self_check": "passed", "why": why}

@@ -1,6 +1,7 @@
 """The passes that only read, before a step: a rule's first pass, and the gradients' norm."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import cache
 
 import torch
 
@@ -24,10 +25,12 @@ def with_first_pass(
     found = rule.between(
         _of_all_ranks({b: tensors.pop(b) for b in graph.stores}, param), job.scalars
     )
-    more = [
-        dtensors.part_of(torch.as_tensor(found[buffer.name]), param)
-        for buffer in step.buffers[len(job.tensors) :]
-    ]
+    more = []
+    for buffer in step.buffers[len(job.tensors) :]:
+        values = found[buffer.name]
+        if not isinstance(values, torch.Tensor):
+            raise TypeError(f"{type(rule).__name__}.between must give {buffer.name!r} as a tensor")
+        more.append(dtensors.part_of(values, param))
     return job._replace(tensors=[*job.tensors, *more], scalars={**job.scalars, **found})
 
 
@@ -62,8 +65,18 @@ def _added(values: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def _total(values: torch.Tensor) -> torch.Tensor:
-    """So precise that, rounded to fp32, it does not show how threads or ranks shared the work."""
-    return values.sum(dtype=None if values.is_mps else torch.float64)
+    """The sum, in float64 if the device has that.
+
+    Rounded to fp32, it then does not show how threads or ranks shared the work.
+    """
+    return values.sum(dtype=torch.float64 if _has_float64(values.device) else None)
+
+
+@cache
+def _has_float64(device: torch.device) -> bool:
+    if device.type == "xpu":
+        return bool(torch.xpu.get_device_properties(device).has_fp64)
+    return device.type != "mps"
 
 
 def _sums_of_squares(kernel: Kernel, jobs: Sequence[Job]) -> Iterator[torch.Tensor]:

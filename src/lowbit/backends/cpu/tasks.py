@@ -3,7 +3,6 @@
 Each thread takes the next free task until none is left, so a slow core holds nobody up.
 """
 
-import struct
 from array import array
 from collections.abc import Sequence
 from enum import IntEnum
@@ -12,7 +11,7 @@ from llvmlite import ir
 
 from lowbit.backends import table as tables
 from lowbit.backends.base import Inputs, Job
-from lowbit.backends.cpu.builder import F64, I32, I64, POINTER, VOID, Builder, Value
+from lowbit.backends.cpu.builder import I32, I64, POINTER, VOID, Builder, Value
 from lowbit.backends.cpu.jit import Target
 from lowbit.backends.cpu.tiles import Run, TileWriter, loop_size
 from lowbit.backends.cpu.vectors import scalar_type
@@ -33,7 +32,9 @@ def filled(graph: Graph, blank: tables.Table, inputs: Inputs, float_mode: int) -
     words, tasks, pending = tables.filled(graph, blank, inputs)
     words[_Header.TASKS], words[_Header.FLOAT_MODE] = tasks, float_mode
     for position, value in pending.items():
-        struct.pack_into("d", words, position * words.itemsize, value.item())
+        number = tables.as_floats(graph, [value.item()]).tobytes()
+        start = position * len(number)
+        memoryview(words).cast("B")[start : start + len(number)] = number
     return words
 
 
@@ -75,7 +76,7 @@ def _read_record(b: Builder, graph: Graph, table: Value, record: Value, task: Va
             inputs[node] = b.trunc(fields["KEY"], I32)
         elif node.op == "scalar":
             position = b.add(fields["SCALARS"], I64(graph.scalars.index(node.detail)))
-            inputs[node] = b.fptrunc(b.get(table, F64, position), scalar_type(graph, node))
+            inputs[node] = b.get(table, scalar_type(graph, node), position)
     task_blocks = I64(TASK_SIZE // loop_size(graph))
     first = b.mul(b.sub(task, fields["FIRST_TASK"]), task_blocks)
     stop = b.math("smin", b.add(first, task_blocks), fields["BLOCKS"])

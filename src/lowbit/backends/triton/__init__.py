@@ -63,7 +63,7 @@ class TritonKernel(Kernel):
             # From pinned memory the copy only joins the stream, and torch keeps the source alive.
             words = words.pin_memory().to(self.device, non_blocking=True)
         for position, value in packed.pending.items():
-            words.view(torch.float64)[position].copy_(value.reshape(()))
+            words.view(self.graph.float_dtype)[position].copy_(value.reshape(()))
         return words
 
     def _on_device(self) -> AbstractContextManager[Any]:

@@ -67,7 +67,7 @@ while low < high:
     low = tl.where(beyond, middle + 1, low)
     high = tl.where(beyond, high, middle)
 record = table + low * {record_size}
-scalars = table + tl.load(record + {SCALARS})
+scalars = table.to(tl.pointer_type({float_type})) + tl.load(record + {SCALARS})
 
 row_length = tl.load(record + {ROW_LENGTH})
 per_row = (row_length + ({size} - 1)) >> {log_size}
@@ -115,7 +115,11 @@ def print_kernel(graph: Graph, block_size: int, blocks_first: bool) -> Source:
     sizes = {"size": block_size, "log_size": block_size.bit_length() - 1}
     prologue = _PROLOGUE + _PACKED_PROLOGUE * any(buffer.packed for buffer in graph.buffers)
     lines = prologue.format(
-        record_size=record_size(graph), **sizes, **shapes, **fields
+        record_size=record_size(graph),
+        float_type=_STORED[graph.float_dtype],
+        **sizes,
+        **shapes,
+        **fields,
     ).splitlines()
     for i, buffer in enumerate(graph.buffers):
         pointer = f"tl.load(record + {len(Field) + i}).to(tl.pointer_type({_STORED[buffer.dtype]}))"
@@ -159,8 +163,7 @@ class _Printer:
             case "const":
                 return self._constant(node)
             case "scalar":
-                word = f"tl.load(scalars + {self._graph.scalars.index(node.detail)})"
-                return f"{word}.to(tl.float64, bitcast=True).to({self._types['float']})"
+                return f"tl.load(scalars + {self._graph.scalars.index(node.detail)})"
             case "load":
                 pointer, mask = self._place(node.detail)
                 loaded = f"tl.load({pointer}, {mask}, other=0)"
