@@ -83,6 +83,52 @@ def test_each_class_has_the_same_signature_and_takes_the_same_steps(name):
     assert_identical([snapshot(rebuilt), snapshot(restored)], [snapshot(ours)] * 2)
 
 
+def values_to_try(name, default):
+    if isinstance(default, bool):
+        return [True, False]
+    if name == "betas":
+        return [(-0.1, *default[1:]), (1.0, *default[1:]), (*default[:-1], 1.0)]
+    return {"optim_bits": [4, 8, 32], "args": []}.get(name, [-1, 0, 1e-4, 1.5])
+
+
+def refuses(kind, arguments):
+    try:
+        kind(weights((4,)), **arguments)
+    except (ValueError, NotImplementedError):
+        return True
+    return False
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_value_that_bitsandbytes_refuses_is_refused_or_takes_effect(name):
+    ours, theirs = (getattr(package.optim, name) for package in (bnb, real))
+    start, gradients = weights((16, 512)), torch.randn(3, 16, 512)
+
+    def stepped(arguments):
+        optimizer = ours(twins(start), **arguments, backend="torch")
+        [param] = params_of(optimizer)
+        for param.grad in gradients * torch.tensor([1, 1e-3, 1]).view(3, 1, 1):
+            optimizer.step()
+        return param, is_quantized(optimizer, param)
+
+    usual, refused = arguments_for(name), 0
+    for key, listed in list(inspect.signature(theirs).parameters.items())[1:]:
+        for value in values_to_try(key, listed.default):
+            arguments = usual | {key: value}
+            refused += (they_refuse := refuses(theirs, arguments))
+            if not they_refuse or refuses(ours, arguments):
+                continue
+            param, quantized = stepped(arguments)
+            if key == "optim_bits":
+                assert (value, quantized) == (8, True)
+            elif key == "max_unorm":
+                assert value == 0  # no cap, which is what 8-bit state gets
+            else:
+                assert error(param, stepped(usual)[0], start[0].detach()) > 1e-5, (key, value)
+    assert refused
+
+
 def test_lambs_cap_is_on_the_corrected_direction():
     [param] = weights((300,))
     [start] = twins([param])
@@ -108,6 +154,60 @@ def test_overrides_act_as_in_bitsandbytes(managers):
     assert [is_quantized(ours, p) for p in params_of(ours)] == [False, True, False, True]
     ours.load_state_dict(optimizers[1].state_dict())
     assert [is_quantized(ours, p) for p in params_of(ours)] == [False, True, False, True]
+
+
+def test_the_real_managers_overrides_act_on_our_classes_as_on_its_own(managers):
+    optimizers = []
+    source = torch.nn.Sequential(*(torch.nn.Linear(128, 64, False) for _ in range(3)))
+    for package in (bnb, real):
+        model = copy.deepcopy(source)
+        managers[1].override_config(model[0].weight, "lr", 0.1)
+        managers[1].register_module_override(model[1], "weight", {"optim_bits": 32})
+        optimizers.append(package.optim.Adam8bit(model.parameters()))
+    assert_alike(*optimizers, 0.03)
+    ours = optimizers[0]
+    assert [is_quantized(ours, p) for p in params_of(ours)] == [True, False, True]
+
+
+def test_an_override_counts_in_mid_run_and_only_for_its_own_parameter(managers):
+    embedding, unrelated = torch.nn.Embedding(64, 128), torch.nn.Embedding(64, 128)
+    managers[1].register_module_override(unrelated, "weight", {"optim_bits": 32})
+    train(optimizer := bnb.optim.Adam8bit(embedding.parameters()), steps=2)
+    assert is_quantized(optimizer, embedding.weight)
+    assert optimizer._routine  # the usual step keeps its shortcut
+    managers[1].register_module_override(embedding, "weight", {"optim_bits": 32})
+    train(optimizer, steps=1)
+    assert not is_quantized(optimizer, embedding.weight)
+
+
+def embedding_and_linear():
+    return torch.nn.Sequential(torch.nn.Embedding(64, 128), torch.nn.Linear(128, 128, False))
+
+
+def test_trainer_gets_the_32_bit_embeddings_that_it_asks_for(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    model = embedding_and_linear()
+    trainer = transformers.Trainer(
+        model,
+        transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[]),
+        optimizer_cls_and_kwargs=(bnb.optim.AdamW, {"optim_bits": 8}),
+    )
+    train(optimizer := trainer.create_optimizer(), steps=2)
+    assert [is_quantized(optimizer, layer.weight) for layer in model] == [False, True]
+
+
+def test_lora_plus_gets_the_32_bit_embeddings_that_it_asks_for():
+    peft = pytest.importorskip("peft")
+    from peft.optimizers import create_loraplus_optimizer
+
+    config = peft.LoraConfig(r=32, target_modules=["1"], modules_to_save=["0"])
+    model = peft.get_peft_model(embedding_and_linear(), config)
+    optimizer = create_loraplus_optimizer(model, bnb.optim.Adam8bit, lr=1e-3, loraplus_lr_ratio=4)
+    train(optimizer, steps=2)
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    assert len(trained) == 3
+    for name, param in trained.items():
+        assert is_quantized(optimizer, param) == ("lora_" in name)
 
 
 def test_a_groups_betas_are_sgds_momentum():
@@ -178,6 +278,8 @@ def test_older_arguments_and_lowbits_own_are_taken():
         (lambda p, _: bnb.optim.Adam8bit(p, percentile_clipping=5), "use max_grad_norm"),
         (lambda p, _: bnb.optim.Adam8bit(p, block_wise=False), "block_wise can only be True"),
         (lambda p, _: bnb.optim.Adam32bit(p, optim_bits=8), "cannot have optim_bits=8"),
+        (lambda p, _: bnb.optim.Adagrad8bit(p, optim_bits=32), "cannot have optim_bits=32"),
+        (lambda p, _: bnb.optim.LAMB8bit(p, max_unorm=1e-4), "get no cap; use LAMB32bit"),
         (lambda p, _: bnb.optim.LAMB(p, adam_w_mode=False), "bitsandbytes ignores it"),
         (lambda p, _: bnb.optim.LAMB(p, max_unorm=-1), "max_unorm must be"),
         (lambda p, _: bnb.optim.SGD8bit(p), "missing a required argument: 'lr'"),

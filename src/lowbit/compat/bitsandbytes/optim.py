@@ -70,8 +70,7 @@ class _Adapter(Optimizer):
         given = dict(bound.arguments)
         del given["self"]
         params, extra, holder = given.pop("params"), given.pop("options"), given.pop("args", None)
-        if "bits" in self._fixed and given.get("optim_bits", 32) not in (32, self._fixed["bits"]):
-            raise ValueError(f"{type(self).__name__} cannot have optim_bits={given['optim_bits']}")
+        self._refuse_what_would_be_ignored(given)
         if isinstance(betas := given.get("betas"), str):
             given["betas"] = tuple(map(float, betas.strip("() ").split(",")))
         settings = translated(given) | self._fixed
@@ -96,6 +95,20 @@ class _Adapter(Optimizer):
         # bitsandbytes keeps momentum and the like as "betas", and schedulers go by that.
         for group in (self.defaults, *self.param_groups):
             group |= as_betas(self, group) | group
+
+    def _refuse_what_would_be_ignored(self, given: dict[str, Any]) -> None:
+        """A class with a width in its name still lists arguments that the width rules out."""
+        name, bits = type(self).__name__, self._fixed.get("bits")
+        if bits and "optim_bits" in given:
+            default = self._signature.parameters["optim_bits"].default
+            if given["optim_bits"] not in (default, bits):
+                raise ValueError(f"{name} cannot have optim_bits={given['optim_bits']}")
+        # 1.0 is LAMB's default, and 0 asks for no cap.
+        if bits == 8 and isinstance(self, CappedAdamW) and given["max_unorm"] not in (0, 1.0):
+            raise ValueError(
+                f"{name} cannot have max_unorm={given['max_unorm']}, because tensors with 8-bit "
+                "state get no cap; use LAMB32bit"
+            )
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict) and (usual := as_betas(self, self.defaults)):
@@ -124,7 +137,10 @@ class _Adapter(Optimizer):
     def _goes_by_groups(self) -> bool:
         for group in self.param_groups:
             group |= from_betas(self, group["betas"])
-        return "max_unorm" not in self.defaults and GlobalOptimManager.get_instance()._is_empty()
+        if "max_unorm" in self.defaults:
+            return False
+        params = (param for group in self.param_groups for param in group["params"])
+        return not GlobalOptimManager.get_instance()._overrides_any(params)
 
     def _settings_for(self, param: torch.Tensor, group: Group) -> Group:
         overrides = GlobalOptimManager.get_instance()._overrides_for(param)
@@ -166,6 +182,8 @@ def _variant(stem: str, bits: int | None, paged: bool) -> type:
         del arguments["optim_bits"]
     if name == "Adagrad8bit":
         arguments["optim_bits"] = 8
+    if bits == 8:  # these refuse amsgrad, so no run can have relied on its being ignored
+        family = family._replace(ignored=tuple(x for x in family.ignored if x != "amsgrad"))
     if family.paged and (not paged or stem == "Adam"):
         arguments["is_paged"] = False
     fixed = ({"bits": bits} if bits else {}) | ({"offload": True} if paged else {})

@@ -1,6 +1,8 @@
 """bitsandbytes' settings for single parameters, and its names for lowbit's options."""
 
-from collections.abc import Iterable, Mapping
+import sys
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -33,6 +35,7 @@ class GlobalOptimManager:
     """Overrides for single parameters, which the optimizers of this package read at each step.
 
     They may be given in any order with building the optimizer, and are not saved with it.
+    Those given to the real package's manager count too, and these take precedence over them.
     """
 
     def __init__(self) -> None:
@@ -78,16 +81,42 @@ class GlobalOptimManager:
         settings, named = _checked(config), self._by_module.setdefault(module, {})
         named[param_name] = named.get(param_name, {}) | settings
 
-    def _is_empty(self) -> bool:
-        return not self._by_parameter and not self._by_module
+    def _overrides_any(self, params: Iterable[torch.Tensor]) -> bool:
+        ids = {*_real_manager_overrides(), *map(id, self._by_parameter)}
+        ids.update(id(param) for param, _ in self._module_overrides())
+        return bool(ids) and not ids.isdisjoint(map(id, params))
 
     def _overrides_for(self, param: torch.Tensor) -> dict[str, Any]:
-        found = dict(self._by_parameter.get(param, {}))
+        requested = _real_manager_overrides().get(id(param))
+        found = _checked(requested) if requested else {}
+        found |= self._by_parameter.get(param, {})
+        for overridden, settings in self._module_overrides():
+            if overridden is param:
+                found |= settings
+        return found
+
+    def _module_overrides(self) -> Iterator[tuple[object, dict[str, Any]]]:
         for module, named in self._by_module.items():
             for name, settings in named.items():
-                if getattr(module, name, None) is param:
-                    found |= settings
-        return found
+                yield getattr(module, name, None), settings
+
+
+def _real_manager_overrides() -> Mapping[int, Mapping[str, Any]]:
+    """What bitsandbytes' own manager has been asked for, by the id of each parameter.
+
+    Trainer and PEFT take our classes for bitsandbytes' because of their names, and then ask that
+    manager for 32-bit embeddings. If nobody has imported the package, nobody has asked.
+    """
+    module = sys.modules.get("bitsandbytes.optim.optimizer")
+    if module is None:
+        return {}
+    manager = module.GlobalOptimManager.get_instance()
+    by_module = {
+        id(getattr(owner, name, None)): config
+        for owner, name, config in manager.module_weight_config_triple
+    }
+    # As in bitsandbytes, a module's override replaces one that was given for its parameter.
+    return ChainMap(by_module, manager.pid2config)
 
 
 def _checked(config: Mapping[str, Any]) -> dict[str, Any]:
