@@ -17,6 +17,7 @@ from table import (
 
 import lowbit
 from lowbit.checkpoint.bitsandbytes import read_state
+from lowbit.checkpoint.peers import from_torchao, has_torchao_tensors
 from lowbit.compat import bitsandbytes as compat
 
 bnb = pytest.importorskip("bitsandbytes")
@@ -105,6 +106,52 @@ def test_blocks_are_decoded_with_the_saved_table(size):
     torch.testing.assert_close(ours.state[params_of(ours)[0]]["exp_avg"], truth)
 
 
+@pytest.mark.parametrize("kernel", ["cpu", "gpu"])
+@pytest.mark.parametrize("size", [256 * 20, 256 * 20 + 77])
+@pytest.mark.parametrize("idle_from", [None, 256 * 15], ids=["all busy", "last blocks idle"])
+def test_ademamixs_slow_momentum_gets_its_own_scales(kernel, size, idle_from):
+    [param] = weights((size,))
+    theirs = bnb.optim.AdEMAMix8bit([param])
+    param.grad = torch.randn(size) * 10.0 ** (torch.arange(size) // 256 % 3)
+    if idle_from:
+        param.grad[idle_from:] = 0
+    theirs.step()
+    saved = through_file(theirs.state_dict())["state"][0]
+    if kernel == "gpu":  # emulated: the slow momentum's scales start at size // 256
+        fast, slow = saved[NESTED]["absmax1"]
+        scales = torch.cat([fast, torch.zeros_like(slow)])
+        scales[size // 256 :][: len(slow)] = slow
+        saved[NESTED]["absmax1"] = scales.view(2, -1)
+    state = read_state(lowbit.AdEMAMix([param]), saved, param)
+    assert error(state["exp_avg_slow"], (1 - 0.9999) * param.grad) < 0.02
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_a_wrappers_keys_pass_through_bitsandbytes_state(flat):
+    theirs = trained("AdamW8bit")
+    param = params_of(theirs)[0]
+    wrappers = {"slow_buffer": torch.randn(37, 301), 7: "a key need not be a string"}
+    theirs.state[param].update(wrappers)
+    saved = (torch.optim.Optimizer.state_dict(theirs) if flat else theirs.state_dict())["state"][0]
+    ours = lowbit.AdamW([param])
+    state = read_state(ours, saved, param)
+    assert state.keys() == {"step", "exp_avg", "exp_avg_sq", *wrappers}
+    assert_identical({key: state[key] for key in wrappers}, wrappers)
+    assert_identical(read_state(ours, wrappers, param), wrappers)
+    with pytest.raises(ValueError, match="'exp_avg' beside bitsandbytes' own"):
+        read_state(ours, saved | {"exp_avg": torch.zeros(37, 301)}, param)
+
+
+def test_a_wrappers_keys_pass_through_torchaos_state():
+    theirs = ao.AdamW8bit(weights((32, 384)))
+    with torch.compiler.set_stance("force_eager"):
+        train(theirs, steps=1)
+    wrappers = {"slow_buffer": torch.randn(32, 384), "calls": 3, 7: None}
+    state = from_torchao(theirs.state_dict()["state"][0] | wrappers)
+    assert_identical({key: state[key] for key in wrappers}, wrappers)
+    assert not has_torchao_tensors(state)
+
+
 def test_a_second_moment_that_it_rounded_to_zero_costs_no_neighbour_its_momentum():
     [param] = weights((16, 512))
     theirs = bnb.optim.AdamW8bit([param])
@@ -142,12 +189,15 @@ def test_an_unfit_file_changes_nothing(name, kind, change, message):
     assert_identical(snapshot(ours), before)
 
 
-@pytest.mark.parametrize("name", ["AdamW8bit", "AdamW4bit", "Adam8bit"])
+@pytest.mark.parametrize("name", ["AdamW8bit", "AdamW4bit", "Adam8bit", "AdamWFp8"])
 def test_a_torchao_run_goes_on(name):
     theirs = getattr(ao, name)(weights((32, 384), (100,)), weight_decay=3.0)
     with torch.compiler.set_stance("force_eager"):
         train(theirs, steps=10)
-        saved, kind = through_file(theirs.state_dict()), getattr(lowbit, name[:-4])
+        saved, kind = (
+            through_file(theirs.state_dict()),
+            (lowbit.AdamW if "W" in name else lowbit.Adam),
+        )
         exact = kind(params_of(theirs), bits=32)
         exact.load_state_dict(saved)
         for key in ("exp_avg", "exp_avg_sq"):

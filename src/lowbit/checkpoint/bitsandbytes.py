@@ -9,6 +9,11 @@ import torch
 from lowbit.layout import ceil_div
 
 _NESTED = "__bnb_optimizer_quant_state__"
+#: Every key that bitsandbytes writes into a parameter's state. Any other is a wrapper's.
+_OWN_KEYS = frozenset(
+    [_NESTED, "step", "gnorm_vec", "unorm_vec"]
+    + [f"{stem}{n}" for stem in ("state", "qmap", "absmax", "max", "new_max") for n in (1, 2)]
+)
 _BLOCK_SIZES = (256, 2048)
 _CAPPED = "its own LAMB and LARS are in lowbit.compat.bitsandbytes"
 
@@ -90,8 +95,12 @@ def read_group(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> di
 
 
 def read_state(optimizer: torch.optim.Optimizer, saved: Any, param: torch.Tensor) -> dict[str, Any]:
+    """One parameter's state under torch's keys, with a wrapper's own keys left as they are."""
     if not isinstance(saved, Mapping) or not isinstance(saved.get(_NESTED, {}), Mapping):
         raise ValueError("its state is not a dictionary")
+    foreign = {key: value for key, value in saved.items() if key not in _OWN_KEYS}
+    if len(foreign) == len(saved):  # bitsandbytes has not stepped this parameter yet
+        return foreign
     algorithm, saved = _algorithm(optimizer), {**saved, **saved.get(_NESTED, {})}
     if ("state2" in saved) != bool(algorithm.second):
         raise ValueError(
@@ -103,7 +112,9 @@ def read_state(optimizer: torch.optim.Optimizer, saved: Any, param: torch.Tensor
     state = dict(zip(algorithm.first, first, strict=True))
     if algorithm.second:
         [state[algorithm.second]] = _decoded(saved, 2, 1, param)
-    return {"step": saved.get("step"), **state}
+    if clashes := sorted(state.keys() & foreign.keys()):
+        raise ValueError(f"it has {clashes[0]!r} beside bitsandbytes' own state for that")
+    return {"step": saved.get("step"), **state, **foreign}
 
 
 def _algorithm(optimizer: object) -> _Algorithm:
@@ -142,10 +153,32 @@ def _decoded(
     fitting = (x for x in _BLOCK_SIZES if count * ceil_div(shape.numel(), x) == scales.numel())
     if (size := next(fitting, None)) is None:
         raise ValueError(f"its {scales.numel()} scales fit no block size of {_BLOCK_SIZES}")
+    scales_by_slot = list(scales.reshape(count, -1))
+    if count == 2 and shape.numel() % size:
+        scales_by_slot[1] = _slow_momentum_scales(scales.flatten(), dense_tensor(saved, "absmax2"))
     return [
         decode_blocks(codes.flatten(), levels, own, size, 256).view(shape)
-        for codes, own in zip(slots, scales.reshape(count, -1), strict=True)
+        for codes, own in zip(slots, scales_by_slot, strict=True)
     ]
+
+
+def _slow_momentum_scales(scales: torch.Tensor, second_moment_scales: torch.Tensor) -> torch.Tensor:
+    """AdEMAMix's, out of the scales of both momenta, for a tensor whose last block is short.
+
+    The CPU kernel keeps them in the second half. The GPU kernels round the number of blocks down,
+    so they start one place earlier and leave the last place at zero. A file does not say which
+    kernel wrote it, and a block that never had a gradient has a zero scale too. So the right
+    reading is the one that gives a slow momentum to the blocks that have a second moment.
+    """
+    blocks = len(scales) // 2
+    from_cpu, from_gpu = scales[blocks:], scales[blocks - 1 : -1]
+    if scales[-1] != 0 or second_moment_scales.shape != (blocks,):
+        return from_cpu
+    had_gradient = second_moment_scales.to(scales.device) > 0
+    missing_if_cpu = (had_gradient & (from_cpu == 0)).sum()
+    # On a GPU the first scale shares its place with the fast momentum's last, so it is no clue.
+    missing_if_gpu = (had_gradient & (from_gpu == 0))[1:].sum()
+    return from_gpu if missing_if_gpu < missing_if_cpu else from_cpu
 
 
 def decode_blocks(
