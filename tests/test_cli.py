@@ -26,6 +26,20 @@ def test_compare_prints_both_runs_and_saves_a_plot(command, tmp_path):
     assert (tmp_path / "lowbit-compare.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize(
+    ("name", "start"), [("x.SVG", b"<?xml"), ("x.pdf", b"%PDF"), ("curves", b"\x89PNG")]
+)
+def test_the_plot_has_the_format_that_its_name_says(command, tmp_path, name, start):
+    assert command("compare", "--steps", "1", "--plot", name)[0] == 0
+    assert (tmp_path / name).read_bytes().startswith(start)
+
+
+def test_an_absurd_number_of_steps_is_refused(command):
+    code, out, errors = command("compare", "--steps", 10**20)
+    assert (code, out) == (2, "")
+    assert "--steps" in errors
+
+
 def test_a_file_name_stays_text(command, tmp_path):
     name = "[bold]$x_{$ :smile: 日本語.txt"
     (tmp_path / name).write_text(TEXT, encoding="utf-8")
@@ -52,8 +66,11 @@ def test_the_way_a_text_was_saved_does_not_matter(tmp_path, encoding, newline):
         ("hello", ["--text", "t.txt"], "too short: it has 5 bytes"),
         (TEXT, ["--text", "t.txt", "--plot", "t.txt"], "would overwrite"),
         (None, ["--plot", "absent/p.png"], "cannot write"),
+        (None, ["--steps", "1", "--plot", "p.docx"], "'docx' is not supported"),
+        (None, ["--steps", "1", "--plot", "p" * 300 + ".png"], "File name too long"),
+        (None, ["--text", "t" * 300], "File name too long"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_errors_are_one_line(command, tmp_path, content, args, message):
     if content is not None:

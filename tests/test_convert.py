@@ -2,6 +2,8 @@
 
 import json
 import os
+import pickle
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -89,6 +91,20 @@ def test_it_says_when_it_drops_residuals(command):
     assert "master_bits" in command("convert", "in", "out")[2]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems take only Unicode names")
+def test_names_that_are_not_utf_8_are_converted(command):
+    saved_by(torch.optim.AdamW)
+    assert command("convert", "in", "out")[0] == 0
+    source, target = (os.fsdecode(name.encode("latin-1")) for name in ("entrée", "résumé"))
+    os.rename("in", source)
+    assert command("convert", source, target)[0] == 0
+    assert_identical(load(target), load("out"))
+
+
+def saved_again(**options):
+    return lambda: torch.save(load("in"), "in", **options)
+
+
 class RunsCode:
     def __reduce__(self):
         return os.mkdir, ("it ran",)
@@ -120,6 +136,10 @@ def cycle():
         (lambda: os.truncate("in", 0), "cut short"),
         (lambda: Path("in").write_text("hello\n"), "no file of torch.save"),
         (overwrite_the_middle, "damaged"),
+        (saved_again(pickle_protocol=4), "pickle protocol 4"),
+        (saved_again(pickle_protocol=1), "pickle protocol 0 or 1"),
+        (saved_again(pickle_protocol=5, _use_new_zipfile_serialization=False), "protocol 5"),
+        (lambda: Path("in").write_bytes(pickle.dumps({}, 4)), "no file of torch.save"),
         (lambda: saved_by(bnb.optim.LAMB), "max_unorm"),
         (lambda: os.remove("in"), "No such file"),
         (lambda: torch.save({"x": torch.ones(3)}, "in"), "no optimizer's state dict"),
@@ -157,3 +177,4 @@ def test_a_failed_write_leaves_the_old_output(command):
         )
     assert (sorted(os.listdir()), Path("out").read_text()) == (["in", "out"], "mine")
     assert "cannot write" in command("convert", "in", "missing/out")[2]
+    assert "cannot write" in command("convert", "in", "o" * 300)[2]

@@ -1,6 +1,7 @@
 """Reading and writing whole checkpoint files."""
 
 import os
+import pickle
 import secrets
 import shutil
 import warnings
@@ -10,27 +11,68 @@ from typing import Any
 
 import torch
 
+_DAMAGED = "it is cut short or damaged, or is no file of torch.save"
+_DEFAULT_PROTOCOL = 2  # torch.save's, and the only one that weights_only=True reads in full
+#: A file in torch's format from before zip archives starts with a pickle of this number.
+_LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER
+
 
 def read(path: Path) -> Any:
     """With `weights_only`, so that no file runs code. Raises OSError, or ValueError if unfit."""
     path.open("rb").close()
     try:
+        zipped = zipfile.is_zipfile(path)
+        protocol = _protocol_of_archive(path) if zipped else _protocol_of_legacy_file(path)
+    except Exception:  # a damaged archive can fail in any way at all
+        raise ValueError(_DAMAGED) from None
+    try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of the pickle's version, before it refuses the file
-            if zipped := zipfile.is_zipfile(path):
-                _check_sums(path)
-            return torch.load(path, "cpu", weights_only=True, mmap=zipped)
-    except Exception as error:  # a damaged pickle can fail in any way at all
-        if "GLOBAL" in str(error):
-            raise ValueError("it holds objects that weights_only=True does not load") from None
-        raise ValueError("it is cut short or damaged, or is no file of torch.save") from None
+            return torch.load(path, "cpu", weights_only=True, mmap=zipped and _can_be_mapped(path))
+    except Exception as error:  # and so can a damaged pickle
+        raise ValueError(_why_not_loaded(error, protocol)) from None
 
 
-def _check_sums(path: Path) -> None:
-    """torch does not, and what we write would have fresh ones. It can be told to save none."""
+def _why_not_loaded(error: Exception, protocol: int | None) -> str:
+    if "GLOBAL" in str(error):
+        return "it holds objects that weights_only=True does not load"
+    if isinstance(error, MemoryError) or "allocate memory" in str(error):
+        return "there is not enough memory to load it"
+    if protocol not in (None, _DEFAULT_PROTOCOL):
+        return (
+            f"it was saved with pickle protocol {protocol or '0 or 1'}, which weights_only=True "
+            "does not load; save it again with torch.save's default protocol"
+        )
+    return _DAMAGED
+
+
+def _can_be_mapped(path: Path) -> bool:
+    """torch maps a file by its name, which it takes in UTF-8 only."""
+    return os.fsencode(path) == str(path).encode(errors="replace")
+
+
+def _protocol_of_archive(path: Path) -> int | None:
+    """The pickle protocol, or None if torch did not write the archive. Raises if it is damaged."""
     with zipfile.ZipFile(path) as archive:
-        if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
+        # torch does not verify checksums, and what we write would have fresh ones. It can be
+        # told to save none, and zipfile then refuses to read any entry.
+        if not any(entry.CRC for entry in archive.infolist()):
+            return None
+        if archive.testzip():
             raise zipfile.BadZipFile
+        for name in archive.namelist():
+            if name.endswith("/data.pkl"):
+                with archive.open(name) as pickled:
+                    start = pickled.read(2)
+                return start[1] if start.startswith(pickle.PROTO) else 0
+    return None
+
+
+def _protocol_of_legacy_file(path: Path) -> int | None:
+    with path.open("rb") as file:
+        start = file.read(64)
+    protocols = range(pickle.HIGHEST_PROTOCOL + 1)
+    return next((x for x in protocols if start.startswith(pickle.dumps(_LEGACY_MAGIC, x))), None)
 
 
 def write(contents: Any, path: Path) -> None:

@@ -1,10 +1,13 @@
 """`lowbit compare`: one model, trained twice."""
 
 import copy
+import io
+import os
 import statistics
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
@@ -22,6 +25,7 @@ from lowbit.cli.text import built_in_text, read_text
 from lowbit.cli.transformer import Transformer, lr_factor, sample_windows
 from lowbit.memory import state_bytes
 from lowbit.optim.adam import AdamW
+from lowbit.text import printable
 
 _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "torch (fused)": partial(torch.optim.AdamW, fused=True),
@@ -31,6 +35,7 @@ _LR = 6e-4
 _BATCH = 12
 _HELD_OUT_WINDOWS = 64
 _EVALUATIONS = 10
+_MOST_STEPS = 10**9  # years of training
 
 
 @dataclass
@@ -58,17 +63,21 @@ def compare(
             metavar="FILE", readable=False, help="Text to train on. Default: Python's own manual."
         ),
     ] = None,
-    steps: Annotated[int, typer.Option(metavar="N", min=1, help="Training steps.")] = 300,
+    steps: Annotated[
+        int, typer.Option(metavar="N", min=1, max=_MOST_STEPS, help="Training steps.")
+    ] = 300,
     plot: Annotated[
-        Path, typer.Option(metavar="FILE", help="Where to save the curves, as a PNG.")
+        Path, typer.Option(metavar="FILE", help="Where to save the curves: a .png, .svg or .pdf.")
     ] = Path("lowbit-compare.png"),
 ) -> None:
     """Train one small transformer twice, with torch's AdamW and with lowbit's."""
     data = read_text(text) if text else built_in_text()
-    if plot.is_dir() or not plot.parent.is_dir():
-        raise UserError(f"cannot write {str(plot)!r}: give a file name in a folder that exists")
+    _check_writable(plot)
     if text and plot.exists() and plot.samefile(text):
         raise UserError(f"the plot would overwrite the text, {str(text)!r}")
+    can_plot = find_spec("matplotlib") is not None
+    if can_plot:
+        _check_format(plot)
     source = text.name if text else "Python's language reference"
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     console.print(f"Training on {source!r} ({len(data):,} bytes) for {steps} steps")
@@ -77,11 +86,41 @@ def compare(
     console.print(
         "A model this small fits in the processor's cache, where fewer bytes save no time."
     )
-    if find_spec("matplotlib") is None:
-        console.print("No plot: it needs matplotlib, which lowbit's 'plot' extra installs.")
-    else:
+    if can_plot:
         _plot(runs, source, plot)
-        console.print(f"Saved the curves to {plot}")
+        console.print(f"Saved the curves to {printable(plot)}")
+    else:
+        console.print("No plot: it needs matplotlib, which lowbit's 'plot' extra installs.")
+
+
+def _check_writable(path: Path) -> None:
+    """Find out before training, and without touching the file."""
+    try:
+        with suppress(FileNotFoundError):
+            path.stat()  # this fails for a name that the file system cannot hold
+    except OSError as error:
+        raise UserError(f"cannot write {str(path)!r}: {error.strerror}") from None
+    if path.is_dir() or not path.parent.is_dir():
+        raise UserError(f"cannot write {str(path)!r}: give a file name in a folder that exists")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise UserError(f"cannot write {str(path)!r}: Permission denied")
+
+
+def _format_of(path: Path) -> str:
+    return path.suffix.removeprefix(".").lower() or "png"
+
+
+def _check_format(path: Path) -> None:
+    """Draw a trial figure, because some of matplotlib's formats need other programs."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(1, 1))
+    figure.suptitle("trial")
+    try:
+        figure.savefig(io.BytesIO(), format=_format_of(path))
+    except (ValueError, RuntimeError, OSError) as error:
+        reason = str(error).partition("\n")[0]
+        raise UserError(f"cannot write {str(path)!r}: {reason}") from None
 
 
 def _train(tokens: torch.Tensor, steps: int) -> list[_Run]:
@@ -136,6 +175,6 @@ def _plot(runs: list[_Run], source: str, path: Path) -> None:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph")  # the font may lack the name's letters
-            figure.savefig(path, format="png", dpi=130)
+            figure.savefig(path, format=_format_of(path), dpi=130)
     except OSError as error:
         raise UserError(f"cannot write {str(path)!r}: {error.strerror}") from None

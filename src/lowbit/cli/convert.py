@@ -1,6 +1,7 @@
 """`lowbit convert`: shrink or expand the optimizers in a checkpoint file."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -29,7 +30,7 @@ def convert(
     options: Options = {} if bits is None else {"bits": bits}
     try:
         check(DEFAULTS | options)
-        if target.exists() and target.samefile(source):
+        if os.path.exists(target) and target.samefile(source):
             raise ValueError("the output is the same file, and the input is never overwritten")
         contents, changes = conversion.convert(files.read(source), options)
     except (OSError, ValueError) as error:

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import os
+import re
 from functools import partial
 from typing import Annotated, Any
 
@@ -14,6 +16,10 @@ from lowbit.memory import memory_report
 from lowbit.optim.catalogue import OPTIMIZERS
 
 _OPTIMIZERS = {name.lower(): kind for name, kind in OPTIMIZERS.items()}
+
+#: The keys under which configs count their layers, such as "n_layer" and "num_hidden_layers".
+_COUNTS_LAYERS = re.compile(r"(.*_)?(layers?|blocks|depths?)")
+_MOST_LAYERS = 10_000  # each takes milliseconds to build, even without weights
 
 
 def estimate(
@@ -45,6 +51,9 @@ def _without_weights(name: str) -> torch.nn.Module:
     except ImportError:
         raise UserError("estimate needs transformers: pip install 'lowbit[transformers]'") from None
     try:
+        _check_location(name)
+        # Some configs do work for each layer as they load, so look at the bare values first.
+        _check_depth(transformers.PretrainedConfig.get_config_dict(name)[0])
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         named = (getattr(transformers, x, None) for x in config.architectures or ())
         known: list[Any] = [
@@ -65,3 +74,30 @@ def _without_weights(name: str) -> torch.nn.Module:
             reason = "it needs code of its own, which this never runs; use lowbit.memory_report"
         raise UserError(f"cannot build {name!r}: {reason}") from None
     return built
+
+
+def _check_location(name: str) -> None:
+    """transformers takes any path that does not exist for a name on the hub."""
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+    if os.path.isdir(name) and not os.path.exists(os.path.join(name, "config.json")):
+        raise ValueError("the folder has no config.json")
+    if not os.path.exists(name):
+        try:
+            validate_repo_id(name)
+        except ValueError:
+            raise ValueError(
+                "there is no such folder, and that is not a valid name on the hub"
+            ) from None
+
+
+def _check_depth(value: object, key: str = "") -> None:
+    """Refuse a config, or a part of one, with so many layers that building it would take hours."""
+    if isinstance(value, dict):
+        for inner_key, inner in value.items():
+            _check_depth(inner, inner_key)
+    elif isinstance(value, list):
+        for inner in value:
+            _check_depth(inner, key)
+    elif isinstance(value, int) and value > _MOST_LAYERS and _COUNTS_LAYERS.fullmatch(key):
+        raise ValueError(f"its {key} is {value:,}, and this builds at most {_MOST_LAYERS:,} layers")
