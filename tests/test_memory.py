@@ -87,6 +87,33 @@ def test_each_tensor_left_in_fp32_has_its_reason():
     assert "fp32 state for extra.1: its group has bits=32." in str(report)
 
 
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="this torch has no grad_dtype")
+@pytest.mark.parametrize("grad_dtype", [torch.float32, torch.bfloat16, None], ids=str)
+def test_gradients_are_counted_in_their_own_dtype(grad_dtype):
+    model = nn.Linear(128, 64, bias=False, dtype=torch.bfloat16)
+    model.weight.grad_dtype = grad_dtype
+    if grad_dtype is None:  # then the gradient may have any dtype
+        model.weight.grad = torch.zeros(64, 128)
+    optimizer = lowbit.AdamW(model.parameters())
+    own = lowbit.memory_report(optimizer).recipes["this optimizer"]
+    assert own == lowbit.memory_report(model).recipes["bf16"] == allocated(model, optimizer)
+
+
+@pytest.mark.parametrize(
+    ("options", "lengths"), [({}, [1]), ({"scheme": "affine"}, [1, 2]), ({"bits": 32}, [])]
+)
+def test_tensors_whose_rows_are_too_short_to_save_memory_are_pointed_out(options, lengths):
+    named = {f"rows of {n}": weights((4096, n))[0] for n in (1, 2, 4, 128)}
+    ours = lowbit.AdamW(named.items(), **options)
+    report = lowbit.memory_report(ours)
+    assert report.to_dict()["saving_nothing"] == {f"rows of {n}": n for n in lengths}
+    assert ("No saving for rows of 1" in str(report)) == bool(lengths)
+    train(ours, steps=1)
+    for name, param in named.items():
+        stored = sum(x.nbytes for key, x in ours.state[param].items() if ":" in key)
+        assert (stored >= 2 * param.nbytes) == (name in report.saving_nothing)
+
+
 @pytest.mark.parametrize("make", [torch.optim.AdamW, partial(torch.optim.SGD, momentum=0.9)])
 def test_torchs_optimizer_is_measured_beside_ours(make):
     train(theirs := make(weights((256, 256))), steps=1)
@@ -117,6 +144,8 @@ def test_estimate_needs_only_a_config(command, tmp_path):
         ('{"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}', "code of its own"),
         ('{"model_type": "gpt2", "architectures": ["pipeline"]}', "has no pipeline"),
         ("{", "not a valid JSON"),
+        ('{"model_type": "gpt2", "n_layer": 10000000}', "n_layer is 10,000,000"),
+        ('{"model_type": "llava", "text_config": {"num_hidden_layers": 10000000}}', "at most"),
     ],
 )
 def test_estimate_runs_no_code_and_fails_in_one_line(config, message, command, tmp_path):
@@ -127,3 +156,20 @@ def test_estimate_runs_no_code_and_fails_in_one_line(config, message, command, t
     assert (code, out, errors.count("\n")) == (1, "", 1)
     assert message in errors
     assert not (tmp_path / "it ran").exists()
+
+
+@needs_llvm
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("./no/such/folder", "there is no such folder"),
+        ("./" + "x" * 300, "there is no such folder"),
+        (".", "the folder has no config.json"),
+    ],
+    ids=["missing", "too long", "empty"],
+)
+def test_estimate_says_what_is_wrong_with_a_folder(name, message, command):
+    pytest.importorskip("transformers")
+    code, out, errors = command("estimate", name)
+    assert (code, out, errors.count("\n")) == (1, "", 1)
+    assert message in errors

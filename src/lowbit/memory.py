@@ -64,6 +64,8 @@ class MemoryReport:
         parameters: how many there are, on this rank, and `trainable` those with state.
         recipes: each one's bytes, once every trainable parameter has stepped.
         unquantized: for each tensor that keeps fp32 state, by name, the reason.
+        saving_nothing: for each tensor whose rows are so short that its quantized state is no
+            smaller than fp32 state, by name, the length of its rows.
     """
 
     algorithm: str
@@ -71,6 +73,7 @@ class MemoryReport:
     trainable: int
     recipes: dict[str, Usage]
     unquantized: dict[str, str]
+    saving_nothing: dict[str, int]
 
     def to_dict(self) -> dict[str, Any]:
         recipes = {name: {**x._asdict(), "total": x.total} for name, x in self.recipes.items()}
@@ -89,6 +92,13 @@ class MemoryReport:
         for reason, count in Counter(self.unquantized.values()).items():
             others = f" and {count - 1} more" * (count > 1)
             lines += [f"fp32 state for {text.printable(examples[reason])}{others}: {reason}."]
+        if self.saving_nothing:
+            (name, length), *rest = self.saving_nothing.items()
+            others = f" and {len(rest)} more" * bool(rest)
+            lines += [
+                f"No saving for {text.printable(name)}{others}: in rows of {length}, the scales "
+                "take what the codes save. A group with bits=32 needs no more memory."
+            ]
         return "\n".join(lines)
 
 
@@ -141,22 +151,27 @@ def memory_report(
         recipes = {_AS_IT_IS: usage(None)} | recipes
     elif isinstance(live, torch.optim.Optimizer) and live.state:  # another's can only be measured
         recipes = {_AS_IT_IS: usage(None)._replace(state=state_bytes(live))} | recipes
-    reasons = {
-        names[param]: Precision.of(
-            group if ours is live else _following(ours, group, _RECIPES["8-bit"])
-        ).why_unquantized(param)
-        for param, group in trained.items()
-    }
+    unquantized, saving_nothing = {}, {}
+    for param, group in trained.items():
+        settings = group if ours is live else _following(ours, group, _RECIPES["8-bit"])
+        if reason := Precision.of(settings).why_unquantized(param):
+            unquantized[names[param]] = reason
+        elif _saves_nothing(ours, param, settings):
+            saving_nothing[names[param]] = shard_of(param).layout(param.is_complex()).row_length
     count, trainable = (
         sum(local(param).numel() for param in params) for params in (names, trained)
     )
-    return MemoryReport(
-        type(ours).__name__,
-        count,
-        trainable,
-        recipes,
-        {name: x for name, x in reasons.items() if x},
+    return MemoryReport(type(ours).__name__, count, trainable, recipes, unquantized, saving_nothing)
+
+
+def _saves_nothing(optimizer: Optimizer, param: torch.Tensor, group: Group) -> bool:
+    """Every row has scales of its own, which outweigh the codes if the rows are very short."""
+    slots, dtype = optimizer.rule(group).slots, full_precision(param.dtype)
+    quantized, plain = (
+        _spec_bytes(*Storage(slots, encoding, dtype).specs(shard_of(param)))
+        for encoding in (Precision.of(group).encoding_for(param), None)
     )
+    return quantized >= plain > 0
 
 
 def _following(optimizer: Optimizer, group: Group, recipe: _Recipe) -> Group:
@@ -175,9 +190,10 @@ def _usage(
 ) -> Usage:
     cast = recipe and param.dtype in (torch.float32, torch.bfloat16, torch.float16)
     dtype, shard = recipe.dtype if recipe and cast else param.dtype, shard_of(param)
-    weights = gradients = math.prod(shard.shape) * dtype.itemsize
+    weights = math.prod(shard.shape) * dtype.itemsize
     if group is None:
         return Usage(weights, 0, 0)
+    gradients = math.prod(shard.shape) * (_own_gradient_dtype(param) or dtype).itemsize
     precision = Precision.of(_following(optimizer, group, recipe) if recipe else group)
     mode = recipe.mode if recipe else optimizer._mode and optimizer._mode.name
     if mode == "quantize_gradients":
@@ -190,6 +206,14 @@ def _usage(
     if residual := Weight.of(dtype, precision.master_bits).residual:
         state += _spec_bytes(residual.spec(shard.shape))
     return Usage(weights, 0 if mode == "step_in_backward" else gradients, state)
+
+
+def _own_gradient_dtype(param: torch.Tensor) -> torch.dtype | None:
+    """The dtype of the parameter's gradient, if `grad_dtype` sets it apart from the weight's."""
+    dtype = getattr(param, "grad_dtype", None) if param.is_leaf else None
+    if dtype is None and param.grad is not None:  # grad_dtype=None admits any dtype
+        dtype = param.grad.dtype
+    return None if dtype == param.dtype else dtype
 
 
 def _spec_bytes(*specs: TensorSpec) -> int:
