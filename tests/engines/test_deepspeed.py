@@ -7,12 +7,14 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
-from table import assert_identical, error
+from table import assert_identical, error, is_quantized, params_of
 from test_docs import EXAMPLES
 from torch import nn
 
 import lowbit
+from lowbit.integrations.transformers import trainer_optimizer
 from lowbit.memory import state_bytes
+from lowbit.optim.engines import unwrapped
 
 pytestmark = ranks.on_the_cpu
 
@@ -113,6 +115,46 @@ def _refusals(zero):
 @pytest.mark.parametrize("stage", ["1", "3"])
 def test_what_needs_whole_tensors_or_all_gradients_is_refused(stage):
     ranks.run(2, _refusals, STAGES[stage])
+
+
+def _prepared_by_accelerate(config, folder):
+    from accelerate import Accelerator, DeepSpeedPlugin
+
+    plugin = DeepSpeedPlugin(hf_ds_config=config | {"gradient_accumulation_steps": 1})
+    accelerator, model = Accelerator(deepspeed_plugin=plugin), network()
+    optimizer = lowbit.AdamW(model.parameters())
+    train(accelerator.prepare(model, optimizer)[0], [0])
+    return optimizer
+
+
+def _trained_by_trainer(config, folder):
+    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+    model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=128, n_head=2, vocab_size=50))
+    args = TrainingArguments(folder, max_steps=1, deepspeed=config, save_strategy="no")
+    data = [{"input_ids": torch.arange(8), "labels": torch.arange(8)}] * 16
+    chosen = trainer_optimizer(args)
+    trainer = Trainer(model, args, train_dataset=data, optimizer_cls_and_kwargs=chosen)
+    trainer.train()
+    return unwrapped(trainer.optimizer)
+
+
+def _offload_under_accelerate(launch, keeps_ours, folder):
+    import_deepspeed()
+    config = {"train_micro_batch_size_per_gpu": 8, "zero_optimization": STAGES["2 with offload"]}
+    config |= {"zero_allow_untested_optimizer": True}
+    if keeps_ours:
+        optimizer = launch(config | {"zero_force_ds_cpu_optimizer": False}, folder)
+        assert any(is_quantized(optimizer, param) for param in params_of(optimizer))
+    else:
+        with pytest.raises(RuntimeError, match='"zero_force_ds_cpu_optimizer": false'):
+            launch(config, folder)
+
+
+@pytest.mark.parametrize("keeps_ours", [False, True], ids=["defaults", "with the setting"])
+@pytest.mark.parametrize("launch", [_prepared_by_accelerate, _trained_by_trainer])
+def test_accelerate_never_swaps_our_optimizer_under_zero_offload(launch, keeps_ours, tmp_path):
+    ranks.run(2, _offload_under_accelerate, launch, keeps_ours, tmp_path)
 
 
 def _the_manuals_example():
