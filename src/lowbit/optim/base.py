@@ -65,6 +65,7 @@ class Optimizer(torch.optim.Optimizer):
     slots: ClassVar[tuple[Slot, ...]]
     grad_norm: torch.Tensor | None = None
 
+    defaults = engines.GuardedDefaults()
     _takes_sparse_gradients: ClassVar[bool] = False
     _dense_params: frozenset[torch.Tensor] = frozenset()  # those inside `dense_state`
     _own_defaults: tuple[str, ...] = ()  # the keys of `defaults`, before a wrapper adds its own

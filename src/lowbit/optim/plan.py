@@ -17,7 +17,7 @@ from lowbit.layout import Layout
 from lowbit.optim.checks import check_dtypes
 from lowbit.options import Precision, is_pinned
 from lowbit.rule import Rule, TwoPassRule
-from lowbit.shard import Shard
+from lowbit.shard import Shard, view_for_run
 from lowbit.step import Operands, first_pass_graph, gradient_storage, squares_graph, step_graph
 from lowbit.storage import Encoding, Storage, TensorSpec, full_precision
 from lowbit.weight import Weight
@@ -133,7 +133,7 @@ def numbered_in_whole(job: Job, param: torch.Tensor) -> list[Job]:
         return [job]
     return [
         Job(
-            [tensor[where] for tensor in job.tensors] if where else job.tensors,
+            [view_for_run(x, where, layout) for x in job.tensors] if where else job.tensors,
             layout,
             job.scalars,
             job.noise_key,
