@@ -30,8 +30,10 @@ benchmark: .venv/.installed-dev
 	$(BIN)/pip install -q -c constraints.txt -e '.[plot]'
 	touch $@
 
+# The tests read one file of timm. It stays off the path, because importing it needs torchvision.
 .venv/.installed-dev: .venv/.installed
 	$(BIN)/pip install -q -c constraints.txt -e '.[plot,dev]'
+	$(BIN)/pip install -q -c constraints.txt --no-deps --upgrade --target .venv/timm timm
 	touch $@
 
 .venv/.installed-deepspeed: .venv/.installed-dev

@@ -2,12 +2,15 @@
 
 Each cell is the relative L2 error of the total movement against fp32, over the
 elements at risk, and then their largest step as a multiple of fp32's largest. The weight is
-16 x 512, and gradients are N(0.3, 1) before each case changes them.
+16 x 512, and gradients are N(0.3, 1) before each case changes them. With several seeds, a cell
+has the means, and the error's standard deviation.
 """
 
+import argparse
 import math
 from functools import partial
 
+import command
 import report
 import torch
 
@@ -50,11 +53,11 @@ CASES = {
 }
 
 
-def measure(optimizer, options, factor, steps, at_risk):
+def measure(optimizer, options, seed, factor, steps, at_risk):
     name, arguments = (OPTIMIZERS | OTHERS)[optimizer]
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     params = [torch.nn.Parameter(torch.zeros(SHAPE)) for _ in range(2)]
-    ours = getattr(lowbit, name)(params[:1], **options, **arguments)
+    ours = getattr(lowbit, name)(params[:1], seed=seed, **options, **arguments)
     fp32 = getattr(torch.optim, name, None) or partial(getattr(lowbit, name), bits=32)
     theirs = fp32(params[1:], **arguments)
     moved, largest = torch.zeros(2, *SHAPE)[..., at_risk], torch.zeros(2)
@@ -64,12 +67,22 @@ def measure(optimizer, options, factor, steps, at_risk):
         theirs.step()
         before, moved = moved, torch.stack(params).detach()[..., at_risk]
         largest = torch.maximum(largest, (moved - before).abs().amax((1, 2)))
-    return f"{(moved[0] - moved[1]).norm() / moved[1].norm():.3f} / {largest[0] / largest[1]:.1f}"
+    error = (moved[0] - moved[1]).norm() / moved[1].norm()
+    return error.item(), (largest[0] / largest[1]).item()
+
+
+def cell(optimizer, options, case, seeds):
+    errors, steps = zip(*(measure(optimizer, options, x, *case) for x in range(seeds)), strict=True)
+    error = report.mean_and_deviation(errors, 4) if seeds > 1 else f"{errors[0]:.3f}"
+    return f"{error} / {sum(steps) / seeds:.1f}"
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=command.at_least(1), default=1)
+    seeds = parser.parse_args().seeds
     rows = [
-        [f"{name}, {label}", *(measure(name, options, *case) for case in CASES.values())]
+        [f"{name}, {label}", *(cell(name, options, case, seeds) for case in CASES.values())]
         for name in OPTIMIZERS | OTHERS
         for label, options in FORMATS.items()
         if name in OPTIMIZERS or label == "default"

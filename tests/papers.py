@@ -18,7 +18,9 @@ class Paper(torch.optim.Optimizer):
         super().__init__(params, self.arguments | arguments | {"maximize": maximize})
 
     @torch.no_grad()
-    def step(self):
+    def step(self, closure=None):
+        assert closure is None  # wrappers pass it on
+
         def real(x):
             return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from lowbit.dtensors import local, placed_like
-from lowbit.noise import key_for
 from lowbit.optim.accumulator import Accumulator
 from lowbit.optim.base import Optimizer
 from lowbit.optim.checks import check_parameter, usable_gradient
@@ -182,6 +181,8 @@ class _QuantizeGradients(Mode):
 
     def _take(self, optimizer: Optimizer, param: torch.Tensor) -> None:
         assert param.grad is not None
+        if not self._sums:  # a wrapper may have replaced the groups since the last step
+            self.attach(optimizer)
         number, i, _ = self._listings[param][0]
         state, backend = optimizer.state.get(param, {}), optimizer.defaults["backend"]
         try:
@@ -189,9 +190,8 @@ class _QuantizeGradients(Mode):
             check_parameter(param)
             grad = usable_gradient(param, param.grad, optimizer._takes_sparse_gradients)
             total = self._sums.get(param) or Accumulator(param, Precision.of(group), backend)
-            step = int(state.get("step", 0)) + 1
-            key = key_for(group["seed"], state.get("number", number), step, total.count + 1)
-            total.add(param, grad, key)
+            steps_taken = int(state.get("step", 0))
+            total.add(param, grad, group["seed"], state.get("number", number), steps_taken)
         except ValueError as error:
             which = optimizer._describe(number)
             raise RuntimeError(f"cannot take the gradient of {which}: {error}") from None

@@ -75,6 +75,9 @@ class MemoryReport:
     unquantized: dict[str, str]
     saving_nothing: dict[str, int]
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"saving_nothing": {}} | state)  # a pickle from 0.1 lacks it
+
     def to_dict(self) -> dict[str, Any]:
         recipes = {name: {**x._asdict(), "total": x.total} for name, x in self.recipes.items()}
         return {**vars(self), "recipes": recipes}
@@ -133,6 +136,7 @@ def memory_report(
         raise TypeError(
             "memory_report takes a model and perhaps an optimizer's class, or an optimizer"
         )
+    ours._complete_groups()
     trained: dict[torch.Tensor, Group] = {}
     labels = (
         x for g in ours.param_groups for x in g.get("param_names") or [None] * len(g["params"])

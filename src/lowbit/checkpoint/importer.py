@@ -55,7 +55,10 @@ def read_checkpoint(
         check_stray_entry(optimizer, key, value)
     unexplained: dict[str, None] = {}
     for (number, i, param), saved_id in zip(optimizer._numbered(), ids, strict=True):
-        if isinstance(found := saved_state.get(saved_id, {}), Mapping) and not found:
+        if saved_id not in saved_state:
+            continue
+        if isinstance(found := saved_state[saved_id], Mapping) and not found:
+            state[param] = ParameterState()
             continue
         ours = VERSION_KEY in saved_groups[i]
         try:

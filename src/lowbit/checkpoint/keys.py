@@ -34,10 +34,18 @@ def is_quantized_key(key: object) -> bool:
     return isinstance(key, str) and key.count(":") == 3
 
 
+def is_of_slots(key: object, slots: Sequence[Slot]) -> bool:
+    """Does the key hold one of these slots, or a part of one, in any format?"""
+    return isinstance(key, str) and key.partition(":")[0] in [slot.name for slot in slots]
+
+
 def is_ours(key: object, slots: Sequence[Slot]) -> bool:
-    if key in BOOKKEEPING or key in RESIDUAL_KEYS or is_quantized_key(key):
-        return True
-    return isinstance(key, str) and any(key.partition(":")[0] == slot.name for slot in slots)
+    return (
+        key in BOOKKEEPING
+        or key in RESIDUAL_KEYS
+        or is_quantized_key(key)
+        or is_of_slots(key, slots)
+    )
 
 
 def our_part(state: Mapping[Any, Any], slots: Sequence[Slot]) -> dict[str, Any]:

@@ -6,14 +6,18 @@ import torch
 
 from lowbit.backends import kernel_for
 from lowbit.backends.base import Job
-from lowbit.dtensors import local, shard_of
+from lowbit.dtensors import is_dtensor, local, shard_of
+from lowbit.formats import BLOCK_SIZES
 from lowbit.layout import real_view
+from lowbit.noise import key_for
 from lowbit.optim.checks import check_dtypes, check_fit
+from lowbit.optim.noise_number import may_stand_still, mixed_number, needs_mixing
 from lowbit.optim.plan import numbered_in_whole
 from lowbit.options import Precision
 from lowbit.recode import recode
 from lowbit.step import DEFAULT_BLOCK_SIZE, accumulate_graph, gradient_storage
 from lowbit.storage import Encoding, full_precision
+from lowbit.weight import Weight
 
 
 class Accumulator:
@@ -25,9 +29,12 @@ class Accumulator:
         )
         self._shard, self._device, self._backend = shard_of(param), param.device, backend
         self.tensors = self._storage.zeros(self._shard, param.device)
-        self.count = 0
+        self._count = 0
+        self._number = 0  # in the rounding noise, from the first gradient on
 
-    def add(self, param: torch.Tensor, grad: torch.Tensor, noise_key: int) -> None:
+    def add(
+        self, param: torch.Tensor, grad: torch.Tensor, seed: int, number: int, steps_taken: int
+    ) -> None:
         """Add a usable gradient. Raises ValueError if the parameter has changed meanwhile."""
         self._check(param)
         check_dtypes(param, grad.dtype)
@@ -35,8 +42,17 @@ class Accumulator:
         graph = accumulate_graph(self._storage.simplest(), grad.dtype.to_real())
         tensors = [real_view(tensor) for tensor in (*self.tensors.values(), grad)]
         kernel = kernel_for(graph, self._device, self._backend, layout.row_length)
-        kernel.run(numbered_in_whole(Job(tensors, layout, {}, noise_key), param))
-        self.count += 1
+        if not self._count:
+            self._number = number
+            if graph.draws_noise and needs_mixing(number, steps_taken):
+                weight = Weight.of(param.dtype, None)
+                signed = grad if may_stand_still(param, weight) else None
+                self._number = mixed_number(
+                    number, param, weight, [local(param)], signed, self._backend
+                )
+        key = key_for(seed, self._number, steps_taken + 1, self._count + 1)
+        kernel.run(numbered_in_whole(Job(tensors, layout, {}, key), param))
+        self._count += 1
 
     def for_step(
         self, param: torch.Tensor, precision: Precision
@@ -65,4 +81,9 @@ def encoding_for_gradient(param: torch.Tensor, precision: Precision) -> Encoding
     """A kernel has one block size, so the gradient takes that of the state."""
     state = precision.encoding_for(param)
     size = state.block_size if state else DEFAULT_BLOCK_SIZE
+    # A packed shard runs segment by segment, so there no block may cross a segment's end.
+    if is_dtensor(param) and shard_of(param).has_block_over_gap(
+        BLOCK_SIZES[size], param.is_complex()
+    ):
+        return None
     return None if precision.why_never_quantized(param) else Encoding("auto", 8, size)

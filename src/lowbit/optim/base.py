@@ -39,8 +39,6 @@ _UNSUPPORTED = {
 
 #: Every optimizer takes these, whether or not its own signature names them.
 _HINTS = ("foreach", "fused")
-#: Defaults that a group need not hold. torch adds the last to `defaults` whenever it loads.
-_NOT_IN_EVERY_GROUP = frozenset({*options.UNSAVED_OPTIONS, "differentiable"})
 _RESERVED = (*BOOKKEEPING, "weight", "grad")
 
 
@@ -158,14 +156,16 @@ class Optimizer(torch.optim.Optimizer):
 
     def _complete_groups(self) -> None:
         """Groups can come in around `add_param_group`: appended by hand, or a wrapper's copies."""
-        expected = (self.defaults.keys() - _NOT_IN_EVERY_GROUP) | {VERSION_KEY}
+        # torch adds "differentiable" to `defaults` whenever it loads.
+        left_out = {*options.UNSAVED_OPTIONS, *({"differentiable"} - set(self._own_defaults))}
+        expected = (self.defaults.keys() - left_out) | {VERSION_KEY}
         for group in self.param_groups:
             if not group.keys() >= expected:
                 params = group["params"]
                 if not isinstance(params, list):
                     group["params"] = [params] if isinstance(params, torch.Tensor) else list(params)
                 defaults = {**self._defaults_for(group), VERSION_KEY: VERSION}
-                group |= {k: x for k, x in defaults.items() if k not in _NOT_IN_EVERY_GROUP} | group
+                group |= {k: x for k, x in defaults.items() if k not in left_out} | group
 
     def _defaults_for(self, group: Group) -> Group:
         """The values of the keys that the group leaves out."""

@@ -52,7 +52,7 @@ class GuardedDefaults:
     drops the optimizer without calling any of its methods. So this read is our only chance.
     """
 
-    def __get__(self, optimizer: object, owner: type | None = None) -> Any:
+    def __get__(self, optimizer: object, owner: type | None = None) -> dict[str, Any]:
         if sys._getframe(1).f_code.co_name == "map_pytorch_optim_to_deepspeed":
             raise RuntimeError(
                 f"under ZeRO-Offload, Accelerate would replace lowbit's {type(optimizer).__name__} "
@@ -60,9 +60,10 @@ class GuardedDefaults:
                 '"zero_force_ds_cpu_optimizer": false to the DeepSpeed config to keep it'
             )
         try:
-            return optimizer.__dict__["defaults"]
+            defaults: dict[str, Any] = optimizer.__dict__["defaults"]
         except KeyError:  # Fabric's wrapper has none, and looks further on an AttributeError
             raise AttributeError("defaults") from None
+        return defaults
 
     def __set__(self, optimizer: object, defaults: dict[str, Any]) -> None:
         optimizer.__dict__["defaults"] = defaults

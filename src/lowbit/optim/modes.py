@@ -67,6 +67,7 @@ class Mode(ABC):
 
     def attach(self, optimizer: Optimizer) -> None:
         """Follow the optimizer's parameters, which may have been added, swapped or unfrozen."""
+        optimizer._complete_groups()
         listings: dict[torch.Tensor, list[Listing]] = {}
         for listing in optimizer._numbered():
             listings.setdefault(listing[2], []).append(listing)

@@ -140,6 +140,9 @@ class Muon(Optimizer):
             param_group |= _ADAMW | param_group
         super().add_param_group(param_group)
 
+    def _defaults_for(self, group: Group) -> Group:
+        return self.defaults if _uses_muon(group) else self.defaults | _ADAMW
+
     def check(self, group: Group) -> None:
         if not _uses_muon(group):
             if group.get("amsgrad") or "betas" not in group:

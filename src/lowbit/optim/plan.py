@@ -9,7 +9,7 @@ import torch
 from lowbit.backends import kernel_for
 from lowbit.backends.base import Job, Kernel
 from lowbit.backends.staging import StagedKernel
-from lowbit.checkpoint.keys import RESIDUAL_KEYS
+from lowbit.checkpoint.keys import RESIDUAL_KEYS, is_of_slots
 from lowbit.dtensors import is_dtensor, is_placed_like, local, shard_of
 from lowbit.expr import Graph
 from lowbit.home import home_of, is_offloaded
@@ -38,9 +38,6 @@ class Plan(NamedTuple):
     layout: Layout
     home: torch.device
     specs: tuple[TensorSpec, ...]  # of this rank's state, in the order that the kernel takes them
-    #: Keys that call for a conversion: a slot that has been assigned beside its codes, and a
-    #: residual that is no longer kept up, which would come back stale.
-    unwanted_keys: frozenset[str]
 
     def state_tensors(
         self, state: Mapping[str, Any], param: torch.Tensor
@@ -64,7 +61,9 @@ class Plan(NamedTuple):
             ):
                 return None
             found.append(tensor)
-        return found if self.unwanted_keys.isdisjoint(state) else None
+        # A slot may have been assigned beside its codes, and an unused residual would go stale.
+        held = sum(key in RESIDUAL_KEYS or is_of_slots(key, self.rule.slots) for key in state)
+        return found if held == len(found) else None
 
 
 class Planner:
@@ -119,8 +118,7 @@ class Planner:
             build(squares_graph(stored), reads_state=False) if operands.clip else None,
         )
         home = home_of(param.device, self._offload)
-        unwanted = (RESIDUAL_KEYS | {slot.name for slot in rule.slots}) - {x.key for x in specs}
-        return Plan(kernels, rule, operands, storage, shard, layout, home, specs, unwanted)
+        return Plan(kernels, rule, operands, storage, shard, layout, home, specs)
 
 
 planner_for = lru_cache(maxsize=256)(Planner)

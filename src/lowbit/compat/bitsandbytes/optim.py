@@ -121,6 +121,9 @@ class _Adapter(Optimizer):
             param_group |= own | param_group
         super().add_param_group(param_group)
 
+    def _defaults_for(self, group: Group) -> Group:
+        return self.defaults | as_betas(self, self.defaults | group)
+
     def load_state_dict(self, state_dict: dict[str, Any], move_to_device: bool = True) -> None:
         """State goes to its parameter's device in any case, unless it is paged."""
         groups = state_dict.get("param_groups") if isinstance(state_dict, dict) else None
