@@ -4,6 +4,7 @@ import copy
 import gc
 import math
 import weakref
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -263,6 +264,8 @@ def test_one_mode_at_a_time_and_only_on_our_optimizers(mode):
     first, second = lowbit.AdamW([param]), lowbit.AdamW([param])
     with pytest.raises(TypeError, match=r"lowbit optimizer, not a torch\.optim"):
         mode(torch.optim.AdamW([param]))
+    with pytest.raises(TypeError, match=r"not a types\.SimpleNamespace"):  # it may read .grad
+        mode(SimpleNamespace(optimizer=first))
     with mode(first) as handle:
         with pytest.raises(RuntimeError, match="already"):
             quantize_gradients(first)

@@ -24,6 +24,7 @@ from table import (
     twins,
     weights,
 )
+from torch.utils._pytree import tree_map_only
 
 import lowbit
 from lowbit.compat import bitsandbytes as bnb
@@ -208,7 +209,14 @@ def test_state_can_move_to_a_larger_parameter_if_every_slot_is_assigned():
 )
 @pytest.mark.parametrize(
     "use",
-    [lambda x: x["exp_avg"], lambda x: x.pop("exp_avg", None), lambda x: x.__delitem__("exp_avg")],
+    [
+        lambda x: x["exp_avg"],
+        lambda x: x.pop("exp_avg", None),
+        lambda x: x.__delitem__("exp_avg"),
+        lambda x: x.setdefault("exp_avg", torch.zeros(SHAPES[0])),
+        lambda x: x.__setitem__("exp_avg", x.get("exp_avg")),
+        lambda x: "exp_avg" in x or x.__setitem__("exp_avg", torch.zeros(SHAPES[0])),
+    ],
 )
 def test_reading_or_removing_a_quantized_slot_names_dense_state(use, copied):
     train(optimizer := lowbit.AdamW(weights(SHAPES[0])))
@@ -219,6 +227,29 @@ def test_reading_or_removing_a_quantized_slot_names_dense_state(use, copied):
     with pytest.raises(KeyError, match=r"^'other'$"):
         state["other"]
     assert_identical(dict(through_file(state)), dict(state))
+
+
+def test_a_state_dict_shares_each_parameters_dict_as_torchs_does():
+    train(optimizer := lowbit.AdamW(params := weights(*SHAPES)))
+    saved = optimizer.state_dict()
+    saved["state"][1]["step"] = torch.tensor(40.0)
+    train(optimizer, steps=1)
+    assert optimizer.state[params[1]]["step"] == 41
+    assert tree_map_only(torch.Tensor, torch.numel, saved)["state"][0][CODES] == 8 * 512
+
+
+def test_the_compat_classes_refuse_a_reset_that_is_written_for_bitsandbytes():
+    train(optimizer := bnb.optim.Adam8bit(params := weights(*SHAPES)))
+    optimizer.state[params[0]]["state1"] = torch.zeros(SHAPES[0])
+    optimizer.load_state_dict(optimizer.state_dict())
+    with pytest.raises(RuntimeError, match=r"'state1'.*dense_state"):
+        optimizer.step()
+
+
+def test_pickling_inside_dense_state_is_refused():
+    train(optimizer := lowbit.AdamW(weights(*SHAPES)))
+    with optimizer.dense_state(), pytest.raises(RuntimeError, match="pickling cannot happen"):
+        pickle.dumps(optimizer)
 
 
 def without_our_keys(optimizer):

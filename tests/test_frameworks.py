@@ -154,7 +154,7 @@ def step_with_trainer_subclass(model, optimizer, limit, folder):
     return step_with_trainer(model, optimizer, limit, folder, BackwardOnAnotherThread)
 
 
-def step_with_lightning(model, optimizer, limit, folder, package="lightning.pytorch"):
+def step_with_lightning(model, optimizer, limit, folder, package="lightning.pytorch", **more):
     pytest.importorskip("lightning")
     lightning = importlib.import_module(package)
 
@@ -168,7 +168,9 @@ def step_with_lightning(model, optimizer, limit, folder, package="lightning.pyto
     module = Module()
     module.model = model
     quiet = {"logger": False, "enable_checkpointing": False, "default_root_dir": folder}
-    trainer = lightning.Trainer(max_steps=1, devices=1, gradient_clip_val=limit or None, **quiet)
+    trainer = lightning.Trainer(
+        max_steps=1, devices=1, gradient_clip_val=limit or None, **quiet, **more
+    )
     trainer.fit(module, torch.utils.data.DataLoader(torch.zeros(2)))
     return trainer
 
@@ -199,6 +201,13 @@ def test_a_trainer_that_clips_raises_before_any_weight_changes(mode, step_with, 
     with pytest.raises(RuntimeError, match=r"clip nothing.*optimizer max_grad_norm=0\.5"):
         step_with(model, optimizer, 0.5, tmp_path)
     assert model.weight.tolist() == [-2.0] * 4
+
+
+def test_lightnings_clipping_by_value_raises_even_with_a_limit_on_the_norm(tmp_path):
+    model = Slope()
+    lowbit.quantize_gradients(optimizer := lowbit.SGD(model.parameters(), max_grad_norm=0.5))
+    with pytest.raises(RuntimeError, match="clipping by value"):
+        step_with_lightning(model, optimizer, 0.5, tmp_path, gradient_clip_algorithm="value")
 
 
 @modes

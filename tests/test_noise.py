@@ -152,6 +152,19 @@ def test_a_resume_is_exact_across_a_restart(name):
     assert_identical(*map(snapshot, both))
 
 
+def test_going_back_to_one_state_again_and_again_gets_a_warning():
+    half, single = (lowbit.AdamW(weights(SHAPE, dtype=x)) for x in (torch.bfloat16, torch.float32))
+    for optimizer, expected in ((half, 1), (single, 0)):
+        train(optimizer)
+        saved = through_file(optimizer.state_dict())
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for state_dict in [optimizer.state_dict] * 8 + [lambda x=saved: x] * 8:
+                train(optimizer, steps=1)
+                optimizer.load_state_dict(state_dict())
+        assert ["same state 5 times" in str(x.message) for x in caught] == [True] * expected
+
+
 def late_movements(optimizers, gradient, steps, first):
     """Of each optimizer's one parameter, from step `first` on."""
     params = [params_of(optimizer)[0] for optimizer in optimizers]

@@ -82,7 +82,7 @@ class Pair:
 
     def add_foreign_key(self, draw):
         i, param, _ = self.chosen(draw)
-        values = {draw(st.sampled_from(["z", "slow", 0])): torch.randn(2)}
+        values = {draw(st.sampled_from(["z", "p0", "state1", 0])): torch.randn(2)}
         self.ours.state[param].update(copy.deepcopy(values))
         self.foreign[i] = self.foreign.get(i, {}) | values
 
@@ -155,7 +155,7 @@ ACTIONS += [Pair.add_group, Pair.prune_in_dense_state, Pair.save, Pair.load, Pai
 # assigned. torch's Adagrad cannot be cleared.
 @over(
     ["adamw", "amsgrad", "sgd", "lion", "ademamix", "lamb", "lars"],
-    ["auto8", "dynamic", "fp32"],
+    ["auto8", "affine4", "dynamic", "fp32"],
     NATIVE,
 )
 @settings(max_examples=40, derandomize=True, deadline=None, database=None, phases=[Phase.generate])

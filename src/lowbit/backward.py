@@ -21,7 +21,7 @@ class Handle:
     """Ends a gradient mode: call `remove()`, or use it in a `with` statement."""
 
     def __init__(self, kind: type[Mode], opt: torch.optim.Optimizer) -> None:
-        optimizer = unwrapped(opt)
+        optimizer = unwrapped(opt, only_transparent=True)
         if not isinstance(optimizer, Optimizer):
             found = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
             raise TypeError(f"{kind.name} takes a lowbit optimizer, not a {found}")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lowbit.checkpoint import VERSION_KEY
 from lowbit.layout import ceil_div
 
 _NESTED = "__bnb_optimizer_quant_state__"
@@ -55,6 +56,8 @@ _ALGORITHMS = {
 
 
 def wrote(states: Mapping[Any, Any], groups: Sequence[Any]) -> bool:
+    if any(isinstance(group, Mapping) and VERSION_KEY in group for group in groups):
+        return False
     if states:
         return any(
             isinstance(x, Mapping) and (_NESTED in x or "state1" in x) for x in states.values()

@@ -12,7 +12,6 @@ from lowbit.checkpoint import VERSION_KEY, live
 from lowbit.checkpoint.entry import Entry, saved_shape
 from lowbit.checkpoint.importer import check_stray_entry, read_group
 from lowbit.checkpoint.keys import copy_of_foreign_part
-from lowbit.checkpoint.parameter_state import ParameterState
 from lowbit.options import CODEBOOKS, SAVED_OPTIONS, keep_codebook_of
 
 if TYPE_CHECKING:
@@ -69,11 +68,6 @@ def _check_stray_entries(optimizer: Optimizer, params: list[torch.Tensor]) -> No
                     f"{tuple(key.shape)} that is in no group; delete it, or put the tensor back"
                 )
             del optimizer.state[key]  # merely looking a tensor up has made it
-
-
-def with_plain_dicts(saved: dict[str, Any]) -> dict[str, Any]:
-    state = {k: dict(x) if isinstance(x, ParameterState) else x for k, x in saved["state"].items()}
-    return saved | {"state": state}
 
 
 def dense_state_dict(optimizer: Optimizer) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from lowbit.optim import engines, master, modes
 from lowbit.optim.dense_state import dense_state
 from lowbit.optim.eps_watch import EpsWatch
 from lowbit.optim.hyperparameters import Group, check_range
+from lowbit.optim.noise_number import ReplayWatch
 from lowbit.optim.routine import Routine
 from lowbit.optim.stepping import Listing, Watcher, take_step
 from lowbit.options import Precision
@@ -68,6 +69,7 @@ class Optimizer(torch.optim.Optimizer):
     _dense_params: frozenset[torch.Tensor] = frozenset()  # those inside `dense_state`
     _own_defaults: tuple[str, ...] = ()  # the keys of `defaults`, before a wrapper adds its own
     _mode: modes.Mode | None = None
+    _replay_watch = ReplayWatch()
     _routine: Routine | None = None
     _watcher: Watcher | None = None
 
@@ -240,11 +242,8 @@ class Optimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Raises ValueError if other code has left something that could not be loaded again."""
         self._refuse_inside_dense_state("saving")
-        # Ours run after the user's pre-hooks, and before the user's post-hooks.
-        with (
-            self.register_state_dict_pre_hook(lambda _: exporter.make_fit_to_save(self)),
-            self.register_state_dict_post_hook(lambda _, x: exporter.with_plain_dicts(x), True),
-        ):
+        # As a hook, this runs after the user's own.
+        with self.register_state_dict_pre_hook(lambda _: exporter.make_fit_to_save(self)):
             return super().state_dict()
 
     def dense_state_dict(self) -> dict[str, Any]:
@@ -310,8 +309,10 @@ class Optimizer(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(lambda _: self.state.update(state), True),
         ):
             super().load_state_dict(state_dict)
+        self._replay_watch = self._replay_watch.after_loading(self.param_groups, self.state)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._refuse_inside_dense_state("copying or pickling")
         self._complete_groups()
         for group in self.param_groups:
             options.keep_codebooks(group)

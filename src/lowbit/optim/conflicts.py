@@ -75,7 +75,12 @@ def _with_transformers(trainer: Any, optimizer: Optimizer) -> str | None:
 
 
 def _with_lightning(trainer: Any, optimizer: Optimizer) -> str | None:
-    limit, params = trainer.gradient_clip_val, _parameters_of(trainer.optimizers)
+    limit, params = trainer.gradient_clip_val, [*_parameters_of(trainer.optimizers)]
+    if limit and trainer.gradient_clip_algorithm == "value" and _has_any_of(optimizer, params):
+        return (
+            "Lightning's clipping by value: it would find no gradients. Set "
+            "gradient_clip_val=None; quantize_gradients can clip by norm, with max_grad_norm"
+        )
     if _misses_clipping(limit, optimizer) and _has_any_of(optimizer, params):
         return _lost_clipping("Lightning's gradient_clip_val", limit, "gradient_clip_val=None")
     return None

@@ -123,7 +123,7 @@ def _close(
             "stays as dense_state() left it, to be put right before the next step"
         )
     if errors:
-        raise ValueError(f"{errors[0]}. {outcome}")
+        raise ValueError(f"{errors[0]}\n{outcome}")
 
 
 def _edited_entry(

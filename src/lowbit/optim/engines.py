@@ -15,6 +15,8 @@ _FLATTENING = (
     "deepspeed.runtime.bf16_optimizer",
     "deepspeed.runtime.fp16.fused_optimizer",
 )
+#: The wrappers that hand each step on without reading a gradient.
+_TRANSPARENT_WRAPPERS = ("AcceleratedOptimizer", "_FabricOptimizer", "LightningOptimizer")
 
 
 def is_fsdp1(param: torch.Tensor) -> bool:
@@ -82,11 +84,19 @@ def _is_called_from(modules: tuple[str, ...]) -> bool:
     return frame is not None
 
 
-def unwrapped(optimizer: object) -> object:
-    """The optimizer inside the wrappers of Accelerate, Lightning, DeepSpeed or torch's ZeRO."""
-    while True:
+def unwrapped(optimizer: object, only_transparent: bool = False) -> object:
+    """The optimizer inside the wrappers of Accelerate, Lightning, DeepSpeed, ZeRO and the like.
+
+    With `only_transparent`, it stops at any wrapper that may work on the gradients.
+    """
+    while not only_transparent or _is_transparent(optimizer):
         inner = (getattr(optimizer, name, None) for name in ("optimizer", "optim"))
         found = next((x for x in inner if hasattr(x, "param_groups")), optimizer)
         if found is optimizer:
-            return optimizer
+            break
         optimizer = found
+    return optimizer
+
+
+def _is_transparent(wrapper: object) -> bool:
+    return any(kind.__name__ in _TRANSPARENT_WRAPPERS for kind in type(wrapper).__mro__)

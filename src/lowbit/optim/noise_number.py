@@ -8,7 +8,9 @@ So a parameter starts with its position as its number, and the first step that n
 in a checksum of the weight. Replicas and shards agree on that, and it is saved with the state.
 """
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,8 +24,9 @@ from lowbit.weight import Weight
 
 #: Numbers that include a checksum lie from here to twice this. Positions are far smaller.
 _FIRST_MIXED = 1 << 52
-# In a larger tensor, some element moves at every step, however small the learning rate is.
+# Among this many elements with a gradient, some move at every step of any usual size.
 _MAY_STAND_STILL = 1 << 16
+_LOADS_FOR_A_WARNING = 5
 
 
 def needs_mixing(number: int, steps_taken: int) -> bool:
@@ -63,6 +66,37 @@ def mixed_number(
         total = total + 3 * _checksum(param, Weight(weight.dtype), [signs], backend)
     checksum = int(dtensors.sum_over_parts(total, param)) % 2**32
     return _FIRST_MIXED + (number * 0x9E3779B97F4A7C15 + checksum) % _FIRST_MIXED
+
+
+class ReplayWatch(NamedTuple):
+    """Warns of a program that keeps going back to one saved state.
+
+    A resume is exact, so each such round draws the same noise. That is right if the weights go
+    back too, and we cannot tell whether they do.
+    """
+
+    noise: tuple[Any, ...] = ()  # where the noise of rounded weights stood after the last load
+    loads: int = 0
+
+    def after_loading(
+        self, groups: Sequence[Mapping[str, Any]], states: Mapping[Any, Any]
+    ) -> "ReplayWatch":
+        noise = tuple(
+            (group["seed"], state["number"], int(state["step"]))
+            for group in groups
+            for param in group["params"]
+            if Weight.of(param.dtype, group["master_bits"]).is_rounded
+            and "number" in (state := states.get(param, {}))
+        )
+        loads = self.loads + 1 if noise == self.noise else 1
+        if noise and loads == _LOADS_FOR_A_WARNING:
+            warnings.warn(
+                f"this optimizer has loaded the same state {loads} times, and draws the same "
+                "rounding noise after each. Unless the weights are set back too, half-precision "
+                "ones will run away; give each group a new 'seed' after loading",
+                stacklevel=3,
+            )
+        return ReplayWatch(noise, loads)
 
 
 def _checksum(

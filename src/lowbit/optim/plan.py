@@ -1,6 +1,5 @@
 """What a step works out once for each kind of parameter."""
 
-from collections.abc import Mapping
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -40,7 +39,7 @@ class Plan(NamedTuple):
     specs: tuple[TensorSpec, ...]  # of this rank's state, in the order that the kernel takes them
 
     def state_tensors(
-        self, state: Mapping[str, Any], param: torch.Tensor
+        self, state: dict[str, Any], param: torch.Tensor
     ) -> list[torch.Tensor] | None:
         """The state's tensors if they are exactly what the kernel expects, else None.
 
@@ -48,7 +47,7 @@ class Plan(NamedTuple):
         """
         found, device, distributed = [], self.home, is_dtensor(param)
         for key, dtype, shape in self.specs:
-            tensor = state.get(key)
+            tensor = dict.get(state, key)  # `ParameterState.get` is for other code
             if distributed:
                 tensor = local(tensor) if is_placed_like(tensor, param) else None
             if (

@@ -137,6 +137,13 @@ class _Adapter(Optimizer):
         theirs = as_betas(self, self.defaults)
         return tuple(key for key in super()._signature_keys if key not in theirs)
 
+    def _check_parameter(self, param: torch.Tensor, group: Group) -> None:
+        if written := {"state1", "state2"}.intersection(self.state.get(param, ())):
+            raise ValueError(
+                f"other code has written {min(written)!r}, which only bitsandbytes itself reads. "
+                "Remove it, and edit torch's keys inside `with optimizer.dense_state():`"
+            )
+
     def _goes_by_groups(self) -> bool:
         for group in self.param_groups:
             group |= from_betas(self, group["betas"])
