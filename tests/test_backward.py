@@ -352,7 +352,7 @@ def summed(grads, backend="auto", **options):
 
 def test_accumulation_has_no_bias():
     """Each addition is far less than a level of the sum, so nearest rounding would lose all."""
-    first, small = torch.rand(64, 512) + 1, torch.full((64, 512), 1e-3)
+    first, small = torch.rand(512, 512) + 1, torch.full((512, 512), 1e-3)
     assert (summed([first, *[small] * 200]) - first).mean().item() == pytest.approx(0.2, rel=0.02)
 
 

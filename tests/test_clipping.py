@@ -11,7 +11,7 @@ from table import (
     error,
     over,
     params_of,
-    snapshot,
+    raw_snapshot,
     train,
     twins,
     weights,
@@ -77,10 +77,10 @@ def test_it_belongs_to_the_optimizer_and_is_not_saved():
     assert clipped.grad_norm > 0
     with pytest.raises(ValueError, match="whole optimizer"):
         lowbit.SGD([{"params": weights((4,)), "max_grad_norm": 1.0}])
-    before, clipped.defaults["max_grad_norm"] = snapshot(clipped), -1
+    before, clipped.defaults["max_grad_norm"] = raw_snapshot(clipped), -1
     with pytest.raises(ValueError, match="above 0"):
         clipped.step()
-    assert_identical(snapshot(clipped), before)
+    assert_identical(raw_snapshot(clipped), before)
 
 
 @over(["adamw", "lamb"], ["auto8"], ["auto"])

@@ -13,7 +13,7 @@ from table import (
     error,
     is_quantized,
     over,
-    snapshot,
+    raw_snapshot,
     train,
     twins,
     weights,
@@ -224,10 +224,10 @@ def test_an_unfit_parameter_stops_the_step_before_anything_changes(setup, spoil,
     optimizer = setup.ours(zip(["good", "bad"], params, strict=True))
     train(optimizer, steps=1)
     spoil(params[1])
-    before = snapshot(optimizer)
+    before = raw_snapshot(optimizer)
     with pytest.raises(RuntimeError, match=f"parameter 'bad'.*{message}"):
         optimizer.step()
-    assert_identical(snapshot(optimizer), before)
+    assert_identical(raw_snapshot(optimizer), before)
 
 
 @over(ANY_SHAPE, formats=["auto8", "auto4", "dynamic", "fp32"])

@@ -8,6 +8,8 @@ time. Independent draws would make a slowly moving value take a random walk arou
 path. With even ones, the times that it is rounded up and down cancel within a few steps.
 """
 
+import hashlib
+
 from lowbit.expr import Expr, const, element_index, noise_key
 
 #: Adding half a step before rounding down is rounding to nearest.
@@ -17,6 +19,9 @@ NEAREST = const(1 << 31)
 WEIGHT_STREAM = -1
 
 _GOLDEN = 0x9E3779B1
+# With this multiplier, the noise down a column is as uniform as independent draws would be, for
+# the usual lengths of rows. With most others it is not, for some length.
+_BETWEEN_ELEMENTS = 0xAF9D9515
 _BETWEEN_PAIRS = 0x85EBCA6B
 # Successive multiples of a fraction cover the interval from 0 to 1 evenly, at every length, if
 # the terms of its continued fraction are small. They are at most 3 for this number over 2**32,
@@ -27,13 +32,15 @@ _STRIDE = 0xB87F61B7
 def key_for(seed: int, number: int, step: int, micro_batch: int = 0) -> int:
     """The 32-bit key of one parameter. It rises by one from step to step.
 
-    With micro-batches, which count from 1, it is the key for summing that step's gradients,
-    and rises by one from micro-batch to micro-batch.
+    With micro-batches, which count from 1, it is the key for summing that step's gradients.
+    Those keys are unrelated, which makes the noise independent. A sum never forgets and its
+    grid keeps moving, so the slight bias of even noise would add up in it.
     """
     mixed = seed * 0xD1342543DE82EF95 + number * 0xAF251AF3B0F025B5
     if micro_batch:
-        mixed += step * 0xDA942042E4DD58B5
-    return ((mixed >> 32) + (micro_batch or step)) & 0xFFFFFFFF
+        digest = hashlib.blake2s(f"{mixed} {step} {micro_batch}".encode(), digest_size=4).digest()
+        return int.from_bytes(digest, "little")
+    return ((mixed >> 32) + step) & 0xFFFFFFFF
 
 
 def uniform(stream: int) -> Expr:
@@ -45,7 +52,7 @@ def uniform(stream: int) -> Expr:
     its noise has no period that a periodic gradient could fall in with.
     """
     pair, half = divmod(stream, 2)
-    counter = element_index() * _GOLDEN + (noise_key() + pair * _BETWEEN_PAIRS)
+    counter = element_index() * _BETWEEN_ELEMENTS + (noise_key() + pair * _BETWEEN_PAIRS)
     product = _fold(counter) * _STRIDE
     return product if half else product << 16
 

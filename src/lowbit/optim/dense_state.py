@@ -113,17 +113,17 @@ def _close(
             optimizer.state.get(param, {}).clear()
             if contents:
                 live.put(optimizer, param, places[param].group, contents)
-        outcome = "The state is as it was before dense_state()"
+        outcome = "the state is as it was before dense_state()"
     else:
         while edited:  # each fp32 copy is freed as soon as it has been quantized
             param, entry = edited.popitem()
             _store(optimizer, param, places[param].group, entry, opened.get(param))
         outcome = (
-            "Parameters were swapped or resized, so the old state cannot come back: this one's "
+            "parameters were swapped or resized, so the old state cannot come back: this one's "
             "stays as dense_state() left it, to be put right before the next step"
         )
     if errors:
-        raise ValueError(f"{errors[0]}\n{outcome}")
+        raise ValueError(f"{errors[0]} ({outcome})")
 
 
 def _edited_entry(

@@ -87,6 +87,7 @@ class ReplayWatch(NamedTuple):
             for param in group["params"]
             if Weight.of(param.dtype, group["master_bits"]).is_rounded
             and "number" in (state := states.get(param, {}))
+            and not needs_mixing(state["number"], int(state["step"]))
         )
         loads = self.loads + 1 if noise == self.noise else 1
         if noise and loads == _LOADS_FOR_A_WARNING:
