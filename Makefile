@@ -14,7 +14,7 @@ test: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 test-deepspeed: .venv/.installed-deepspeed
-	PATH="$(CURDIR)/$(BIN):$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 tests/engines
+	PATH="$(CURDIR)/$(BIN):$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 tests/with_deepspeed
 
 format: .venv/.installed-dev
 	$(BIN)/ruff check --fix .

@@ -19,12 +19,12 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from lowbit.backends.triton.program import Program
+from lowbit.engine.tracing import Operands, first_pass_graph, gradient_storage, step_graph
 from lowbit.optim.adam import AdamRule
 from lowbit.optim.lamb import LAMBRule
 from lowbit.optim.sgd import SGDRule
-from lowbit.step import Operands, first_pass_graph, gradient_storage, step_graph
-from lowbit.storage import Encoding, Storage
-from lowbit.weight import Weight
+from lowbit.state.storage import Encoding, Storage
+from lowbit.state.weight import Weight
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

@@ -1,6 +1,6 @@
 """PyTorch optimizers with low-bit state and fused kernels."""
 
-from lowbit import distributed, extend, integrations, nn
+from lowbit import _old_pickles, distributed, extend, integrations, nn, options  # noqa: F401
 from lowbit.backward import quantize_gradients, step_in_backward
 from lowbit.fitting import fit_codebook
 from lowbit.groups import param_groups

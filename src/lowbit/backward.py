@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from lowbit.dtensors import local, placed_like
-from lowbit.optim.accumulator import Accumulator
+from lowbit.backends.tensors import overlapping
+from lowbit.engine.checks import check_parameter, usable_gradient
+from lowbit.engine.frameworks import unwrapped
+from lowbit.engine.modes.accumulator import Accumulator
+from lowbit.engine.modes.base import Mode
+from lowbit.engine.stepping import take_step
 from lowbit.optim.base import Optimizer
-from lowbit.optim.checks import check_parameter, usable_gradient
-from lowbit.optim.engines import unwrapped
-from lowbit.optim.modes import Mode
-from lowbit.optim.stepping import take_step
-from lowbit.options import Precision
-from lowbit.tensors import overlapping
+from lowbit.state.dtensors import local, placed_like
+from lowbit.state.options import Precision
 
 
 class Handle:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 
 from lowbit.checkpoint import VERSION_KEY, bitsandbytes
-from lowbit.checkpoint.keys import RESIDUAL_KEYS, our_part
-from lowbit.layout import Layout, ceil_div
+from lowbit.ir.layout import Layout, ceil_div
 from lowbit.memory import tensors_in
 from lowbit.optim.catalogue import class_for
-from lowbit.options import SAVED_OPTIONS, Options
+from lowbit.state.keys import RESIDUAL_KEYS, our_part
+from lowbit.state.options import SAVED_OPTIONS, Options
 
 
 class Change(NamedTuple):

@@ -4,10 +4,10 @@ Subclass `Rule` for the arithmetic and `Optimizer` for the hyperparameters. Ever
 end and gradient mode then works with it, and so do checkpoints.
 """
 
-from lowbit.expr import Expr, clamp, fma, maximum, minimum, scalar, where
+from lowbit.engine.rule import Rule, State, lerp, sign
 from lowbit.formats.base import Slot
+from lowbit.ir.expr import Expr, clamp, fma, maximum, minimum, scalar, where
 from lowbit.optim.base import Optimizer
-from lowbit.rule import Rule, State, lerp, sign
 
 __all__ = [
     "Expr",

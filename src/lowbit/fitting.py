@@ -7,9 +7,9 @@ import torch.nn.functional as F
 
 from lowbit.formats import BLOCK_SIZES, SCHEMES, register
 from lowbit.formats.codebook import BITS, NARROWEST_GAP, Codebook
-from lowbit.layout import Layout, real_view
-from lowbit.options import choice
+from lowbit.ir.layout import Layout, real_view
 from lowbit.quantized import finite_values
+from lowbit.state.options import choice
 
 _PIECE = 1 << 20  # elements at a time
 _BINS = 1 << 16  # on each side of zero

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from lowbit.nn import PinnedEmbedding
-from lowbit.options import DEFAULTS, check
+from lowbit.state.options import DEFAULTS, check
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 

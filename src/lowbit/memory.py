@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 import torch
 
 from lowbit import text
-from lowbit.checkpoint.entry import bookkeeping_bytes
-from lowbit.dtensors import local, shard_of
+from lowbit.engine.frameworks import unwrapped
+from lowbit.engine.modes.accumulator import encoding_for_gradient
+from lowbit.engine.tracing import gradient_storage
 from lowbit.groups import param_groups
-from lowbit.optim.accumulator import encoding_for_gradient
 from lowbit.optim.adam import AdamW
 from lowbit.optim.base import Optimizer
 from lowbit.optim.catalogue import twin_of
-from lowbit.optim.engines import unwrapped
 from lowbit.optim.hyperparameters import Group
-from lowbit.options import DEFAULTS, FORMAT_OPTIONS, Precision
-from lowbit.step import gradient_storage
-from lowbit.storage import Storage, TensorSpec, full_precision
-from lowbit.weight import Weight
+from lowbit.state.dtensors import local, shard_of
+from lowbit.state.entry import bookkeeping_bytes
+from lowbit.state.options import DEFAULTS, FORMAT_OPTIONS, Precision
+from lowbit.state.storage import Storage, TensorSpec, full_precision
+from lowbit.state.weight import Weight
 
 
 class Usage(NamedTuple):

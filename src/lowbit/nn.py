@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowbit.options import pin
+from lowbit.state.options import pin
 
 __all__ = ["StableEmbedding"]
 

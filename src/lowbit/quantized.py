@@ -4,16 +4,16 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from lowbit.backends.tensors import is_plain
 from lowbit.formats import SCHEMES, register
 from lowbit.formats.base import Slot
 from lowbit.formats.codebook import Codebook
 from lowbit.formats.floats import LARGEST
-from lowbit.layout import real_view
-from lowbit.options import Precision
-from lowbit.recode import recode
-from lowbit.shard import Shard
-from lowbit.storage import Storage
-from lowbit.tensors import is_plain
+from lowbit.ir.layout import real_view
+from lowbit.state.options import Precision
+from lowbit.state.recode import recode
+from lowbit.state.shard import Shard
+from lowbit.state.storage import Storage
 
 
 @dataclass(frozen=True, eq=False, repr=False)

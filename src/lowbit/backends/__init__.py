@@ -10,7 +10,7 @@ from lowbit.backends import selfcheck
 from lowbit.backends.base import Kernel
 from lowbit.backends.host import HostKernel
 from lowbit.backends.whole import torch_kernel
-from lowbit.expr import WHOLE_TENSOR, Graph
+from lowbit.ir.expr import WHOLE_TENSOR, Graph
 
 BACKENDS = ("auto", "cpu", "triton", "torch")
 FOR_WHOLE_TENSORS = ("auto", "torch")

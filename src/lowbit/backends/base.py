@@ -8,9 +8,9 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from lowbit.backends.atomic import in_turn
-from lowbit.expr import WHOLE_TENSOR, Graph
-from lowbit.layout import Layout, Piece
-from lowbit.tensors import overlapping
+from lowbit.backends.tensors import overlapping
+from lowbit.ir.expr import WHOLE_TENSOR, Graph
+from lowbit.ir.layout import Layout, Piece
 
 Scalars: TypeAlias = Mapping[str, float | torch.Tensor]
 

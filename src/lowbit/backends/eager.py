@@ -8,8 +8,8 @@ import torch
 
 from lowbit.backends.atomic import in_turn
 from lowbit.backends.base import Job, Kernel
-from lowbit.expr import WHOLE_TENSOR, Buffer, Expr, Graph, Level, wrap
-from lowbit.layout import ceil_div
+from lowbit.ir.expr import WHOLE_TENSOR, Buffer, Expr, Graph, Level, wrap
+from lowbit.ir.layout import ceil_div
 
 Values: TypeAlias = dict[Expr, torch.Tensor]
 Results: TypeAlias = list[tuple[torch.Tensor, torch.Tensor]]  # each after the place it is for

@@ -8,7 +8,7 @@ import torch
 from lowbit.backends.atomic import in_turn
 from lowbit.backends.base import Job, Kernel
 from lowbit.backends.whole import torch_kernel
-from lowbit.expr import Graph
+from lowbit.ir.expr import Graph
 
 
 class HostKernel(Kernel):

@@ -10,8 +10,8 @@ from lowbit.backends import fork
 from lowbit.backends.base import Job, Kernel
 from lowbit.backends.eager import EagerKernel, Window, unpack
 from lowbit.backends.whole import WholeTensorKernel, torch_kernel
-from lowbit.expr import WHOLE_TENSOR, Buffer, Expr, Graph, Level
-from lowbit.layout import Layout
+from lowbit.ir.expr import WHOLE_TENSOR, Buffer, Expr, Graph, Level
+from lowbit.ir.layout import Layout
 
 _CPU = torch.device("cpu")
 _SIZE = 2500  # elements per job: more than one tile of any back end

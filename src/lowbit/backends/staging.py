@@ -12,8 +12,8 @@ import torch
 
 from lowbit.backends.atomic import in_turn
 from lowbit.backends.base import Job, Kernel
-from lowbit.expr import WHOLE_TENSOR
-from lowbit.layout import ceil_div
+from lowbit.ir.expr import WHOLE_TENSOR
+from lowbit.ir.layout import ceil_div
 
 BATCH_BYTES = 32 << 20
 _BUFFERS = 3  # one to fill, one to work on, one to drain

@@ -16,8 +16,8 @@ from typing import NamedTuple
 import torch
 
 from lowbit.backends.base import Inputs, Job
-from lowbit.expr import Graph
-from lowbit.layout import ceil_div
+from lowbit.ir.expr import Graph
+from lowbit.ir.layout import ceil_div
 
 
 class Field(IntEnum):

@@ -10,7 +10,7 @@ import torch
 
 from lowbit.backends.base import Job
 from lowbit.backends.eager import EagerKernel, Results, Values, Window, write
-from lowbit.expr import REDUCTIONS, WHOLE_TENSOR, Expr, Graph, Level, in_order
+from lowbit.ir.expr import REDUCTIONS, WHOLE_TENSOR, Expr, Graph, Level, in_order
 
 # A sum of ints comes out as int64: over a whole tensor it could wrap.
 _TOTALS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lowbit.checkpoint import VERSION_KEY
-from lowbit.layout import ceil_div
+from lowbit.ir.layout import ceil_div
 
 _NESTED = "__bnb_optimizer_quant_state__"
 #: Every key that bitsandbytes writes into a parameter's state. Any other is a wrapper's.

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lowbit.checkpoint import VERSION_KEY, live
-from lowbit.checkpoint.entry import Entry, saved_shape
+from lowbit.checkpoint import VERSION_KEY
 from lowbit.checkpoint.importer import check_stray_entry, read_group
-from lowbit.checkpoint.keys import copy_of_foreign_part
-from lowbit.options import CODEBOOKS, SAVED_OPTIONS, keep_codebook_of
+from lowbit.state import live
+from lowbit.state.entry import Entry, saved_shape
+from lowbit.state.keys import copy_of_foreign_part
+from lowbit.state.options import CODEBOOKS, SAVED_OPTIONS, keep_codebook_of
 
 if TYPE_CHECKING:
     from lowbit.optim.base import Optimizer

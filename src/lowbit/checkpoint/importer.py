@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lowbit.checkpoint import VERSION, VERSION_KEY, bitsandbytes, live, peers
-from lowbit.checkpoint.entry import Entry
-from lowbit.checkpoint.keys import BOOKKEEPING, copy_of_foreign_part, our_part
-from lowbit.checkpoint.parameter_state import ParameterState
-from lowbit.options import FORMAT_OPTIONS, SAVED_OPTIONS, UNSAVED_OPTIONS, Precision
+from lowbit.checkpoint import VERSION, VERSION_KEY, bitsandbytes, peers
+from lowbit.state import live
+from lowbit.state.entry import Entry
+from lowbit.state.keys import BOOKKEEPING, copy_of_foreign_part, our_part
+from lowbit.state.options import FORMAT_OPTIONS, SAVED_OPTIONS, UNSAVED_OPTIONS, Precision
+from lowbit.state.parameter_state import ParameterState
 
 if TYPE_CHECKING:
     from lowbit.optim.base import Optimizer

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from lowbit import dtensors
 from lowbit.checkpoint.bitsandbytes import decode_blocks, dense_tensor
 from lowbit.formats.base import Slot
+from lowbit.state import dtensors
 
 #: The dtype of the codes and the bits in each, by the name of torchao's tensor subclass.
 _TORCHAO = {

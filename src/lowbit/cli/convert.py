@@ -12,7 +12,7 @@ from lowbit import conversion, text
 from lowbit.checkpoint import files
 from lowbit.cli.errors import UserError
 from lowbit.cli.flags import AsJson
-from lowbit.options import DEFAULTS, Options, check
+from lowbit.state.options import DEFAULTS, Options, check
 
 
 def convert(

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lowbit.checkpoint import VERSION, VERSION_KEY
 from lowbit.distributed.exchange import BLOCK, average
-from lowbit.layout import ceil_div, real_view
+from lowbit.ir.layout import ceil_div, real_view
 
 
 def compress_gradients(ddp_model: DistributedDataParallel) -> "Compression":

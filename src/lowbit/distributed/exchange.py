@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from lowbit.recode import recode
-from lowbit.shard import Shard
-from lowbit.step import gradient_storage
-from lowbit.storage import Encoding
+from lowbit.engine.tracing import gradient_storage
+from lowbit.state.recode import recode
+from lowbit.state.shard import Shard
+from lowbit.state.storage import Encoding
 
 BLOCK = 128
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from lowbit.expr import WHOLE_TENSOR
 from lowbit.formats.affine import Affine
 from lowbit.formats.base import Format, GradientSlot, MeanSlot, Slot
 from lowbit.formats.codebook import Codebook, Tabled
@@ -15,6 +14,7 @@ from lowbit.formats.ratio import Ratio
 from lowbit.formats.scaled import Scaled
 from lowbit.formats.tangent import Tangent
 from lowbit.formats.uniform import Uniform
+from lowbit.ir.expr import WHOLE_TENSOR
 
 #: Each block size, by the option's value for it. State keys show that value too.
 BLOCK_SIZES: dict[int | str, int] = {2**n: 2**n for n in range(5, 13)} | {"tensor": WHOLE_TENSOR}

@@ -2,10 +2,10 @@
 
 import torch
 
-from lowbit.expr import Expr, Level, block_max, block_min, clamp, fma, maximum, minimum, where
 from lowbit.formats.base import Context, Format, Part, Parts
 from lowbit.formats.floats import LARGEST, bfloat16_above, pattern
-from lowbit.noise import round_down
+from lowbit.ir.expr import Expr, Level, block_max, block_min, clamp, fma, maximum, minimum, where
+from lowbit.ir.noise import round_down
 
 _FINEST = 2.0**-126
 

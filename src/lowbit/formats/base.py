@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple, TypeAlias
 
 import torch
 
-from lowbit.expr import Expr, Level
+from lowbit.ir.expr import Expr, Level
 
 Parts: TypeAlias = Mapping[str, Expr]
 
@@ -57,7 +57,7 @@ class GradientSlot(Slot):
 class Context(NamedTuple):
     """What a format may use to encode a value, beside the value itself."""
 
-    noise: Expr  # see lowbit.noise
+    noise: Expr  # see lowbit.ir.noise
     eps: Expr  # what the rule adds to the root of a squared slot
     squared: bool  # of the slot
     grad: Expr  # the value itself, where there is no gradient

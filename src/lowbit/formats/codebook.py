@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
-from lowbit.expr import Expr, const, lookup, where
 from lowbit.formats.scaled import Scaled
-from lowbit.noise import round_down
+from lowbit.ir.expr import Expr, const, lookup, where
+from lowbit.ir.noise import round_down
 
 BITS = (4, 8)
 #: Levels lie at least this far apart, so that the way between two can be divided by.

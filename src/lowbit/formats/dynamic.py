@@ -14,9 +14,9 @@ from itertools import pairwise
 
 import torch
 
-from lowbit.expr import Expr, fma, lookup, maximum, minimum, where
 from lowbit.formats.scaled import Scaled
-from lowbit.noise import below
+from lowbit.ir.expr import Expr, fma, lookup, maximum, minimum, where
+from lowbit.ir.noise import below
 
 _FRACTION_BITS = 16
 

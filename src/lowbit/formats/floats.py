@@ -2,7 +2,7 @@
 
 import struct
 
-from lowbit.expr import Expr, block_max, block_min, maximum
+from lowbit.ir.expr import Expr, block_max, block_min, maximum
 
 MANTISSA_BITS = 23
 SIGN = 1 << 31

@@ -1,8 +1,8 @@
 """Evenly spaced levels up to the block's largest size, symmetric about zero if signed."""
 
-from lowbit.expr import Expr, minimum, where
 from lowbit.formats.scaled import Scaled
-from lowbit.noise import round_down
+from lowbit.ir.expr import Expr, minimum, where
+from lowbit.ir.noise import round_down
 
 
 class Linear(Scaled):

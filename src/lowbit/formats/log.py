@@ -13,10 +13,10 @@ import math
 
 import torch
 
-from lowbit.expr import Expr, Level, Operand, clamp, maximum, minimum, where
 from lowbit.formats.base import Context, Format, Part, Parts
 from lowbit.formats.floats import MANTISSA_BITS, largest_below, pattern, smallest_from
-from lowbit.noise import below
+from lowbit.ir.expr import Expr, Level, Operand, clamp, maximum, minimum, where
+from lowbit.ir.noise import below
 
 # Roots between these two have a square that is a normal fp32 value.
 _SMALLEST, _LARGEST = 2.0**-63, 2.0**63

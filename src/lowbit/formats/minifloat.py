@@ -10,7 +10,6 @@ import math
 
 import torch
 
-from lowbit.expr import Expr, Level, block_max, block_sum, const, fma, maximum, minimum, where
 from lowbit.formats.base import Context, Format, Part, Parts
 from lowbit.formats.floats import (
     LARGEST,
@@ -19,7 +18,8 @@ from lowbit.formats.floats import (
     pattern,
     with_sign_of,
 )
-from lowbit.noise import below
+from lowbit.ir.expr import Expr, Level, block_max, block_sum, const, fma, maximum, minimum, where
+from lowbit.ir.noise import below
 
 _SMALLEST = 2.0**-120
 _ONE = pattern(1.0)

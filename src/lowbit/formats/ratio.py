@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import torch
 
-from lowbit.expr import Expr, Level, maximum, where
 from lowbit.formats.base import Context, Format, Part, Parts
 from lowbit.formats.floats import LARGEST, TOP_HALF, bfloat16_above, largest_below
 from lowbit.formats.uniform import Uniform
+from lowbit.ir.expr import Expr, Level, maximum, where
 
 # Adam's own ratio stays under about 7.
 _LARGEST_LIKELY = 32.0

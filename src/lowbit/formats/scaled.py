@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
-from lowbit.expr import Expr, Level, maximum, where
 from lowbit.formats.base import Context, Format, Part, Parts
 from lowbit.formats.floats import largest_below
+from lowbit.ir.expr import Expr, Level, maximum, where
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
-from lowbit.expr import Expr, fma, maximum
 from lowbit.formats.base import Context, Format, Part, Parts
+from lowbit.ir.expr import Expr, fma, maximum
 
 # The variance stays at least this share of the mean square: far above fp32's cancellation.
 _LEAST_VARIANCE = 2.0**-16

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from lowbit.expr import Expr, Level, clamp, maximum
 from lowbit.formats.base import Context, Format, Part, Parts
 from lowbit.formats.floats import bfloat16_above, largest_below, pattern
-from lowbit.noise import below
+from lowbit.ir.expr import Expr, Level, clamp, maximum
+from lowbit.ir.noise import below
 
 # Between these, a scale and its reciprocal stay normal numbers through every step below.
 _SMALLEST, _LARGEST = 2.0**-96, 2.0**96

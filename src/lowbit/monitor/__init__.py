@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
+from lowbit.engine.frameworks import unwrapped
 from lowbit.monitor import display
 from lowbit.monitor.layers import Layer, judged
 from lowbit.monitor.shadow import Shadow
 from lowbit.optim.base import Optimizer
-from lowbit.optim.engines import unwrapped
 
 
 class Monitor:

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from lowbit.monitor.shadow import Reading
-from lowbit.options import DEFAULTS, Precision
+from lowbit.state.options import DEFAULTS, Precision
 
 _FEWEST_STEPS = 20  # before any advice
 # Well above the drift of runs that end at fp32's loss. The default 4-bit format and a

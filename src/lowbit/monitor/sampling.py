@@ -8,12 +8,12 @@ from torch import Tensor
 
 from lowbit.backends import kernel_for
 from lowbit.backends.base import Job
-from lowbit.expr import WHOLE_TENSOR, Buffer
-from lowbit.layout import Layout, ceil_div
-from lowbit.recode import recode
-from lowbit.shard import Shard
-from lowbit.storage import Storage
-from lowbit.weight import Weight, join_graph
+from lowbit.ir.expr import WHOLE_TENSOR, Buffer
+from lowbit.ir.layout import Layout, ceil_div
+from lowbit.state.recode import recode
+from lowbit.state.shard import Shard
+from lowbit.state.storage import Storage
+from lowbit.state.weight import Weight, join_graph
 
 
 def read_weight(

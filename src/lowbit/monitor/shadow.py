@@ -14,16 +14,16 @@ from torch import Tensor
 
 from lowbit.backends import kernel_for
 from lowbit.backends.base import Job
-from lowbit.dtensors import local
-from lowbit.layout import Layout, real_view
+from lowbit.engine.preparation import Update
+from lowbit.engine.reductions import gradient_norm
+from lowbit.engine.tracing import gradient_storage, squares_graph, step_graph
+from lowbit.ir.layout import Layout, real_view
 from lowbit.monitor.sampling import read_slots, read_weight
 from lowbit.optim.base import Optimizer
-from lowbit.optim.passes import gradient_norm
-from lowbit.optim.preparation import Update
-from lowbit.options import Precision
-from lowbit.step import gradient_storage, squares_graph, step_graph
-from lowbit.storage import Storage
-from lowbit.weight import Weight
+from lowbit.state.dtensors import local
+from lowbit.state.options import Precision
+from lowbit.state.storage import Storage
+from lowbit.state.weight import Weight
 
 # An element of the sample takes 32 bytes and its slots, which this keeps under 1% of fp32 state.
 _ELEMENTS_PER_SAMPLE_AND_SLOT = 1536

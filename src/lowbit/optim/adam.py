@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lowbit.backends.base import Scalars
-from lowbit.expr import Expr, fma, maximum, scalar, where
+from lowbit.engine.rule import Rule, State, with_decay
 from lowbit.formats.base import Slot
+from lowbit.ir.expr import Expr, fma, maximum, scalar, where
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import Group
 from lowbit.optim.moments import MOMENTS, check_moments, moment_scalars, update_moments
-from lowbit.options import Options
-from lowbit.rule import Rule, State, with_decay
+from lowbit.state.options import Options
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

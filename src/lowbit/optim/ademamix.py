@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lowbit.backends.base import Scalars
-from lowbit.expr import Expr, fma, scalar
+from lowbit.engine.rule import Rule, State, lerp
 from lowbit.formats.base import Slot
+from lowbit.ir.expr import Expr, fma, scalar
 from lowbit.optim.adam import AdamRule
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import Group, check_sizes, number_of
 from lowbit.optim.moments import MOMENTS, check_moments, moment_scalars
-from lowbit.options import Options
-from lowbit.rule import Rule, State, lerp
+from lowbit.state.options import Options
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

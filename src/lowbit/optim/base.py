@@ -12,24 +12,26 @@ import torch
 from torch._compile import _disable_dynamo  # the public one imports the whole compiler
 from torch.optim.optimizer import ParamsT
 
-from lowbit import options
 from lowbit.backends import fork
 from lowbit.backends.base import Scalars
 from lowbit.checkpoint import VERSION, VERSION_KEY, exporter
 from lowbit.checkpoint.importer import read_checkpoint
-from lowbit.checkpoint.keys import BOOKKEEPING
-from lowbit.checkpoint.parameter_state import ParameterState
+from lowbit.engine import frameworks
+from lowbit.engine.checks import check_parameter
+from lowbit.engine.eps_watch import EpsWatch
+from lowbit.engine.modes import base as modes
+from lowbit.engine.noise_number import ReplayWatch
+from lowbit.engine.routine import Routine
+from lowbit.engine.rule import Rule
+from lowbit.engine.stepping import Listing, Watcher, take_step
 from lowbit.formats import SCHEMES, register
 from lowbit.formats.base import Slot
-from lowbit.optim import engines, master, modes
-from lowbit.optim.dense_state import dense_state
-from lowbit.optim.eps_watch import EpsWatch
 from lowbit.optim.hyperparameters import Group, check_range
-from lowbit.optim.noise_number import ReplayWatch
-from lowbit.optim.routine import Routine
-from lowbit.optim.stepping import Listing, Watcher, take_step
-from lowbit.options import Precision
-from lowbit.rule import Rule
+from lowbit.state import master, options
+from lowbit.state.dense import dense_state
+from lowbit.state.keys import BOOKKEEPING
+from lowbit.state.options import Precision
+from lowbit.state.parameter_state import ParameterState
 
 _UNSUPPORTED = {
     "capturable": "a replay would repeat one step's bias correction and rounding noise. "
@@ -64,7 +66,7 @@ class Optimizer(torch.optim.Optimizer):
     slots: ClassVar[tuple[Slot, ...]]
     grad_norm: torch.Tensor | None = None
 
-    defaults = engines.GuardedDefaults()
+    defaults = frameworks.GuardedDefaults()
     _takes_sparse_gradients: ClassVar[bool] = False
     _dense_params: frozenset[torch.Tensor] = frozenset()  # those inside `dense_state`
     _own_defaults: tuple[str, ...] = ()  # the keys of `defaults`, before a wrapper adds its own
@@ -148,7 +150,7 @@ class Optimizer(torch.optim.Optimizer):
         param_group[VERSION_KEY] = VERSION
         try:
             for param in param_group["params"]:
-                engines.check_not_fsdp1(param)
+                frameworks.check_not_fsdp1(param)
                 self._check_parameter(param, param_group)
             if self._mode:
                 self._mode.attach(self)
@@ -274,6 +276,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def master_weight(self, param: torch.Tensor) -> torch.Tensor:
         """A copy of the parameter in at least fp32, with the precision that `master_bits` adds."""
+        check_parameter(param)
         return master.read(self, param)
 
     def set_master_weight(self, param: torch.Tensor, values: torch.Tensor) -> None:
@@ -281,6 +284,7 @@ class Optimizer(torch.optim.Optimizer):
 
         Call it after `load_state_dict`, which replaces the residuals along with all other state.
         """
+        check_parameter(param)
         master.write(self, param, values)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from lowbit.tensors import is_readable
+from lowbit.backends.tensors import is_readable
 
 Group: TypeAlias = dict[str, Any]
 Number: TypeAlias = float | torch.Tensor

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lowbit.backends.base import Scalars
-from lowbit.expr import Expr, fma, scalar, where
+from lowbit.engine.rule import NormRule, Rule, State, with_decay
+from lowbit.ir.expr import Expr, fma, scalar, where
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import Group
 from lowbit.optim.moments import MOMENTS, check_moments, moment_scalars, update_moments
-from lowbit.options import Options
-from lowbit.rule import NormRule, Rule, State, with_decay
+from lowbit.state.options import Options
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lowbit.backends.base import Scalars
-from lowbit.expr import Expr, fma, scalar, where
+from lowbit.engine.rule import NormRule, Rule, State, with_decay
 from lowbit.formats.base import Slot
+from lowbit.ir.expr import Expr, fma, scalar, where
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import Group, check_sizes, numbers_of, warn_of_long_memory
-from lowbit.options import Options
-from lowbit.rule import NormRule, Rule, State, with_decay
+from lowbit.state.options import Options
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

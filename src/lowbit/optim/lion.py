@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lowbit.backends.base import Scalars
-from lowbit.expr import Expr, fma, scalar
+from lowbit.engine.rule import Rule, State, sign
 from lowbit.formats.base import Slot
+from lowbit.ir.expr import Expr, fma, scalar
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import (
     Group,
@@ -19,8 +20,7 @@ from lowbit.optim.hyperparameters import (
     numbers_of,
     warn_of_long_memory,
 )
-from lowbit.options import Options
-from lowbit.rule import Rule, State, sign
+from lowbit.state.options import Options
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -4,9 +4,10 @@ import warnings
 
 from torch import Tensor
 
-from lowbit.expr import Expr, fma, scalar
+from lowbit.engine.rule import State
 from lowbit.formats.base import Slot
 from lowbit.formats.ratio import Ratio
+from lowbit.ir.expr import Expr, fma, scalar
 from lowbit.optim.hyperparameters import (
     Group,
     Number,
@@ -16,9 +17,8 @@ from lowbit.optim.hyperparameters import (
     numbers_of,
     warn_of_long_memory,
 )
-from lowbit.options import Precision
-from lowbit.rule import State
-from lowbit.storage import EPS
+from lowbit.state.options import Precision
+from lowbit.state.storage import EPS
 
 MOMENTS = (Slot("exp_avg", over="exp_avg_sq"), Slot("exp_avg_sq", signed=False, squared=True))
 # Compensation turns rounding errors into noise on the weight, of this many times their size.

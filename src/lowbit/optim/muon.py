@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lowbit.backends.base import Scalars
-from lowbit.expr import Buffer, Expr, fma, load, scalar
+from lowbit.engine import frameworks
+from lowbit.engine.rule import Rule, State, TwoPassRule, lerp
 from lowbit.formats.base import Slot
-from lowbit.optim import engines
+from lowbit.ir.expr import Buffer, Expr, fma, load, scalar
 from lowbit.optim.adam import AdamRule
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import (
@@ -25,8 +26,7 @@ from lowbit.optim.hyperparameters import (
     warn_of_long_memory,
 )
 from lowbit.optim.moments import MOMENTS, check_moments, moment_scalars
-from lowbit.options import Options, choice
-from lowbit.rule import Rule, State, TwoPassRule, lerp
+from lowbit.state.options import Options, choice
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -130,7 +130,7 @@ class Muon(Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict) and not _uses_muon(param_group):
-            for key in param_group.keys() & _ADAMW.keys() if engines.fills_in_defaults() else ():
+            for key in param_group.keys() & _ADAMW.keys() if frameworks.fills_in_defaults() else ():
                 if param_group[key] == self.defaults.get(key) != _ADAMW[key]:
                     warnings.warn(
                         f"ZeroRedundancyOptimizer gives Muon's {key} to the groups for AdamW too; "

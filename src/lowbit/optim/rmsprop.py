@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lowbit.backends.base import Scalars
-from lowbit.expr import Expr, fma, scalar
+from lowbit.engine.rule import Rule, State, lerp, with_decay
 from lowbit.formats.base import MeanSlot, Slot
+from lowbit.ir.expr import Expr, fma, scalar
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import Group, check_sizes, numbers_of, warn_of_long_memory
-from lowbit.options import Options
-from lowbit.rule import Rule, State, lerp, with_decay
+from lowbit.state.options import Options
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

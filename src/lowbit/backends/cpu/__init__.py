@@ -11,8 +11,8 @@ import torch
 
 from lowbit.backends.base import Inputs, Job, Kernel
 from lowbit.backends.cpu import jit, tasks, threads
-from lowbit.expr import Graph
-from lowbit.layout import Layout
+from lowbit.ir.expr import Graph
+from lowbit.ir.layout import Layout
 
 
 class CpuKernel(Kernel):

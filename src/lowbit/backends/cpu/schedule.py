@@ -10,7 +10,7 @@ weights with AVX-512, which are close to waiting on memory: one loop draws on it
 from collections import defaultdict
 from functools import partial
 
-from lowbit.expr import REDUCTIONS, Buffer, Expr, Graph, Level
+from lowbit.ir.expr import REDUCTIONS, Buffer, Expr, Graph, Level
 
 
 class Schedule:

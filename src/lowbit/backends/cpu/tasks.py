@@ -16,7 +16,7 @@ from lowbit.backends.cpu.jit import Target
 from lowbit.backends.cpu.tiles import Run, TileWriter, loop_size
 from lowbit.backends.cpu.vectors import scalar_type
 from lowbit.backends.table import Field
-from lowbit.expr import Graph
+from lowbit.ir.expr import Graph
 
 TASK_SIZE = 1 << 16  # elements
 

@@ -14,7 +14,7 @@ from lowbit.backends.cpu import nibbles
 from lowbit.backends.cpu.builder import I8, I32, I64, POINTER, VOID, Builder, Type, Value
 from lowbit.backends.cpu.schedule import Schedule
 from lowbit.backends.cpu.vectors import STORED, Vectors, scalar_type
-from lowbit.expr import REDUCTIONS, Buffer, Expr, Graph, Level
+from lowbit.ir.expr import REDUCTIONS, Buffer, Expr, Graph, Level
 
 LANES = 16  # one AVX-512 register, two of AVX2 or four of NEON
 _TILE_SIZE = 1024  # elements

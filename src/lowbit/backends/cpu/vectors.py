@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from lowbit.backends.cpu import lookups
 from lowbit.backends.cpu.builder import F16, F32, F64, I1, I8, I16, I32, Builder, Type, Value
-from lowbit.expr import Expr, Graph, Level
+from lowbit.ir.expr import Expr, Graph, Level
 
 #: How a buffer's values lie in memory.
 STORED: dict[torch.dtype, Type] = {

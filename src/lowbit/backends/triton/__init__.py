@@ -10,7 +10,7 @@ import triton
 from lowbit.backends import table
 from lowbit.backends.base import Job, Kernel
 from lowbit.backends.triton.program import Program
-from lowbit.expr import Graph, Level
+from lowbit.ir.expr import Graph, Level
 
 
 class TritonKernel(Kernel):

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from lowbit.backends.triton.source import NAME, print_kernel
-from lowbit.expr import Graph, Level
+from lowbit.ir.expr import Graph, Level
 
 _TILE_SIZE = 2048  # elements, or one block if that is larger
 # Each thread finds its tensor and scales anew. At 8, that costs a third more instructions.

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 
 from lowbit.backends.table import Field, record_size
-from lowbit.expr import REDUCTIONS, Buffer, Expr, Graph, Level
+from lowbit.ir.expr import REDUCTIONS, Buffer, Expr, Graph, Level
 
 NAME = "lowbit_step"
 

@@ -11,13 +11,13 @@ from typing import Any
 from torch.optim.optimizer import ParamsT
 
 from lowbit.backends.base import Scalars
-from lowbit.expr import Expr, fma, scalar, where
+from lowbit.engine.rule import NormRule, Rule, State
 from lowbit.formats.base import Slot
+from lowbit.ir.expr import Expr, fma, scalar, where
 from lowbit.optim.adam import AdamRule, AdamW
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import Group, check_sizes
 from lowbit.optim.sgd import SGD, SGDRule
-from lowbit.rule import NormRule, Rule, State
 
 
 @dataclass(frozen=True)

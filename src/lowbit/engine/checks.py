@@ -1,0 +1,68 @@
+"""What a parameter and its gradient must be, before a kernel sees their memory."""
+
+import torch
+
+from lowbit.backends.tensors import is_plain
+from lowbit.engine.frameworks import check_not_fsdp1
+from lowbit.state.dtensors import local, local_gradient
+from lowbit.state.storage import full_precision
+
+_DTYPES = (
+    *(torch.float32, torch.bfloat16, torch.float16, torch.float64),
+    *(torch.complex64, torch.complex128),
+)
+_ORDINARY = (torch.nn.Parameter, torch.Tensor)
+
+
+def check_dtypes(param: torch.Tensor, gradient: torch.dtype) -> None:
+    if param.dtype not in _DTYPES:
+        raise ValueError(f"its dtype is {param.dtype}, which is none of {_DTYPES}")
+    if gradient not in _DTYPES or full_precision(gradient) != full_precision(param.dtype):
+        raise ValueError(f"it is {param.dtype}, and its gradient is {gradient}")
+
+
+def check_parameter(param: torch.Tensor) -> None:
+    """Raise ValueError unless a kernel can write to it."""
+    check_not_fsdp1(param)
+    param = local(param)
+    _check_memory(param, "its")
+    if param.is_neg() or param.is_conj():
+        raise ValueError("it is a lazily negated or conjugated view")
+    if not param.is_contiguous() and any(
+        size > 1 and stride == 0 for size, stride in zip(param.shape, param.stride(), strict=True)
+    ):
+        raise ValueError("several of its elements share one memory location; clone it first")
+
+
+def _check_memory(tensor: torch.Tensor, whose: str) -> None:
+    if type(tensor) not in _ORDINARY and not is_plain(tensor):
+        raise ValueError(f"a {type(tensor).__name__} is not supported, only plain tensors")
+    if tensor.layout is not torch.strided:
+        raise ValueError(f"{whose} layout is {tensor.layout}, and only dense tensors are supported")
+    if not tensor.untyped_storage().nbytes() and tensor.numel():
+        raise ValueError(f"{whose} memory has been freed")
+
+
+def usable_gradient(param: torch.Tensor, grad: torch.Tensor, takes_sparse: bool) -> torch.Tensor:
+    """Check that a kernel can read the gradient, and return this rank's part as dense values."""
+    grad, param = local_gradient(grad, param), local(param)
+    if grad.layout is not torch.strided:
+        if not takes_sparse:
+            raise ValueError(
+                "its gradient is sparse, which this optimizer does not support; "
+                "use sparse=False, or SGD or Adagrad"
+            )
+        grad = grad.to_dense()
+    if grad._is_zerotensor():  # autograd's stand-in for zeros, which has no memory
+        grad = torch.zeros((), dtype=grad.dtype, device=grad.device).expand(grad.shape)
+    _check_memory(grad, "its gradient's")
+    check_fit(param, grad.shape, grad.device)
+    return grad.resolve_conj().resolve_neg() if grad.is_neg() or grad.is_conj() else grad
+
+
+def check_fit(param: torch.Tensor, shape: tuple[int, ...], device: torch.device) -> None:
+    if shape != param.shape or device != param.device:
+        raise ValueError(
+            f"its gradient has shape {tuple(shape)} on {device}, "
+            f"and the parameter is on {param.device}"
+        )

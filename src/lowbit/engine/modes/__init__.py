@@ -1,0 +1,1 @@
+"""The gradient modes, which take each gradient as soon as backward has completed it."""

@@ -1,0 +1,1 @@
+"""How one parameter's slots, weight and shards are stored, checked and converted."""

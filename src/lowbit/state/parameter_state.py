@@ -1,0 +1,72 @@
+"""The dict in `optimizer.state[param]`, which explains itself to code written for torch."""
+
+from collections import OrderedDict
+from typing import Any
+
+from torch.utils import _pytree
+
+from lowbit.state.keys import is_quantized_key
+
+
+class ParameterState(dict[Any, Any]):
+    """A plain dict, except that using a quantized slot by its name says what to do instead.
+
+    `in` and `get` find no such slot, which does no harm to code that only logs. Code that then
+    fills in what it took to be missing would wipe the slot, so that assignment raises.
+    """
+
+    _taken_for_missing: frozenset[str] = frozenset()
+
+    def __missing__(self, key: Any) -> Any:
+        self._refuse_if_quantized(key)
+        raise KeyError(key)
+
+    def __contains__(self, key: Any) -> bool:
+        if self._is_quantized(key):
+            self._taken_for_missing |= {key}
+        return super().__contains__(key)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if key in self._taken_for_missing:
+            self._refuse_if_quantized(key)
+        super().__setitem__(key, value)
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        self._refuse_if_quantized(key)
+        return super().setdefault(key, default)
+
+    def __delitem__(self, key: Any) -> None:
+        self._refuse_if_quantized(key)
+        super().__delitem__(key)
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        """With a default, it would otherwise leave the slot in place and say nothing."""
+        self._refuse_if_quantized(key)
+        return super().pop(key, *default)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Files must open without lowbit, and `weights_only=True` opens an OrderedDict."""
+        return OrderedDict, (), None, None, iter(self.items())
+
+    def _is_quantized(self, key: Any) -> bool:
+        if super().__contains__(key):
+            return False
+        return any(is_quantized_key(x) and x.startswith(f"{key}:") for x in self)
+
+    def _refuse_if_quantized(self, key: Any) -> None:
+        if self._is_quantized(key):
+            raise KeyError(
+                f"{key} is quantized. To look for it, read it, slice it or remove it, do so inside "
+                "`with optimizer.dense_state():`, where it is an ordinary tensor"
+            )
+
+
+# torch's `tree_map` would take a subclass of dict for a leaf, and miss the tensors in it.
+_pytree.register_pytree_node(
+    ParameterState,
+    lambda state: (list(state.values()), list(state)),
+    lambda values, keys: dict(zip(keys, values, strict=True)),
+)

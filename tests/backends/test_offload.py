@@ -1,0 +1,160 @@
+"""`offload=True`. On the CPU, the staging runs between two places in the same memory."""
+
+from collections import deque
+
+import pytest
+import torch
+from table import (
+    DEVICE,
+    EVERY_BACKEND,
+    NATIVE,
+    OPTIMIZERS,
+    assert_identical,
+    over,
+    params_of,
+    snapshot,
+    through_file,
+    train,
+    twins,
+    weights,
+)
+
+import lowbit
+from lowbit.backends import staging
+from lowbit.engine import plan
+from lowbit.memory import state_bytes
+
+SHAPES = [(40, 301), (3, 9000), (8, 8), (0, 5), (64, 128)]
+
+
+class LateQueue:
+    """As unhelpful as a stream may be: nothing runs until something waits for it."""
+
+    launches = []  # noqa: RUF012
+
+    def __init__(self, device, current=False):
+        self.work, self.done = deque(), 0
+
+    def copy(self, copies):
+        self.work.append(lambda: [target.copy_(source) for target, source in copies])
+
+    def launch(self, kernel, jobs):
+        self.work.append(lambda: kernel.launch(jobs))
+        self.launches.append(jobs)
+
+    def mark(self):
+        return self, self.done + len(self.work)
+
+    def wait(self, mark):
+        self.work.append(lambda: mark[0].finish(mark[1]))
+
+    def finish(self, until=float("inf")):
+        while self.work and self.done < until:
+            self.done += 1
+            self.work.popleft()()
+
+
+class HastyQueue(LateQueue):
+    """The other extreme, for the streams that copy: each copy runs as early as it may."""
+
+    def copy(self, copies):
+        super().copy(copies)
+        self.finish()
+
+
+@pytest.fixture(autouse=True)
+def small_batches(monkeypatch):
+    monkeypatch.setattr(staging, "BATCH_BYTES", 1 << 15)
+    if DEVICE == "cpu":
+        monkeypatch.setattr(staging, "has_own_memory", lambda device: True)
+    yield
+    plan.planner_for.cache_clear()
+    plan._staged.cache_clear()
+
+
+def assert_no_difference(make, params, steps=3):
+    plain, offloaded = make(params), make(twins(params), offload=True)
+    train(plain, offloaded, steps=steps)
+    assert_identical(snapshot(offloaded), snapshot(plain))
+    return offloaded
+
+
+@over(OPTIMIZERS, ["auto8", "auto4", "fp32"], NATIVE)
+def test_results_are_the_same_to_the_bit(setup):
+    params = weights(*SHAPES)
+    params[-1].data = params[-1].data.t()
+    optimizer = assert_no_difference(setup.ours, params)
+    tensors = [
+        x for state in optimizer.state.values() for x in state.values() if torch.is_tensor(x)
+    ]
+    assert all(x.is_cpu for x in tensors)
+    assert DEVICE == "cpu" or all(x.is_pinned() for x in tensors if x.numel() > 4)
+
+
+@pytest.mark.parametrize("backend", EVERY_BACKEND)
+def test_so_are_they_with_residuals_and_clipping(backend):
+    def make(params, **extra):
+        return lowbit.AdamW(params, master_bits=32, max_grad_norm=1.0, backend=backend, **extra)
+
+    assert_no_difference(make, weights((17, 301), dtype=torch.bfloat16), steps=2)
+
+
+def test_and_with_one_scale_for_the_tensor():
+    assert_no_difference(
+        lambda x, **more: lowbit.AdamW(x, block_size="tensor", **more), weights(*SHAPES)
+    )
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="stands in for a GPU's streams")
+@pytest.mark.parametrize("queue", [LateQueue, HastyQueue])
+def test_the_streams_wait_for_each_other_and_the_buffers_are_bounded(queue, monkeypatch):
+    monkeypatch.setattr(staging, "Queue", queue)
+    LateQueue.launches.clear()
+    optimizer = assert_no_difference(lowbit.AdamW, weights((300, 1000), (1, 200000)), steps=2)
+    assert len(LateQueue.launches) > 2 * state_bytes(optimizer) / staging.BATCH_BYTES
+    staged = [job.tensors[1].untyped_storage() for jobs in LateQueue.launches for job in jobs]
+    assert max(storage.nbytes() for storage in staged) <= 3 * staging.BATCH_BYTES
+
+
+@pytest.mark.parametrize("saved_with", [False, True])
+@pytest.mark.parametrize("source", ["state_dict", "dense_state_dict"])
+def test_checkpoints_load_with_it_on_or_off(saved_with, source):
+    first = lowbit.AdamW(weights(*SHAPES), offload=saved_with)
+    train(first)
+    saved = through_file(getattr(first, source)())
+    assert "offload" not in saved["param_groups"][0]
+    resumed = [lowbit.AdamW(twins(params_of(first)), offload=x) for x in (False, True)]
+    for optimizer in resumed:
+        optimizer.load_state_dict(saved)
+    assert [optimizer.defaults["offload"] for optimizer in resumed] == [False, True]
+    train(*resumed)
+    resumed[0].defaults["offload"], resumed[1].defaults["offload"] = True, False
+    train(*resumed)
+    assert_identical(*map(snapshot, resumed))
+
+
+@pytest.mark.parametrize("source", ["state_dict", "dense_state_dict"])
+def test_loading_never_puts_the_whole_state_on_the_device(source, monkeypatch):
+    first = lowbit.AdamW(weights(*[(256, 256)] * 32), offload=True)
+    train(first, steps=1)
+    saved = getattr(first, source)()
+    if DEVICE == "cpu":  # nothing that has been on the meta device can come back from it
+        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+        params = [torch.nn.Parameter(p.to("meta")) for p in params_of(first)]
+        second = lowbit.AdamW(params, offload=True, bits=8 if source == "state_dict" else 32)
+        second.load_state_dict(saved)
+        assert_identical(getattr(second, source)()["state"], saved["state"])
+        return
+    lowbit.AdamW(params_of(first), offload=True).load_state_dict(saved)  # compiles
+    torch.cuda.reset_peak_memory_stats()
+    first.load_state_dict(saved)
+    assert (
+        torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < state_bytes(first) / 4
+    )
+
+
+def test_it_is_an_option_of_the_whole_optimizer():
+    with pytest.raises(ValueError, match="offload must be one of False, True"):
+        lowbit.AdamW(weights((4,)), offload="cpu")
+    with pytest.raises(ValueError, match="offload is an option of the whole optimizer"):
+        lowbit.AdamW([{"params": weights((4,)), "offload": True}])

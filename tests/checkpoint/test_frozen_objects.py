@@ -1,0 +1,177 @@
+"""Pickled objects and a distributed checkpoint, as a release wrote them. They must always open.
+
+A pickle names the modules of its classes, so these files show when a moved module breaks one. They
+are never rewritten. `PYTHONPATH=tests python tests/checkpoint/test_frozen_objects.py` writes the
+set for the installed version, if there is none. Beside each object is what that version computed
+from it.
+"""
+
+import copy
+import os
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+import ranks
+import torch
+import torch.distributed.checkpoint as dcp
+from sharded import Tensors, spread, step_alike, under_fsdp, whole
+from table import assert_identical, error, needs_llvm, params_of, train, weights
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.tensor import DTensor
+
+import lowbit
+from lowbit.compat import bitsandbytes as bnb
+
+pytestmark = needs_llvm
+
+FOLDER = Path(__file__).parents[1] / "frozen"
+SHAPE = (2, 133)
+SHARDED_SHAPES = [(5, 133), (7,)]
+
+
+def frozen(pattern):
+    paths = sorted(FOLDER.glob(f"release-*/{pattern}"))
+    return pytest.mark.parametrize("path", paths, ids=lambda x: f"{x.parent.name}-{x.stem}")
+
+
+def movements(optimizer, gradients):
+    """How far one step moves each master weight. Gradients and results are whole tensors."""
+    params = params_of(optimizer)
+    before = whole([optimizer.master_weight(param) for param in params])
+    for param, grad in zip(params, gradients, strict=True):
+        sharded = isinstance(param, DTensor)
+        param.grad = spread(grad, param.device_mesh, param.placements) if sharded else grad
+    optimizer.step()
+    after = whole([optimizer.master_weight(param) for param in params])
+    return [new - old for old, new in zip(before, after, strict=True)]
+
+
+def assert_goes_on_as_recorded(optimizer, record):
+    decoded = whole(list(optimizer.dense_state_dict()["state"].values()))
+    torch.testing.assert_close(decoded, record["dense"], rtol=1e-6, atol=1e-9)
+    masters = whole([optimizer.master_weight(param) for param in params_of(optimizer)])
+    assert_identical(masters, record["masters"])
+    # Rounding noise may change between releases. It reaches the weight through the rounding of
+    # a residual, and through 4-bit compensation, which moves it as far as the step itself does.
+    bound = 0.05 if params_of(optimizer)[0].itemsize == 2 else 1e-3
+    if optimizer.param_groups[0]["bits"] == 4:
+        optimizer.param_groups[0]["rounding"] = "stochastic"
+    found = movements(optimizer, record["gradients"])
+    for moved, truth in zip(found, record["movements"], strict=True):
+        assert error(moved, truth) < bound
+
+
+def test_the_first_releases_files_are_all_there():
+    assert len(list((FOLDER / "release-0.1.0").iterdir())) == 9
+
+
+@frozen("optimizer-*.pickle")
+def test_a_pickled_optimizer_opens_and_steps(path):
+    record = torch.load(path, weights_only=False)
+    optimizer = record["optimizer"]
+    assert type(optimizer).__name__ == record["class"]
+    keys = [list(state) for state in optimizer.state.values()]
+    assert_goes_on_as_recorded(copy.deepcopy(optimizer), record)
+    train(optimizer, steps=2)
+    assert [list(state) for state in optimizer.state.values()] == keys
+    optimizer.load_state_dict(optimizer.state_dict())
+
+
+@frozen("others.pickle")
+def test_the_other_pickled_objects_open(path):
+    record = torch.load(path, weights_only=False)
+    for packed, values in record["quantized"]:
+        torch.testing.assert_close(packed.dequantize(), values, rtol=1e-6, atol=1e-9)
+    report, contents = record["report"]
+    assert {key: report.to_dict()[key] for key in contents} == contents
+    assert "8-bit" in repr(report)
+    for layer in record["embeddings"]:
+        train(optimizer := lowbit.AdamW([layer.weight], min_size=0), steps=1)
+        assert "exp_avg" in optimizer.state[layer.weight]  # it still asks for 32 bits
+
+
+def sharded_run(shard):
+    model = Tensors(SHARDED_SHAPES, torch.bfloat16)
+    model = under_fsdp(model) if shard else model
+    optimizer = lowbit.AdamW(model.parameters(), min_size=64, master_bits=32)
+    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    return model, optimizer, state
+
+
+def _resume(path, shard):
+    model, optimizer, state = sharded_run(shard)
+    dcp.load(state, checkpoint_id=path)
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+    assert_goes_on_as_recorded(optimizer, torch.load(path / "record", weights_only=True))
+
+
+@ranks.on_the_cpu
+@frozen("distributed")
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_of_two_ranks_opens_and_steps_on_three_or_none(path):
+    ranks.run(3, _resume, path, True)
+    _resume(path, False)
+
+
+def record_of(optimizer):
+    """This takes a step, so the optimizer must have been copied or saved first."""
+    params = params_of(optimizer)
+    record = {
+        "dense": whole(list(optimizer.dense_state_dict()["state"].values())),
+        "masters": whole([optimizer.master_weight(param) for param in params]),
+        "gradients": [torch.randn(param.shape, dtype=param.dtype) for param in params],
+    }
+    if optimizer.param_groups[0]["bits"] == 4:
+        optimizer.param_groups[0]["rounding"] = "stochastic"
+    return record | {"movements": movements(optimizer, record["gradients"])}
+
+
+def write_pickles(folder):
+    torch.manual_seed(0)
+    codebook = lowbit.fit_codebook(torch.randn(64, 128), 4)
+    makers = {
+        "8-bit": lambda: lowbit.AdamW(weights(SHAPE), min_size=0),
+        "4-bit": lambda: lowbit.AdamW(weights(SHAPE), min_size=0, bits=4),
+        "paper": lambda: lowbit.Adam(weights(SHAPE), min_size=0, scheme="dynamic"),
+        "codebook": lambda: lowbit.SGD(
+            weights(SHAPE), momentum=0.9, min_size=0, bits=4, scheme=codebook
+        ),
+        "master": lambda: lowbit.AdamW(
+            weights(SHAPE, dtype=torch.bfloat16), min_size=0, master_bits=24
+        ),
+        "compat": lambda: bnb.optim.AdamW8bit(weights(SHAPE), min_8bit_size=0),
+        "compat-lamb": lambda: bnb.optim.LAMB(weights(SHAPE)),
+    }
+    for name, make in makers.items():
+        train(optimizer := make())
+        optimizer.zero_grad()
+        record = {"optimizer": copy.deepcopy(optimizer), "class": type(optimizer).__name__}
+        torch.save(record | record_of(optimizer), folder / f"optimizer-{name}.pickle")
+    values, report = torch.randn(SHAPE), lowbit.memory_report(torch.nn.Linear(64, 64))
+    packed = [lowbit.quantize(values), lowbit.quantize(values, 4, codebook)]
+    others = {
+        "quantized": [(x, x.dequantize()) for x in packed],
+        "report": (report, report.to_dict()),
+        "embeddings": [lowbit.nn.StableEmbedding(4, 8), bnb.nn.Embedding(4, 8)],
+    }
+    torch.save(others, folder / "others.pickle")
+
+
+def _write_distributed(folder):
+    os.chdir(folder)  # the checkpoint's metadata holds the path that it was saved under
+    model, optimizer, _ = sharded_run(True)
+    step_alike(optimizer)
+    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    dcp.save(state, checkpoint_id="distributed")
+    record = record_of(optimizer)
+    if torch.distributed.get_rank() == 0:
+        torch.save(record, Path("distributed") / "record")
+
+
+if __name__ == "__main__":
+    (target := FOLDER / f"release-{metadata.version('lowbit')}").mkdir()
+    write_pickles(target)
+    ranks.run(2, _write_distributed, target)
