@@ -66,17 +66,38 @@ def test_chained_reductions_in_place_over_ragged_rows(backend, length):
 @pytest.mark.parametrize("backend", EVERY_BACKEND)
 @pytest.mark.parametrize("length", [1, 2, 15, 32, 33, 47, 200])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8], ids=str)
-def test_packed_buffers(backend, length, dtype):
-    def packed(rows):
-        pairs = [zip(row[::2], [*row[1::2], 0], strict=False) for row in rows.tolist()]
-        return torch.tensor([[a % 16 + b % 16 * 16 for a, b in row] for row in pairs]).to(dtype)
+def test_packed_buffers_of_two_widths(backend, length, dtype):
+    def packed(rows, bits):
+        def byte(codes):
+            return sum(code % 2**bits << i * bits for i, code in enumerate(codes.tolist()))
 
-    nibbles = Buffer("nibbles", dtype, packed=True)
-    old, new = torch.randint(16, (2, 37, length), dtype=torch.int32) - 8 * dtype.is_signed
-    tensors = [new.clone(), packed(old)]
-    run(Graph({A: load(nibbles), nibbles: load(A)}, 32, (A, nibbles)), backend, *tensors)
-    assert torch.equal(tensors[0], old)
-    assert torch.equal(tensors[1], packed(new))
+        return torch.tensor([[*map(byte, row.split(8 // bits))] for row in rows]).to(dtype)
+
+    def codes(bits):
+        lowest = -(2 ** (bits - 1)) * dtype.is_signed
+        return torch.randint(lowest, lowest + 2**bits, (2, 37, length), dtype=torch.int32)
+
+    (old4, new4), (old2, new2) = codes(4), codes(2)
+    four, two = (Buffer(f"{bits} bits", dtype, packed_bits=bits) for bits in (4, 2))
+    swap = {A: load(four), four: load(A), B: load(two), two: load(B)}
+    tensors = [new4.clone(), packed(old4, 4), new2.clone(), packed(old2, 2)]
+    run(Graph(swap, 32, (A, four, B, two)), backend, *tensors)
+    for found, expected in zip(
+        tensors, [old4, packed(new4, 4), old2, packed(new2, 2)], strict=True
+    ):
+        assert torch.equal(found, expected)
+
+
+@pytest.mark.parametrize("backend", EVERY_BACKEND)
+def test_a_value_per_tensor_reaches_elements_and_blocks(backend):
+    gain, sums = Buffer("gain", torch.int32, Level.TENSOR), Buffer("sums", torch.int32, Level.BLOCK)
+    total = expr.block_sum(load(A) * load(gain)) + load(gain)
+    graph = Graph({A: total * load(gain) + load(A), sums: total}, 32, (A, gain, sums))
+    x = torch.randint(100, (37, 20), dtype=torch.int32)
+    found = [x.clone(), torch.tensor([3], dtype=torch.int32), torch.zeros(37, 1, dtype=torch.int32)]
+    run(graph, backend, *found)
+    assert torch.equal(found[2], 3 * x.sum(1, keepdim=True) + 3)
+    assert torch.equal(found[0], 3 * found[2] + x)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +111,8 @@ def test_packed_buffers(backend, length, dtype):
         lambda: expr.block_max(load(A).to_float()),
         lambda: Graph({OUT: expr.scalar("x")}),
         lambda: Graph({OUT: expr.block_max(load(A))}),
-        lambda: Graph({OUT: load(Buffer("nibbles", torch.uint8, packed=True))}),
+        lambda: Graph({OUT: load(Buffer("nibbles", torch.uint8, packed_bits=4))}),
+        lambda: Graph({Buffer("once", torch.int32, Level.TENSOR): expr.const(1)}),
     ],
 )
 def test_mistakes_fail_while_tracing(mistake):

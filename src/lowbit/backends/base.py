@@ -117,7 +117,7 @@ class Kernel(ABC):
 
     def pieces(self, job: Job) -> Iterator[Piece]:
         size = self.graph.block_size
-        unit = 2 if size == WHOLE_TENSOR else size or 1  # whole bytes
+        unit = 8 if size == WHOLE_TENSOR else size or 1  # whole bytes, at any width
         return job.layout.pieces(self.piece_size, unit)
 
     def job_for(self, job: Job, piece: Piece) -> Job:

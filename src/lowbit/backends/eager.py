@@ -1,7 +1,7 @@
 """The `torch` back end: a graph as ordinary tensor operations, one bounded piece at a time."""
 
 from collections.abc import Callable, Container, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -21,13 +21,16 @@ def write(results: Results) -> None:
         place.copy_(result)
 
 
-def unpack(packed: torch.Tensor) -> torch.Tensor:
-    return torch.stack(((packed << 4) >> 4, packed >> 4), -1).flatten(-2)
+def unpack(packed: torch.Tensor, bits: int) -> torch.Tensor:
+    codes = [(packed << (8 - bits - start)) >> (8 - bits) for start in range(0, 8, bits)]
+    return torch.stack(codes, -1).flatten(-2)
 
 
-def pack(codes: torch.Tensor) -> torch.Tensor:
-    even = torch.nn.functional.pad(codes, (0, codes.shape[-1] % 2))
-    return (even[..., ::2] & 15) | (even[..., 1::2] << 4)
+def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
+    per_byte = 8 // bits
+    padded = torch.nn.functional.pad(codes, (0, -codes.shape[-1] % per_byte)) & (2**bits - 1)
+    shifted: list[torch.Tensor] = [padded[..., i::per_byte] << i * bits for i in range(per_byte)]
+    return reduce(torch.bitwise_or, shifted)
 
 
 def _shiftable(x: torch.Tensor) -> torch.Tensor:
@@ -140,7 +143,8 @@ class EagerKernel(Kernel):
             if buffer.level in levels:
                 # It can be a view of a buffer that another result is about to overwrite.
                 result = values[node].clone() if node.op in ("load", "from_bits") else values[node]
-                result = pack(result.expand(window.shape)) if buffer.packed else result
+                if buffer.packed_bits:
+                    result = pack(result.expand(window.shape), buffer.packed_bits)
                 found.append((self._view(window, buffer), result))
         return found
 
@@ -156,8 +160,9 @@ class EagerKernel(Kernel):
             case "lookup":
                 return self._constants[node][args[0][None]][0]  # a 0-dim index would be read back
             case "load":
-                view = self._view(window, node.detail)
-                loaded = unpack(view)[..., : window.width] if node.detail.packed else view
+                loaded = self._view(window, node.detail)
+                if node.detail.packed_bits:
+                    loaded = unpack(loaded, node.detail.packed_bits)[..., : window.width]
                 return loaded.to(self._dtypes[node.kind])
             case "index":
                 count = partial(torch.arange, dtype=torch.int32, device=self.device)

@@ -110,8 +110,8 @@ def _scratch(
 
 
 def _disagreements(buffer: Buffer, found: torch.Tensor, expected: torch.Tensor) -> int:
-    if buffer.packed:
-        found, expected = unpack(found), unpack(expected)
+    if buffer.packed_bits:
+        found, expected = unpack(found, buffer.packed_bits), unpack(expected, buffer.packed_bits)
     if buffer.kind == "int":
         slack = 1 if buffer.level == Level.ELEMENT else 0  # a code may round the other way
         return int(((found.long() - expected.long() + slack) % 2**16 > 2 * slack).sum())

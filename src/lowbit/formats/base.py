@@ -1,4 +1,4 @@
-"""What a format is: how one slot of state is laid out, decoded and encoded."""
+"""What a format is: how one slot of state, or a weight, is laid out, decoded and encoded."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple, TypeAlias
 
 import torch
 
-from lowbit.ir.expr import Expr, Level
+from lowbit.ir.expr import Expr, Level, const
 
 Parts: TypeAlias = Mapping[str, Expr]
 
@@ -20,7 +20,7 @@ class Part(NamedTuple):
 
     dtype: torch.dtype
     level: Level
-    packed: bool = False
+    packed_bits: int | None = None  # see `Buffer`
 
 
 @dataclass(frozen=True)
@@ -58,11 +58,11 @@ class Context(NamedTuple):
     """What a format may use to encode a value, beside the value itself."""
 
     noise: Expr  # see lowbit.ir.noise
-    eps: Expr  # what the rule adds to the root of a squared slot
-    squared: bool  # of the slot
     grad: Expr  # the value itself, where there is no gradient
-    divisor: Expr | None  # the new value of the slot that this one is `over`
-    in_step: bool  # False for values from elsewhere, which no rule need have produced
+    eps: Expr = const(0.0)  # what the rule adds to the root of a squared slot
+    squared: bool = False  # of the slot
+    divisor: Expr | None = None  # the new value of the slot that this one is `over`
+    in_step: bool = True  # False for values from elsewhere, which no rule need have produced
 
     def is_usable(self, value: Expr) -> Expr:
         """False for infinity and NaN, and for a value whose divisor is one of those."""
@@ -72,7 +72,7 @@ class Context(NamedTuple):
 
 @dataclass(frozen=True)
 class Format(ABC):
-    """A way to store a slot. Tensors of zeros must decode to zero."""
+    """A way to store a slot or a weight. Tensors of zeros must decode to zero."""
 
     bits: int
     block_size: int
@@ -127,4 +127,4 @@ class Format(ABC):
     def _codes(self, signed: bool) -> Part:
         """Codes of this format's width. torch has few uint16 operations, so 16 bits are signed."""
         dtype = torch.int16 if self.bits == 16 else torch.int8 if signed else torch.uint8
-        return Part(dtype, Level.ELEMENT, packed=self.bits == 4)
+        return Part(dtype, Level.ELEMENT, self.bits if self.bits < 8 else None)

@@ -43,14 +43,16 @@ class Buffer:
     Loads widen to float or int. A stored value must be exactly representable in `dtype`:
     rounding and clamping are the graph's job, so that every back end does them alike.
 
-    A `packed` buffer holds two 4-bit ints in each byte, signed if `dtype` is. The earlier one
-    has the low bits. Each row starts a new byte, and a row of odd length ends in a zero.
+    With `packed_bits`, each byte holds several ints of that width, signed if `dtype` is. The
+    earlier ones have the lower bits. Each row starts a new byte, and its last is filled with zeros.
+
+    A buffer with one value per tensor can only be read.
     """
 
     name: str
     dtype: torch.dtype
     level: Level = Level.ELEMENT
-    packed: bool = False
+    packed_bits: int | None = None
 
     @property
     def kind(self) -> Kind:
@@ -58,7 +60,11 @@ class Buffer:
 
     def span(self, block_size: int | None) -> int:
         """How many elements each entry of the tensor stands for."""
-        return block_size if block_size and self.level == Level.BLOCK else 1 + self.packed
+        if self.level == Level.TENSOR:
+            return WHOLE_TENSOR
+        if self.level == Level.BLOCK and block_size:
+            return block_size
+        return 8 // self.packed_bits if self.packed_bits else 1
 
 
 def _operator(
@@ -281,12 +287,15 @@ class Graph:
         self.written = tuple(i for i, buffer in enumerate(self.buffers) if buffer in stores)
         self.scalars: tuple[str, ...] = tuple(n.detail for n in self.nodes if n.op == "scalar")
         self.draws_noise = any(node.op == "key" for node in self.nodes)
+        self.packed_widths = sorted({b.packed_bits for b in self.buffers if b.packed_bits})
         wide = any(buffer.dtype == torch.float64 for buffer in self.buffers)
         self.float_dtype = torch.float64 if wide else torch.float32
         for buffer, value in self.stores.items():
+            if buffer.level == Level.TENSOR:
+                raise TypeError(f"{buffer.name} has one value per tensor, and cannot be written")
             if value.kind != buffer.kind or value.level > buffer.level:
                 raise TypeError(f"{buffer.name} cannot hold a {value.kind} per {value.level.name}")
         if block_size is None and any(node.level == Level.BLOCK for node in self.nodes):
             raise TypeError("a graph with values per block needs a block size")
-        if block_size is None and any(buffer.packed for buffer in self.buffers):
+        if block_size is None and self.packed_widths:
             raise TypeError("a graph with packed buffers needs a block size, to have rows")

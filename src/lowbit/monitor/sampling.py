@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from lowbit.backends import kernel_for
@@ -41,8 +40,8 @@ def read_slots(
         if (span := buffer.span(storage.block_size)) != WHOLE_TENSOR:
             entries = rows * ceil_div(layout.row_length, span) + columns // span
             tensor = _entries(tensor, buffer, entries)
-        if buffer.packed:
-            tensor = torch.where(columns % 2 == 1, tensor >> 4, tensor) & 15
+        if bits := buffer.packed_bits:
+            tensor = (tensor >> (columns % span * bits).to(tensor.dtype)) & (2**bits - 1)
         picked[spec.key] = tensor.view(spec.dtype).view(spec.shape)
     dense = recode(
         picked, storage, replace(storage, encoding=None), shard, positions.device, backend

@@ -9,9 +9,9 @@ one format for another.
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -75,6 +75,10 @@ class Storage:
     slots: tuple[Slot, ...]
     encoding: Encoding | None
     dtype: torch.dtype = torch.float32
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle also has the cached buffers, which may be of an older kind."""
+        vars(self).update({field.name: state[field.name] for field in fields(self)})
 
     @staticmethod
     def recognise(keys: Collection[str], slots: Sequence[Slot], dtype: torch.dtype) -> Storage:

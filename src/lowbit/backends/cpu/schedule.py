@@ -68,7 +68,8 @@ class Schedule:
         kept = [v for b, v in graph.stores.items() if v.level == Level.BLOCK != b.level]
         from_memory: set[Expr] = set()  # the rest is noise, computed afresh where it is used
         for node in graph.nodes:
-            if node.op == "load" or from_memory.intersection(node.args):
+            streams = node.op == "load" and node.level != Level.TENSOR
+            if streams or from_memory.intersection(node.args):
                 from_memory.add(node)
             if node.op in REDUCTIONS:
                 kept.append(node)

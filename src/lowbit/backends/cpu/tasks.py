@@ -14,9 +14,9 @@ from lowbit.backends.base import Inputs, Job
 from lowbit.backends.cpu.builder import I32, I64, POINTER, VOID, Builder, Value
 from lowbit.backends.cpu.jit import Target
 from lowbit.backends.cpu.tiles import Run, TileWriter, loop_size
-from lowbit.backends.cpu.vectors import scalar_type
+from lowbit.backends.cpu.vectors import STORED, scalar_type
 from lowbit.backends.table import Field
-from lowbit.ir.expr import Graph
+from lowbit.ir.expr import Graph, Level
 
 TASK_SIZE = 1 << 16  # elements
 
@@ -77,6 +77,8 @@ def _read_record(b: Builder, graph: Graph, table: Value, record: Value, task: Va
         elif node.op == "scalar":
             position = b.add(fields["SCALARS"], I64(graph.scalars.index(node.detail)))
             inputs[node] = b.get(table, scalar_type(graph, node), position)
+        elif node.op == "load" and node.level == Level.TENSOR:
+            inputs[node] = b.get(pointers[node.detail], STORED[node.detail.dtype])
     task_blocks = I64(TASK_SIZE // loop_size(graph))
     first = b.mul(b.sub(task, fields["FIRST_TASK"]), task_blocks)
     stop = b.math("smin", b.add(first, task_blocks), fields["BLOCKS"])

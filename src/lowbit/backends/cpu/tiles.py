@@ -10,7 +10,7 @@ which is what keeps short rows fast.
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from lowbit.backends.cpu import nibbles
+from lowbit.backends.cpu import packing
 from lowbit.backends.cpu.builder import I8, I32, I64, POINTER, VOID, Builder, Type, Value
 from lowbit.backends.cpu.schedule import Schedule
 from lowbit.backends.cpu.vectors import STORED, Vectors, scalar_type
@@ -30,7 +30,7 @@ class Run(NamedTuple):
     """Blocks `first` to `stop` of one tensor, as LLVM values."""
 
     pointers: Mapping[Buffer, Value]
-    inputs: Mapping[Expr, Value]  # the scalars and the noise key
+    inputs: Mapping[Expr, Value]  # the scalars, the noise key, and what is read once per tensor
     row_length: Value
     first_element: Value
     row_gap: Value
@@ -43,7 +43,7 @@ class _Block(NamedTuple):
 
     phase: int
     start: Value  # of its elements in the tensor
-    first_byte: Value  # of its elements in a packed buffer
+    first_bytes: Mapping[int, Value]  # of its elements in a packed buffer, by the codes' width
     first_index: Value  # of its elements in the noise
     scratch_start: Value
     shared: Mapping[Expr, Value]  # its own values, in every lane
@@ -63,8 +63,8 @@ class TileWriter:
         }
         #: Where each of the tile's blocks starts, and where the last one ends.
         self.edges = builder.stack(I64, self.tile_blocks + 1)
-        # LLVM drops either of these, with the work that fills it, if the graph never reads it.
-        self.first_bytes = builder.stack(I64, self.tile_blocks)
+        self.first_bytes = {n: builder.stack(I64, self.tile_blocks) for n in graph.packed_widths}
+        # LLVM drops this, with the work that fills it, if the graph never reads it.
         self.first_indices = builder.stack(I32, self.tile_blocks)
 
     def write(self) -> None:
@@ -73,8 +73,11 @@ class TileWriter:
         first_column = b.mul(b.urem(run.first, per_row), size)
         first_row = b.udiv(run.first, per_row)
         start = b.add(b.mul(first_row, run.row_length), first_column)
-        row_bytes = nibbles.bytes_for(b, run.row_length)
-        byte = b.variable(b.add(b.mul(first_row, row_bytes), nibbles.bytes_for(b, first_column)))
+        next_bytes = {}
+        for bits in self.first_bytes:
+            rows_before = b.mul(first_row, packing.bytes_for(b, run.row_length, bits))
+            in_row = packing.bytes_for(b, first_column, bits)
+            next_bytes[bits] = b.variable(b.add(rows_before, in_row))
         cursor, left_in_row = b.variable(start), b.variable(b.sub(run.row_length, first_column))
         skipped = b.variable(b.add(run.first_element, b.mul(first_row, run.row_gap)))
         with b.loop(run.first, run.stop, self.tile_blocks) as tile:
@@ -83,8 +86,9 @@ class TileWriter:
             with b.loop(I64(0), count) as block:
                 left = b.get(left_in_row, I64)
                 length = b.math("smin", left, size)
-                b.put(b.get(byte, I64), self.first_bytes, block)
-                b.put(b.add(b.get(byte, I64), nibbles.bytes_for(b, length)), byte)
+                for bits, byte in next_bytes.items():
+                    b.put(b.get(byte, I64), self.first_bytes[bits], block)
+                    b.put(b.add(b.get(byte, I64), packing.bytes_for(b, length, bits)), byte)
                 index = b.add(b.get(cursor, I64), b.get(skipped, I64))
                 b.put(b.trunc(index, I32), self.first_indices, block)
                 end = b.add(b.get(cursor, I64), length)
@@ -109,7 +113,7 @@ class TileWriter:
         def source(node: Expr) -> Value:
             if node.op in REDUCTIONS:
                 return b.read(self.scratch[node], self._kept_type(node), lanes)
-            if node.op != "load":
+            if node.op != "load" or node.level == Level.TENSOR:
                 return self._input(node, lanes)
             stored = STORED[node.detail.dtype]
             result = b.variable(b.splat(stored(None), lanes))
@@ -148,10 +152,10 @@ class TileWriter:
             for node in self.scratch
             if node.op in REDUCTIONS and phase_of[node] == phase + 1
         }
-        first_byte = b.get(self.first_bytes, I64, position)
+        first_bytes = {bits: b.get(x, I64, position) for bits, x in self.first_bytes.items()}
         in_scratch = b.mul(position, I64(self.block_size))
         first_index = b.get(self.first_indices, I32, position)
-        block = _Block(phase, start, first_byte, first_index, in_scratch, shared, totals)
+        block = _Block(phase, start, first_bytes, first_index, in_scratch, shared, totals)
         whole = b.and_(length, I64(-LANES))
         with b.loop(I64(0), whole, LANES) as offset:
             self._prefetch(block, offset)
@@ -174,10 +178,10 @@ class TileWriter:
                 return self._restored(node, block.shared[node])
             if node in self.scratch and phase_of[node] < block.phase:
                 return self._restored(node, b.read(kept_at(node), self._kept_type(node), LANES))
-            if node.op == "load":
+            if node.op == "load" and node.level != Level.TENSOR:
                 address = self._element_address(node.detail, block, offset)
-                if node.detail.packed:
-                    return nibbles.read(b, address, node.detail.dtype.is_signed, LANES, mask)
+                if bits := node.detail.packed_bits:
+                    return packing.read(b, address, bits, node.detail.dtype.is_signed, LANES, mask)
                 return b.read(address, STORED[node.detail.dtype], LANES, mask)
             if node.op == "index":
                 first = b.add(block.first_index, b.trunc(offset, I32))
@@ -198,8 +202,8 @@ class TileWriter:
         }
         for buffer, value in stores.items():
             address = self._element_address(buffer, block, offset)
-            if buffer.packed:
-                nibbles.write(b, value, address, mask)
+            if buffer.packed_bits:
+                packing.write(b, value, address, buffer.packed_bits, mask)
             else:
                 b.write(value, address, mask)
 
@@ -233,8 +237,9 @@ class TileWriter:
 
     def _element_address(self, buffer: Buffer, block: _Block, offset: Value) -> Value:
         b = self.b
-        if buffer.packed:
-            return self._address(buffer, b.add(block.first_byte, b.lshr(offset, I64(1))))
+        if bits := buffer.packed_bits:
+            in_block = b.udiv(offset, I64(8 // bits))
+            return self._address(buffer, b.add(block.first_bytes[bits], in_block))
         return self._address(buffer, b.add(block.start, offset))
 
     def _kept_type(self, node: Expr) -> Type:

@@ -91,15 +91,19 @@ first_index = (tl.load(record + {FIRST_ELEMENT}) + start + first_row * row_gap).
 first_index += rows.to(tl.int32) * row_gap.to(tl.int32)
 """
 
-# The same for packed buffers, in a tile of half as many lanes. PAIRS bytes are aligned.
+# The same for buffers with {per_byte} codes in a byte, in a tile of so many times fewer lanes.
+# BYTES bytes are aligned. Every name ends in the codes' width, since a graph may have several.
 _PACKED_PROLOGUE = """\
-PAIRS: tl.constexpr = (VECTOR + 1) // 2
-byte_start = first_row * ((row_length + 1) >> 1) + first_column * ({size} // 2)
-byte_lanes = tl.reshape(tl.arange(0, CHUNKS), {per_chunk}) * (LANES // 2)
-byte_lanes += tl.arange(0, LANES // 2)[None, None, :]
-byte_rows = rows.to(tl.int32) * (missing * VECTOR // (2 * PAIRS))
-byte_offsets = (lines * ({size} // (2 * PAIRS)) - byte_rows) * PAIRS + byte_lanes
-in_bytes = byte_lanes < (lengths + 1) // (2 * PAIRS) * PAIRS
+BYTES{bits}: tl.constexpr = (VECTOR + {per_byte} - 1) // {per_byte}
+CODES{bits}: tl.constexpr = BYTES{bits} * {per_byte}
+byte_start{bits} = first_row * ((row_length + {per_byte} - 1) >> {log_per_byte})
+byte_start{bits} += first_column * ({size} // {per_byte})
+byte_lanes{bits} = tl.reshape(tl.arange(0, CHUNKS), {per_chunk}) * (LANES // {per_byte})
+byte_lanes{bits} += tl.arange(0, LANES // {per_byte})[None, None, :]
+byte_rows{bits} = rows.to(tl.int32) * (missing * VECTOR // CODES{bits})
+byte_lines{bits} = (lines * ({size} // CODES{bits}) - byte_rows{bits}) * BYTES{bits}
+byte_offsets{bits} = byte_lines{bits} + byte_lanes{bits}
+in_bytes{bits} = byte_lanes{bits} < (lengths + {per_byte} - 1) // CODES{bits} * BYTES{bits}
 """
 
 
@@ -113,20 +117,25 @@ def print_kernel(graph: Graph, block_size: int, blocks_first: bool) -> Source:
     shapes = {"per_block": _shape(axes, "BLOCKS"), "per_chunk": _shape(axes, "CHUNKS")}
     fields = {field.name: int(field) for field in Field}
     sizes = {"size": block_size, "log_size": block_size.bit_length() - 1}
-    prologue = _PROLOGUE + _PACKED_PROLOGUE * any(buffer.packed for buffer in graph.buffers)
-    lines = prologue.format(
+    lines = _PROLOGUE.format(
         record_size=record_size(graph),
         float_type=_STORED[graph.float_dtype],
         **sizes,
         **shapes,
         **fields,
     ).splitlines()
+    for width in graph.packed_widths:
+        packing = {"per_byte": 8 // width, "log_per_byte": (8 // width).bit_length() - 1}
+        lines += _PACKED_PROLOGUE.format(bits=width, **packing, **sizes, **shapes).splitlines()
     for i, buffer in enumerate(graph.buffers):
         pointer = f"tl.load(record + {len(Field) + i}).to(tl.pointer_type({_STORED[buffer.dtype]}))"
-        if buffer.level == Level.BLOCK:
+        if buffer.level == Level.TENSOR:
+            lines.append(f"p{i} = {pointer}")
+        elif buffer.level == Level.BLOCK:
             lines.append(f"p{i} = {pointer} + first_block + lines")
-        elif buffer.packed:
-            lines.append(f"p{i} = tl.multiple_of({pointer} + byte_start, PAIRS) + byte_offsets")
+        elif bits := buffer.packed_bits:
+            aligned = f"tl.multiple_of({pointer} + byte_start{bits}, BYTES{bits})"
+            lines.append(f"p{i} = {aligned} + byte_offsets{bits}")
         else:
             aligned = f"tl.multiple_of({pointer} + start, VECTOR * {buffer.dtype.itemsize})"
             lines.append(f"p{i} = {aligned} + offsets")
@@ -149,6 +158,20 @@ def _shape(axes: tuple[str, ...], *kept: str) -> str:
     return f"({', '.join(axis if axis in kept else '1' for axis in axes)})"
 
 
+def _unpacked(byte: str, buffer: Buffer) -> str:
+    """Each code of the byte, in lanes next to each other."""
+    bits = buffer.packed_bits
+    assert bits
+    if buffer.dtype.is_signed:
+        codes = [f"{byte} << {32 - bits - start} >> {32 - bits}" for start in range(0, 8, bits)]
+    else:
+        codes = [f"{byte} >> {start} & {2**bits - 1}" for start in range(0, 8, bits)]
+    codes[-1] = f"{byte} >> {8 - bits}"  # widening the byte has filled the bits above this one
+    while (half := len(codes) // 2) > 0:
+        codes = [f"tl.interleave({codes[i]}, {codes[i + half]})" for i in range(half)]
+    return codes[0]
+
+
 class _Printer:
     def __init__(self, graph: Graph, axes: tuple[str, ...]) -> None:
         self._graph, self._axes = graph, axes
@@ -166,13 +189,11 @@ class _Printer:
                 return f"tl.load(scalars + {self._graph.scalars.index(node.detail)})"
             case "load":
                 pointer, mask = self._place(node.detail)
-                loaded = f"tl.load({pointer}, {mask}, other=0)"
+                loaded = f"tl.load({pointer}, {mask}, other=0)" if mask else f"tl.load({pointer})"
                 if node.detail.dtype == torch.bfloat16:
                     loaded = f"({loaded}.to(tl.int32) << 16).to(tl.float32, bitcast=True)"
-                if node.detail.packed:
-                    byte = f"{loaded}.to(tl.int32)"
-                    low = "<< 28 >> 28" if node.detail.dtype.is_signed else "& 15"
-                    return f"tl.interleave({byte} {low}, {byte} >> 4)"
+                if node.detail.packed_bits:
+                    return _unpacked(f"{loaded}.to(tl.int32)", node.detail)
                 return f"{loaded}.to({self._types[node.kind]})"
             case "lookup":
                 first, self.levels = len(self.levels), self.levels + node.detail
@@ -194,10 +215,11 @@ class _Printer:
         value = self.names[node]
         if buffer.dtype == torch.bfloat16:
             value = f"({value}.to(tl.float32).to(tl.int32, bitcast=True) >> 16)"
-        if buffer.packed:
-            shape = f"({', '.join(self._axes[:2])}, LANES // 2, 2)"
-            pairs = f"tl.reshape(tl.where(in_block, {value} & 15, 0), {shape})"
-            value = f"tl.sum({pairs} << (tl.arange(0, 2) * 4)[None, None, None, :], 3)"
+        if bits := buffer.packed_bits:
+            shape = f"({', '.join(self._axes[:2])}, LANES // {8 // bits}, {8 // bits})"
+            codes = f"tl.reshape(tl.where(in_block, {value} & {2**bits - 1}, 0), {shape})"
+            shifts = f"(tl.arange(0, {8 // bits}) * {bits})[None, None, None, :]"
+            value = f"tl.sum({codes} << {shifts}, 3)"
         pointer, mask = self._place(buffer)
         return f"tl.store({pointer}, {value}.to({_STORED[buffer.dtype]}), {mask})"
 
@@ -205,8 +227,8 @@ class _Printer:
         literal = repr(node.detail) if math.isfinite(node.detail) else f"float('{node.detail}')"
         return f"tl.full((), {literal}, {self._types[node.kind]})"
 
-    def _place(self, buffer: Buffer) -> tuple[str, str]:
-        mask = (
-            "in_job" if buffer.level == Level.BLOCK else "in_bytes" if buffer.packed else "in_block"
-        )
-        return f"p{self._graph.buffers.index(buffer)}", mask
+    def _place(self, buffer: Buffer) -> tuple[str, str | None]:
+        """The buffer's pointers, and the mask of those that are inside it."""
+        of_elements = f"in_bytes{buffer.packed_bits}" if buffer.packed_bits else "in_block"
+        masks = {Level.TENSOR: None, Level.BLOCK: "in_job", Level.ELEMENT: of_elements}
+        return f"p{self._graph.buffers.index(buffer)}", masks[buffer.level]
