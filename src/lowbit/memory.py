@@ -16,7 +16,7 @@ from lowbit.groups import param_groups
 from lowbit.optim.adam import AdamW
 from lowbit.optim.base import Optimizer
 from lowbit.optim.catalogue import twin_of
-from lowbit.optim.hyperparameters import Group
+from lowbit.state.contents import Group
 from lowbit.state.dtensors import local, shard_of
 from lowbit.state.entry import bookkeeping_bytes
 from lowbit.state.options import DEFAULTS, FORMAT_OPTIONS, Precision
@@ -136,15 +136,15 @@ def memory_report(
         raise TypeError(
             "memory_report takes a model and perhaps an optimizer's class, or an optimizer"
         )
-    ours._complete_groups()
+    members = ours.current_contents().members()
     trained: dict[torch.Tensor, Group] = {}
     labels = (
         x for g in ours.param_groups for x in g.get("param_names") or [None] * len(g["params"])
     )
-    for (number, i, param), label in zip(ours._numbered(), labels, strict=False):
+    for (param, number, group), label in zip(members, labels, strict=False):
         names.setdefault(param, f"parameter {number}" if label is None else label)
         if param.requires_grad:
-            trained[param] = ours._settings_for(param, ours.param_groups[i])
+            trained[param] = group
 
     def usage(recipe: _Recipe | None) -> Usage:
         each = [_usage(ours, param, trained.get(param), recipe) for param in names]
@@ -199,7 +199,8 @@ def _usage(
         return Usage(weights, 0, 0)
     gradients = math.prod(shard.shape) * (_own_gradient_dtype(param) or dtype).itemsize
     precision = Precision.of(_following(optimizer, group, recipe) if recipe else group)
-    mode = recipe.mode if recipe else optimizer._mode and optimizer._mode.name
+    live_mode = optimizer.step_engine.mode
+    mode = recipe.mode if recipe else live_mode and live_mode.name
     if mode == "quantize_gradients":
         stored = gradient_storage(full_precision(dtype), encoding_for_gradient(param, precision))
         gradients = _spec_bytes(*stored.specs(shard))

@@ -22,7 +22,7 @@ from table import (
 import lowbit
 from lowbit import backends
 from lowbit.backends import table as tables
-from lowbit.backends.base import Job
+from lowbit.backends.jobs import Job
 from lowbit.engine.plan import Planner
 from lowbit.ir.expr import Buffer, Graph, Level, block_max, element_index, fma, load
 from lowbit.ir.layout import Layout

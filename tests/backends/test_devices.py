@@ -27,7 +27,7 @@ import lowbit
 from lowbit import backends
 from lowbit.backends import staging
 from lowbit.backends import table as tables
-from lowbit.backends.base import Job
+from lowbit.backends.jobs import Job
 from lowbit.backends.whole import torch_kernel
 from lowbit.engine import reductions as passes
 from lowbit.engine.plan import Planner
@@ -117,8 +117,8 @@ def emulate_device(monkeypatch):
     def emulate(**operations):
         def build(graph, device):
             kernel = torch_kernel(graph, device)
-            compute = kernel._compute
-            kernel._compute = lambda node, args, window: (
+            compute = kernel.compute
+            kernel.compute = lambda node, args, window: (
                 operations[node.op](*args) if node.op in operations else compute(node, args, window)
             )
             return kernel

@@ -7,7 +7,7 @@ import torch
 from table import EVERY_BACKEND
 
 from lowbit.backends import kernel_for
-from lowbit.backends.base import Job
+from lowbit.backends.jobs import Job
 from lowbit.ir import expr, noise
 from lowbit.ir.expr import Buffer, Graph, Level, load, wrap
 from lowbit.ir.layout import Layout

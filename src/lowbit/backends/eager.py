@@ -7,7 +7,8 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from lowbit.backends.atomic import in_turn
-from lowbit.backends.base import Job, Kernel
+from lowbit.backends.base import Kernel
+from lowbit.backends.jobs import Job
 from lowbit.ir.expr import WHOLE_TENSOR, Buffer, Expr, Graph, Level, wrap
 from lowbit.ir.layout import ceil_div
 
@@ -109,7 +110,7 @@ class EagerKernel(Kernel):
         for node in last_user.keys() - set(graph.stores.values()):
             self._expiring[last_user[node]].append(node)
 
-    def takes_at_once(self, job: Job) -> bool:
+    def can_share_launch(self, job: Job) -> bool:
         return False
 
     def launch(self, jobs: Sequence[Job]) -> None:
@@ -130,7 +131,7 @@ class EagerKernel(Kernel):
         values = dict(known)
         for node in nodes:
             if node not in known:
-                values[node] = self._compute(node, [values[arg] for arg in node.args], window)
+                values[node] = self.compute(node, [values[arg] for arg in node.args], window)
             for finished in self._expiring[node]:
                 values.pop(finished, None)
         return values
@@ -149,10 +150,10 @@ class EagerKernel(Kernel):
         return found
 
     def _view(self, window: Window, buffer: Buffer) -> torch.Tensor:
-        tensor = window.job.tensors[self.graph.buffers.index(buffer)]
+        tensor = window.job.tensors[buffer.name]
         return window.of(tensor, buffer.span(self.graph.block_size))
 
-    def _compute(self, node: Expr, args: list[torch.Tensor], window: Window) -> torch.Tensor:
+    def compute(self, node: Expr, args: list[torch.Tensor], window: Window) -> torch.Tensor:
         job = window.job
         match node.op:
             case "const":

@@ -6,7 +6,8 @@ from functools import partial
 import torch
 
 from lowbit.backends.atomic import in_turn
-from lowbit.backends.base import Job, Kernel
+from lowbit.backends.base import Kernel
+from lowbit.backends.jobs import Job
 from lowbit.backends.whole import torch_kernel
 from lowbit.ir.expr import Graph
 
@@ -18,14 +19,14 @@ class HostKernel(Kernel):
         super().__init__(graph, device)
         self._on_cpu = torch_kernel(graph, torch.device("cpu"))
 
-    def takes_at_once(self, job: Job) -> bool:
+    def can_share_launch(self, job: Job) -> bool:
         return False
 
     def launch(self, jobs: Sequence[Job]) -> None:
         in_turn(partial(self.launch_strided, job) for job in jobs)
 
     def launch_strided(self, job: Job) -> None:
-        copies = [tensor.to("cpu", copy=True) for tensor in job.tensors]
+        copies = {name: job.tensors[name].to("cpu", copy=True) for name in self.buffer_devices}
         self._on_cpu.run([job._replace(tensors=copies)])
-        for i in self.graph.written:
-            job.tensors[i].copy_(copies[i])
+        for name in self.graph.written:
+            job.tensors[name].copy_(copies[name])

@@ -7,8 +7,9 @@ from typing import TypeAlias
 import torch
 
 from lowbit.backends import fork
-from lowbit.backends.base import Job, Kernel
+from lowbit.backends.base import Kernel
 from lowbit.backends.eager import EagerKernel, Window, unpack
+from lowbit.backends.jobs import Job
 from lowbit.backends.whole import WholeTensorKernel, torch_kernel
 from lowbit.ir.expr import WHOLE_TENSOR, Buffer, Expr, Graph, Level
 from lowbit.ir.layout import Layout
@@ -18,7 +19,7 @@ _SIZE = 2500  # elements per job: more than one tile of any back end
 _MARGIN = 16  # elements around each tensor, which must come back untouched
 _WHOLE_TENSOR_WIDTH = 128  # any row length will do where the block is the whole tensor
 
-_Memory: TypeAlias = list[list[torch.Tensor]]  # each job's tensors
+_Memory: TypeAlias = list[dict[str, torch.Tensor]]  # each job's tensors
 
 
 class _Reference(EagerKernel):
@@ -33,11 +34,11 @@ class _Reference(EagerKernel):
         super().__init__(checked.graph, _CPU)
         self._checked, self._fused = checked, fused
 
-    def _compute(self, node: Expr, args: list[torch.Tensor], window: Window) -> torch.Tensor:
+    def compute(self, node: Expr, args: list[torch.Tensor], window: Window) -> torch.Tensor:
         exact = self._compute_exactly(node, args, window)
         if node.op in ("div", "sqrt") and isinstance(self._checked, EagerKernel):
             on_device = [x.to(self._checked.device) for x in args]
-            found = self._checked._compute(node, on_device, window).cpu()
+            found = self._checked.compute(node, on_device, window).cpu()
             return found.where(found.isclose(exact, rtol=1e-6, atol=0), exact)
         return exact
 
@@ -47,8 +48,8 @@ class _Reference(EagerKernel):
         if node.op == "fma" and not self._fused:
             return args[0] * args[1] + args[2]
         if node.op in ("fma", "sqrt"):
-            return super()._compute(node, [x.double() for x in args], window).to(args[0].dtype)
-        return super()._compute(node, args, window)
+            return super().compute(node, [x.double() for x in args], window).to(args[0].dtype)
+        return super().compute(node, args, window)
 
 
 class _WholeTensorReference(_Reference, WholeTensorKernel):
@@ -68,18 +69,18 @@ def check(kernel: Kernel, width: int) -> None:
     scalars = defaultdict(float, {n: 2.0 ** -(1 + i % 8) for i, n in enumerate(graph.scalars)})
 
     def run(runner: Kernel, before: _Memory) -> _Memory:
-        memory = [[t.to(runner.device, copy=True) for t in tensors] for tensors in before]
-        jobs = [
-            Job([t[margin:-margin] for t in tensors], layout, scalars, 0xC0FFEE42 + margin, 77, 5)
-            for tensors, layout, (_, margin) in zip(memory, layouts, cases, strict=True)
-        ]
+        memory = [{name: t.to(runner.device, copy=True) for name, t in x.items()} for x in before]
+        jobs = []
+        for tensors, layout, (_, margin) in zip(memory, layouts, cases, strict=True):
+            inside = {name: tensor[margin:-margin] for name, tensor in tensors.items()}
+            jobs.append(Job(inside, layout, scalars, 0xC0FFEE42 + margin, 77, 5))
         runner.run(jobs)
         return memory
 
     with fork.serial_in_child():
         generator = torch.Generator(_CPU).manual_seed(0)
         start = [
-            [_scratch(graph, buffer, layout, margin, generator) for buffer in graph.buffers]
+            {b.name: _scratch(graph, b, layout, margin, generator) for b in graph.buffers}
             for layout, (_, margin) in zip(layouts, cases, strict=True)
         ]
         if graph.samples:
@@ -94,7 +95,8 @@ def check(kernel: Kernel, width: int) -> None:
 
 def _fault(graph: Graph, found: _Memory, expected: _Memory) -> str | None:
     for ours, theirs in zip(found, expected, strict=True):
-        for buffer, a, b in zip(graph.buffers, ours, theirs, strict=True):
+        for buffer in graph.buffers:
+            a, b = ours[buffer.name], theirs[buffer.name]
             if wrong := _disagreements(buffer, a.cpu(), b):
                 return f"{wrong} of {len(b)} values of {buffer.name!r}"
     return None

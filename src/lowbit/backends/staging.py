@@ -11,7 +11,8 @@ from typing import Any, TypeAlias
 import torch
 
 from lowbit.backends.atomic import in_turn
-from lowbit.backends.base import Job, Kernel
+from lowbit.backends.base import Kernel
+from lowbit.backends.jobs import Job
 from lowbit.ir.expr import WHOLE_TENSOR
 from lowbit.ir.layout import ceil_div
 
@@ -64,9 +65,8 @@ class StagedKernel(Kernel):
     def __init__(self, kernel: Kernel, names: Collection[str]) -> None:
         super().__init__(kernel.graph, kernel.device)
         self._kernel = kernel
-        self._staged = [i for i, buffer in enumerate(self.graph.buffers) if buffer.name in names]
-        for i in self._staged:
-            self.buffer_devices[i] = torch.device("cpu")
+        self._staged = [name for name in self.buffer_devices if name in names]
+        self.buffer_devices |= dict.fromkeys(self._staged, torch.device("cpu"))
         self._queues = Queue(self.device), Queue(self.device)
 
     @property
@@ -75,8 +75,8 @@ class StagedKernel(Kernel):
             return WHOLE_TENSOR
         return BATCH_BYTES // 32  # a fraction of a batch, even for fp32 slots
 
-    def takes_at_once(self, job: Job) -> bool:
-        return self._kernel.takes_at_once(job)
+    def can_share_launch(self, job: Job) -> bool:
+        return self._kernel.can_share_launch(job)
 
     def launch(self, jobs: Sequence[Job]) -> None:
         batches = list(self._batches(jobs))
@@ -114,20 +114,20 @@ class StagedKernel(Kernel):
         yield batch
 
     def _bytes(self, job: Job) -> int:
-        return sum(_room(job.tensors[i]) for i in self._staged)
+        return sum(_room(job.tensors[name]) for name in self._staged)
 
     def _stage(self, batch: list[Job], buffer: torch.Tensor) -> tuple[list[Job], _Copies, _Copies]:
         """The jobs with their tensors in the buffer, and the copies into it and out of it."""
         jobs, copies, results, start = [], [], [], 0
         for job in batch:
-            tensors = list(job.tensors)
-            for i in self._staged:
-                host = tensors[i]
-                tensors[i] = buffer[start : start + host.nbytes].view(host.dtype)
+            tensors = dict(job.tensors)
+            for name in self._staged:
+                host = tensors[name]
+                tensors[name] = buffer[start : start + host.nbytes].view(host.dtype)
                 start += _room(host)
-                copies.append((tensors[i], host))
-                if i in self.graph.written:
-                    results.append((host, tensors[i]))
+                copies.append((tensors[name], host))
+                if name in self.graph.written:
+                    results.append((host, tensors[name]))
             jobs.append(job._replace(tensors=tensors))
         return jobs, copies, results
 

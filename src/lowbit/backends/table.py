@@ -11,13 +11,16 @@ from __future__ import annotations
 from array import array
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from lowbit.backends.base import Inputs, Job
+from lowbit.backends.jobs import Inputs, Region, addresses
 from lowbit.ir.expr import Graph
 from lowbit.ir.layout import ceil_div
+
+# Addresses on Intel's GPUs have bit 63 set, so they need an unsigned word.
+_WORD = "Q"
 
 
 class Field(IntEnum):
@@ -47,56 +50,47 @@ def as_floats(graph: Graph, values: Sequence[float]) -> array[float]:
     return array("d" if graph.float_dtype == torch.float64 else "f", values)
 
 
-def rows_of(graph: Graph, job: Job) -> tuple[int, int]:
+def rows_of(graph: Graph, region: Region) -> tuple[int, int]:
     """Rows and their length. Without blocks or gaps, one row will do, and has no ragged ends."""
-    layout = job.layout
-    return (layout.rows, layout.row_length) if graph.block_size or job.row_gap else (1, layout.size)
-
-
-def pack(graph: Graph, jobs: Sequence[Job], block_size: int, task_blocks: int) -> Table:
-    """With no header."""
-    return filled(graph, outline(graph, jobs, block_size, task_blocks, 0), Inputs.of(jobs))
+    layout = region.layout
+    has_rows = graph.block_size or region.row_gap
+    return (layout.rows, layout.row_length) if has_rows else (1, layout.size)
 
 
 def outline(
-    graph: Graph, jobs: Sequence[Job], block_size: int, task_blocks: int, header_size: int
+    graph: Graph, regions: Sequence[Region], block_size: int, task_blocks: int, header_size: int = 0
 ) -> Table:
     """What follows from the jobs' shapes alone."""
     words, tasks, rest = [0] * header_size, 0, [0] * (record_size(graph) - Field.KEY)
-    for job in jobs:
-        rows, length = rows_of(graph, job)
+    for region in regions:
+        rows, length = rows_of(graph, region)
         blocks = rows * ceil_div(length, block_size)
         first, tasks = tasks, tasks + ceil_div(blocks, task_blocks)
-        words += (first, tasks, blocks, length, job.first_element, job.row_gap, *rest)
-    return Table(array("q", words), tasks, {})
+        words += (first, tasks, blocks, length, region.first_element, region.row_gap, *rest)
+    return Table(array(_WORD, words), tasks, {})
 
 
 def filled(graph: Graph, blank: Table, inputs: Inputs) -> Table:
     """A copy of an `outline`, ready to run."""
-    words, size, count = blank.words[:], record_size(graph), len(graph.buffers)
-    addresses = list(map(torch.Tensor.data_ptr, inputs.tensors))
-    if not all(addresses):
-        raise RuntimeError(f"{graph.buffers[addresses.index(0) % count].name!r} has no memory")
-    # Addresses on Intel's GPUs have bit 63 set, so only their bits fit into a signed word.
-    pointers = array("q", array("Q", addresses).tobytes())
+    words, size = blank.words[:], record_size(graph)
     floats_per_word = words.itemsize // graph.float_dtype.itemsize
-    first_float = len(words) * floats_per_word
-    floats: list[float] = []
-    positions, pending = {}, {}
-    for identity, scalars in dict(
-        zip(map(id, inputs.scalars), inputs.scalars, strict=True)
-    ).items():
-        positions[identity] = first_float + len(floats)
-        for name in graph.scalars:
-            if isinstance(value := scalars[name], torch.Tensor):
-                pending[first_float + len(floats)], value = value, 0.0
-            floats.append(value)
-    starts = [positions[id(scalars)] for scalars in inputs.scalars]
-    columns = [array("q", inputs.noise_keys), array("q", starts)]
-    columns += [pointers[i::count] for i in range(count)]
-    first = len(words) - size * len(inputs.scalars) + Field.KEY
+    first_float, set_size = len(words) * floats_per_word, len(graph.scalars)
+    set_starts = [first_float + i * set_size for i in range(len(inputs.scalar_sets))]
+    columns = [inputs.noise_keys, list(map(set_starts.__getitem__, inputs.scalar_set_of_job))]
+    for buffer in graph.buffers:
+        columns.append(found := addresses(inputs.tensors[buffer.name]))
+        if not all(found):
+            raise RuntimeError(f"{buffer.name!r} has no memory")
+    first = len(words) - size * len(inputs.noise_keys) + Field.KEY
     for i, column in enumerate(columns):
-        words[first + i :: size] = column
+        words[first + i :: size] = array(_WORD, column)
+
+    floats: list[Any] = [scalars[name] for scalars in inputs.scalar_sets for name in graph.scalars]
+    pending = {}
+    if any(issubclass(kind, torch.Tensor) for kind in set(map(type, floats))):
+        for i, value in enumerate(floats):
+            if isinstance(value, torch.Tensor):
+                pending[first_float + i], floats[i] = value, 0.0
     floats += [0.0] * (-len(floats) % floats_per_word)
     words.frombytes(as_floats(graph, floats).tobytes())
     return Table(words, blank.tasks, pending)

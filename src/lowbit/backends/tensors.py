@@ -1,7 +1,7 @@
 """Telling tensors that a kernel or Python can read from those that it cannot."""
 
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Sequence
+from itertools import count
 from typing import Any
 
 import torch
@@ -18,11 +18,29 @@ def is_readable(value: Any) -> bool:
     return dense and not value.is_meta and not value.is_complex()
 
 
-def overlapping(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
-    """One of these contiguous ones that shares memory with another, as `.data` can tie them."""
-    spans = sorted([(tensor.data_ptr(), tensor.nbytes, i) for i, tensor in enumerate(tensors)])
-    pairs = pairwise(spans)
-    return next((tensors[i] for (a, size, _), (b, _, i) in pairs if a + size > b), None)
+def bytes_spanned(tensor: torch.Tensor) -> int:
+    """From its first element's address to the end of its last element."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize
+
+
+def overlapping(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """The positions of those that may share memory with another, as `.data` can tie them."""
+    return overlapping_spans(map(torch.Tensor.data_ptr, tensors), map(bytes_spanned, tensors))
+
+
+def overlapping_spans(addresses: Iterable[int], sizes: Iterable[int]) -> list[int]:
+    """The same, from the address of each and its `bytes_spanned`."""
+    found: set[int] = set()
+    furthest, end = 0, 0
+    for address, size, i in sorted(zip(addresses, sizes, count())):
+        if size and address < end:
+            found |= {furthest, i}
+        if size and address + size > end:
+            furthest, end = i, address + size
+    return sorted(found)
 
 
 @torch.inference_mode(False)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from lowbit.backends.base import Job
 from lowbit.backends.eager import EagerKernel, Results, Values, Window, write
+from lowbit.backends.jobs import Job
 from lowbit.ir.expr import REDUCTIONS, WHOLE_TENSOR, Expr, Graph, Level, in_order
 
 # A sum of ints comes out as int64: over a whole tensor it could wrap.

@@ -8,6 +8,7 @@ import torch
 
 from lowbit.checkpoint import VERSION_KEY
 from lowbit.ir.layout import ceil_div
+from lowbit.state.contents import Algorithm, Contents
 
 _NESTED = "__bnb_optimizer_quant_state__"
 #: Every key that bitsandbytes writes into a parameter's state. Any other is a wrapper's.
@@ -66,21 +67,21 @@ def wrote(states: Mapping[Any, Any], groups: Sequence[Any]) -> bool:
     return any(isinstance(x, Mapping) and "betas" in x and others.isdisjoint(x) for x in groups)
 
 
-def as_betas(optimizer: object, group: Mapping[str, Any]) -> dict[str, tuple[float, ...]]:
+def as_betas(ours: Algorithm, group: Mapping[str, Any]) -> dict[str, tuple[float, ...]]:
     """The reverse of `from_betas`. It is empty where torch has "betas" too."""
-    algorithm = _algorithm(optimizer)
+    algorithm = _algorithm(ours)
     if algorithm.betas is None:
         return {}
     return {"betas": tuple(group[name] for name in algorithm.betas) or (0.0, 0.0)}
 
 
-def from_betas(optimizer: object, betas: Sequence[float]) -> dict[str, float]:
+def from_betas(ours: Algorithm, betas: Sequence[float]) -> dict[str, float]:
     """The hyperparameters that bitsandbytes keeps as "betas", under torch's names."""
-    return dict(zip(_algorithm(optimizer).betas or (), betas, strict=False))
+    return dict(zip(_algorithm(ours).betas or (), betas, strict=False))
 
 
-def read_group(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> dict[str, Any]:
-    algorithm, betas, eps = _algorithm(optimizer), saved.get("betas"), saved.get("eps")
+def read_group(contents: Contents, saved: Mapping[str, Any]) -> dict[str, Any]:
+    algorithm, betas, eps = _algorithm(contents.algorithm), saved.get("betas"), saved.get("eps")
     numbers: list[Any] = (
         [*betas, eps] if isinstance(betas, list | tuple) and len(betas) > 1 else [None]
     )
@@ -89,27 +90,27 @@ def read_group(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> di
     if not algorithm.could_be(numbers[:-1], numbers[-1]):
         raise ValueError(
             f"with betas={betas} and eps={eps}, it is of another of bitsandbytes' optimizers "
-            f"than {type(optimizer).__name__}"
+            f"than {contents.name}"
         )
-    unused = {"betas", "eps", "alpha", "t_alpha", "t_beta3"} - optimizer.defaults.keys()
+    unused = {"betas", "eps", "alpha", "t_alpha", "t_beta3"} - contents.defaults.keys()
     group = {key: value for key, value in saved.items() if key not in unused}
-    group |= from_betas(optimizer, numbers[:-1]) | dict(algorithm.ran_with)
-    return group | as_betas(optimizer, group) if "betas" in group else group
+    group |= from_betas(contents.algorithm, numbers[:-1]) | dict(algorithm.ran_with)
+    return group | as_betas(contents.algorithm, group) if "betas" in group else group
 
 
-def read_state(optimizer: torch.optim.Optimizer, saved: Any, param: torch.Tensor) -> dict[str, Any]:
+def read_state(contents: Contents, saved: Any, param: torch.Tensor) -> dict[str, Any]:
     """One parameter's state under torch's keys, with a wrapper's own keys left as they are."""
     if not isinstance(saved, Mapping) or not isinstance(saved.get(_NESTED, {}), Mapping):
         raise ValueError("its state is not a dictionary")
     foreign = {key: value for key, value in saved.items() if key not in _OWN_KEYS}
     if len(foreign) == len(saved):  # bitsandbytes has not stepped this parameter yet
         return foreign
-    algorithm, saved = _algorithm(optimizer), {**saved, **saved.get(_NESTED, {})}
+    algorithm, saved = _algorithm(contents.algorithm), {**saved, **saved.get(_NESTED, {})}
     if ("state2" in saved) != bool(algorithm.second):
         raise ValueError(
             f"it {'lacks' if algorithm.second else 'has'} 'state2'; is it another optimizer's?"
         )
-    if "unorm_vec" in saved and "max_unorm" not in optimizer.defaults:
+    if "unorm_vec" in saved and "max_unorm" not in contents.defaults:
         raise ValueError(f"it is of a run with max_unorm; {_CAPPED}")
     first = _decoded(saved, 1, len(algorithm.first), param)
     state = dict(zip(algorithm.first, first, strict=True))
@@ -120,11 +121,10 @@ def read_state(optimizer: torch.optim.Optimizer, saved: Any, param: torch.Tensor
     return {"step": saved.get("step"), **state, **foreign}
 
 
-def _algorithm(optimizer: object) -> _Algorithm:
-    for kind in type(optimizer).__mro__:
-        if kind.__module__.startswith("lowbit.optim.") and kind.__name__ in _ALGORITHMS:
-            return _ALGORITHMS[kind.__name__]
-    raise ValueError(f"bitsandbytes saved it, and has no {type(optimizer).__name__}; {_CAPPED}")
+def _algorithm(ours: Algorithm) -> _Algorithm:
+    if ours.name_in_bitsandbytes is None:
+        raise ValueError(f"bitsandbytes saved it, and has no {type(ours).__name__}; {_CAPPED}")
+    return _ALGORITHMS[ours.name_in_bitsandbytes]
 
 
 def _decoded(

@@ -1,96 +1,95 @@
 """Saving: our own state dict, and the one that the optimizer's torch namesake would have."""
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from lowbit.checkpoint import VERSION_KEY
 from lowbit.checkpoint.importer import check_stray_entry, read_group
 from lowbit.state import live
+from lowbit.state.contents import Contents, Group, Member
 from lowbit.state.entry import Entry, saved_shape
 from lowbit.state.keys import copy_of_foreign_part
-from lowbit.state.options import CODEBOOKS, SAVED_OPTIONS, keep_codebook_of
-
-if TYPE_CHECKING:
-    from lowbit.optim.base import Optimizer
-    from lowbit.optim.hyperparameters import Group
+from lowbit.state.options import (
+    CODEBOOKS,
+    DEFAULTS,
+    SAVED_OPTIONS,
+    UNSAVED_OPTIONS,
+    keep_codebook_of,
+    make_plain,
+)
 
 _OURS = (*SAVED_OPTIONS, CODEBOOKS, VERSION_KEY)
 
 
-def make_fit_to_save(optimizer: Optimizer) -> None:
+def make_fit_to_save(contents: Contents) -> None:
     """Let assigned slots take effect, and raise ValueError for all that loading would refuse."""
-    optimizer._complete_groups()
-    for i, group in enumerate(optimizer.param_groups):
+    params = contents.params()
+    # The options of this machine are not saved, so a bad one must not stand in the way.
+    machine: dict[str, Any] = {key: x for key, x in DEFAULTS.items() if key in UNSAVED_OPTIONS}
+    anywhere = contents._replace(defaults=contents.defaults | machine)
+    for i, group in enumerate(contents.groups):
         try:
-            optimizer._make_plain(group)
+            make_plain(group, contents.defaults)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # they were given when the group was made
-                read_group(optimizer, group, group | {"params": [0] * len(group["params"])})
+                read_group(anywhere, group, group | {"params": [0] * len(group["params"])})
         except ValueError as error:
             raise ValueError(f"cannot save parameter group {i}: {error}") from None
-    listings = list(optimizer._numbered())
-    _check_stray_entries(optimizer, [param for _, _, param in listings])
-    for number, i, param in listings:
-        if param in optimizer.state and not param.is_meta:  # there, state has no values to check
-            group = optimizer._settings_for(param, optimizer.param_groups[i])
-            entry = _settled(optimizer, param, number, group)
-            keep_codebook_of(entry.storage.encoding, optimizer.param_groups[i])
+    _check_stray_entries(contents, params)
+    for member, listed in zip(contents.members(), contents.listed(), strict=True):
+        # On "meta", state has no values to check.
+        if member.param in contents.state and not member.param.is_meta:
+            keep_codebook_of(_settled(contents, member).storage.encoding, listed.group)
 
 
-def _settled(optimizer: Optimizer, param: torch.Tensor, number: int, group: Group) -> Entry:
+def _settled(contents: Contents, member: Member) -> Entry:
     """Check a parameter's state, and write it again if loading would read it differently."""
-    entry, state = live.entry_for(optimizer, param, number, group), optimizer.state[param]
-    if live.assigned_slots(state, optimizer._slots_for(group)):
-        target = live.wanted_storage(entry, param, group)
-        entry = live.converted(optimizer, entry, target, param, group)
+    entry, state = live.entry_for(contents, member), contents.state[member.param]
+    if live.assigned_slots(state, contents.algorithm.slots_for(member.group)):
+        entry = live.converted(contents, member, entry, live.wanted_storage(member, entry))
     elif "slots" not in state or (
-        saved_shape(state) == param.shape and state["slots"] == entry.slot_count
+        saved_shape(state) == member.param.shape and state["slots"] == entry.slot_count
     ):
         return entry
-    live.put(optimizer, param, group, live.state_of(optimizer, entry, param))
+    live.put(contents, member, live.state_of(contents, entry, member.param))
     return entry
 
 
-def _check_stray_entries(optimizer: Optimizer, params: list[torch.Tensor]) -> None:
-    """Those of `optimizer.state` that are under no parameter's key."""
+def _check_stray_entries(contents: Contents, params: list[torch.Tensor]) -> None:
+    """Check the entries of `optimizer.state` that are under no parameter's key."""
     listed = set(map(id, params))
-    for key, value in list(optimizer.state.items()):
+    for key, value in list(contents.state.items()):
         if not isinstance(key, torch.Tensor):
-            check_stray_entry(optimizer, key, value)
+            check_stray_entry(contents, key, value)
         elif id(key) not in listed:
             if not isinstance(value, dict) or value:
                 raise ValueError(
                     f"cannot save: optimizer.state has an entry for a tensor of shape "
                     f"{tuple(key.shape)} that is in no group; delete it, or put the tensor back"
                 )
-            del optimizer.state[key]  # merely looking a tensor up has made it
+            del contents.state[key]  # merely looking a tensor up has made it
 
 
-def dense_state_dict(optimizer: Optimizer) -> dict[str, Any]:
-    groups = [
-        {key: value for key, value in group.items() if key not in _OURS}
-        for group in optimizer.state_dict()["param_groups"]
-    ]
+def dense_state_dict(contents: Contents, saved_groups: list[Group]) -> dict[str, Any]:
+    """`saved_groups` are those of our own state dict, which number the parameters."""
+    groups = [{key: x for key, x in group.items() if key not in _OURS} for group in saved_groups]
     ids = [saved_id for group in groups for saved_id in group["params"]]
-    state = {key: x for key, x in optimizer.state.items() if not isinstance(key, torch.Tensor)}
-    for (number, i, param), saved_id in zip(optimizer._numbered(), ids, strict=True):
-        if not optimizer.state.get(param):
-            continue
-        group = optimizer.param_groups[i]
-        entry = live.entry_for(optimizer, param, number, group)
-        entry = entry._replace(residual={})
-        entry = live.converted(
-            optimizer, entry, replace(entry.storage, encoding=None), param, group
-        )
-        values: dict[Any, Any] = entry.placed_like(param)
-        if values and optimizer._torch_counts_steps(group):
-            values = {"step": torch.tensor(entry.step, dtype=torch.float32, device="cpu")} | values
-        slots = optimizer._slots_for(group)
-        if values := values | copy_of_foreign_part(optimizer.state[param], slots, param.device):
+    state = {key: x for key, x in contents.state.items() if not isinstance(key, torch.Tensor)}
+    for member, saved_id in zip(contents.listed(), ids, strict=True):
+        if contents.state.get(member.param) and (values := _dense_values(contents, member)):
             state[saved_id] = values
     return {"state": state, "param_groups": groups}
+
+
+def _dense_values(contents: Contents, member: Member) -> dict[Any, Any]:
+    param, algorithm = member.param, contents.algorithm
+    entry = live.entry_for(contents, member)._replace(residual={})
+    entry = live.converted(contents, member, entry, replace(entry.storage, encoding=None))
+    values: dict[Any, Any] = entry.placed_like(param)
+    if values and algorithm.dense_state_has_step(member.group):
+        values = {"step": torch.tensor(entry.step, dtype=torch.float32, device="cpu")} | values
+    slots = algorithm.slots_for(member.group)
+    return values | copy_of_foreign_part(contents.state[param], slots, param.device)

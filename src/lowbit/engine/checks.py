@@ -4,7 +4,7 @@ import torch
 
 from lowbit.backends.tensors import is_plain
 from lowbit.engine.frameworks import check_not_fsdp1
-from lowbit.state.dtensors import local, local_gradient
+from lowbit.state.dtensors import local
 from lowbit.state.storage import full_precision
 
 _DTYPES = (
@@ -44,8 +44,7 @@ def _check_memory(tensor: torch.Tensor, whose: str) -> None:
 
 
 def usable_gradient(param: torch.Tensor, grad: torch.Tensor, takes_sparse: bool) -> torch.Tensor:
-    """Check that a kernel can read the gradient, and return this rank's part as dense values."""
-    grad, param = local_gradient(grad, param), local(param)
+    """This rank's part of the gradient as dense values. Raises ValueError if it is unreadable."""
     if grad.layout is not torch.strided:
         if not takes_sparse:
             raise ValueError(
@@ -56,7 +55,7 @@ def usable_gradient(param: torch.Tensor, grad: torch.Tensor, takes_sparse: bool)
     if grad._is_zerotensor():  # autograd's stand-in for zeros, which has no memory
         grad = torch.zeros((), dtype=grad.dtype, device=grad.device).expand(grad.shape)
     _check_memory(grad, "its gradient's")
-    check_fit(param, grad.shape, grad.device)
+    check_fit(local(param), grad.shape, grad.device)
     return grad.resolve_conj().resolve_neg() if grad.is_neg() or grad.is_conj() else grad
 
 

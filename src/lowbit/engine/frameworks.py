@@ -1,12 +1,16 @@
 """The wrappers of an optimizer: how to tell them, and what cannot be right under them."""
 
 import sys
+from collections.abc import Iterable
+from itertools import repeat
 from types import FrameType
 from typing import Any
 
 import torch
 
-from lowbit.engine.rule import Rule, TwoPassRule
+from lowbit.engine.rule import TwoPassRule
+from lowbit.state.contents import Contents, Group
+from lowbit.state.options import clip_limit
 
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 #: The modules whose optimizers join parameters into flat tensors.
@@ -19,31 +23,30 @@ _FLATTENING = (
 _TRANSPARENT_WRAPPERS = ("AcceleratedOptimizer", "_FabricOptimizer", "LightningOptimizer")
 
 
-def is_fsdp1(param: torch.Tensor) -> bool:
-    return hasattr(param, "_fsdp_flattened")
+def has_any_fsdp1(params: Iterable[torch.Tensor]) -> bool:
+    return any(map(hasattr, params, repeat("_fsdp_flattened")))
 
 
 def check_not_fsdp1(param: torch.Tensor) -> None:
-    if is_fsdp1(param):
+    if has_any_fsdp1([param]):
         raise ValueError(
             "FSDP1 (FullyShardedDataParallel) would corrupt checkpoints of low-bit state; "
             "use FSDP2, torch.distributed.fsdp.fully_shard"
         )
 
 
-def check_rule(rule: Rule, name: str) -> None:
-    if isinstance(rule, TwoPassRule) and _is_called_from(_FLATTENING):
-        raise RuntimeError(
-            f"{name} needs each tensor whole, and DeepSpeed hands it flat partitions with no "
-            "tensor boundaries; use FSDP2, or an elementwise optimizer such as AdamW"
-        )
-
-
-def check_clipping() -> None:
-    if _is_called_from((_ZERO, "deepspeed.runtime.")):
+def check_step(contents: Contents, groups: Iterable[Group]) -> None:
+    """Raise if a step of these groups cannot be right under the wrapper that is asking for it."""
+    if clip_limit(contents.defaults) is not None and _is_called_from((_ZERO, "deepspeed.runtime.")):
         raise RuntimeError(
             "under ZeRO, max_grad_norm would see only this rank's gradients; clip with "
             "DeepSpeed's gradient_clipping, or for ZeroRedundancyOptimizer with clip_grad_norm_"
+        )
+    rules = map(contents.algorithm.rule, groups)
+    if _is_called_from(_FLATTENING) and any(isinstance(rule, TwoPassRule) for rule in rules):
+        raise RuntimeError(
+            f"{contents.name} needs each tensor whole, and DeepSpeed hands it flat partitions with "
+            "no tensor boundaries; use FSDP2, or an elementwise optimizer such as AdamW"
         )
 
 

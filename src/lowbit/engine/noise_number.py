@@ -8,17 +8,15 @@ So a parameter starts with its position as its number, and the first step that n
 in a checksum of the weight. Replicas and shards agree on that, and it is saved with the state.
 """
 
-import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
 
 import torch
 
 from lowbit.backends import kernel_for
-from lowbit.backends.base import Job
-from lowbit.engine.plan import numbered_in_whole
-from lowbit.engine.tracing import DEFAULT_BLOCK_SIZE, checksum_graph
-from lowbit.ir.layout import real_view
+from lowbit.backends.jobs import Job
+from lowbit.engine.sharded_jobs import with_global_indices
+from lowbit.engine.tracing import CHECKSUMS, DEFAULT_BLOCK_SIZE, checksum_graph
+from lowbit.formats.weights import WEIGHT
 from lowbit.state import dtensors
 from lowbit.state.weight import Weight
 
@@ -26,7 +24,6 @@ from lowbit.state.weight import Weight
 _FIRST_MIXED = 1 << 52
 # Among this many elements with a gradient, some move at every step of any usual size.
 _MAY_STAND_STILL = 1 << 16
-_LOADS_FOR_A_WARNING = 5
 
 
 def needs_mixing(number: int, steps_taken: int) -> bool:
@@ -43,7 +40,7 @@ def mixed_number(
     number: int,
     param: torch.Tensor,
     weight: Weight,
-    tensors: Sequence[torch.Tensor],
+    tensors: Mapping[str, torch.Tensor],
     grad: torch.Tensor | None,
     backend: str,
 ) -> int:
@@ -53,7 +50,7 @@ def mixed_number(
         number: the parameter's number so far.
         param: the parameter.
         weight: how it is stored.
-        tensors: this rank's part of the weight, and of its residual if it has one.
+        tensors: by the names of its buffers, this rank's part of the weight, as real values.
         grad: this rank's part of the gradient, for a weight that `may_stand_still`. Only its
             signs count, because replicas' gradients can differ in their last bits.
         backend: the optimizer's option.
@@ -63,53 +60,21 @@ def mixed_number(
     total = _checksum(param, weight, tensors, backend)
     if grad is not None:
         signs = (grad > 0).to(weight.dtype)
-        total = total + 3 * _checksum(param, Weight(weight.dtype), [signs], backend)
+        total = total + 3 * _checksum(param, Weight(weight.dtype), {WEIGHT: signs}, backend)
     checksum = int(dtensors.sum_over_parts(total, param)) % 2**32
     return _FIRST_MIXED + (number * 0x9E3779B97F4A7C15 + checksum) % _FIRST_MIXED
 
 
-class ReplayWatch(NamedTuple):
-    """Warns of a program that keeps going back to one saved state.
-
-    A resume is exact, so each such round draws the same noise. That is right if the weights go
-    back too, and we cannot tell whether they do.
-    """
-
-    noise: tuple[Any, ...] = ()  # where the noise of rounded weights stood after the last load
-    loads: int = 0
-
-    def after_loading(
-        self, groups: Sequence[Mapping[str, Any]], states: Mapping[Any, Any]
-    ) -> "ReplayWatch":
-        noise = tuple(
-            (group["seed"], state["number"], int(state["step"]))
-            for group in groups
-            for param in group["params"]
-            if Weight.of(param.dtype, group["master_bits"]).is_rounded
-            and "number" in (state := states.get(param, {}))
-            and not needs_mixing(state["number"], int(state["step"]))
-        )
-        loads = self.loads + 1 if noise == self.noise else 1
-        if noise and loads == _LOADS_FOR_A_WARNING:
-            warnings.warn(
-                f"this optimizer has loaded the same state {loads} times, and draws the same "
-                "rounding noise after each. Unless the weights are set back too, half-precision "
-                "ones will run away; give each group a new 'seed' after loading",
-                stacklevel=3,
-            )
-        return ReplayWatch(noise, loads)
-
-
 def _checksum(
-    param: torch.Tensor, weight: Weight, tensors: Sequence[torch.Tensor], backend: str
+    param: torch.Tensor, weight: Weight, tensors: Mapping[str, torch.Tensor], backend: str
 ) -> torch.Tensor:
     """Of this rank's part. Its low 32 bits add up over the parts, however those are cut."""
-    layout = dtensors.shard_of(param).layout(param.is_complex())
-    inputs = [real_view(tensor).to(param.device) for tensor in tensors]
+    graph, layout = checksum_graph(weight), dtensors.shard_of(param).layout(param.is_complex())
+    inputs = {buffer.name: tensors[buffer.name].to(param.device) for buffer in weight.buffers}
     jobs = []
-    for job in numbered_in_whole(Job(inputs, layout, {}, 0), param):
+    for job in with_global_indices(graph, Job(inputs, layout), param):
         shape = job.layout.shape_of(DEFAULT_BLOCK_SIZE)
         sums = torch.zeros(shape, dtype=torch.int32, device=param.device)
-        jobs.append(job._replace(tensors=[*job.tensors, sums]))
-    kernel_for(checksum_graph(weight), param.device, backend, layout.row_length).run(jobs)
-    return torch.stack([job.tensors[-1].sum(dtype=torch.int32) for job in jobs]).sum()
+        jobs.append(job._replace(tensors={**job.tensors, CHECKSUMS: sums}))
+    kernel_for(graph, param.device, backend, layout.row_length).run(jobs)
+    return torch.stack([job.tensors[CHECKSUMS].sum(dtype=torch.int32) for job in jobs]).sum()

@@ -1,4 +1,4 @@
-"""What a step works out once for each kind of parameter."""
+"""What is worked out once for each kind of parameter: its storage, layout and kernels."""
 
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lowbit.backends import kernel_for
-from lowbit.backends.base import Job, Kernel
+from lowbit.backends.base import Kernel
 from lowbit.backends.staging import StagedKernel
 from lowbit.engine.checks import check_dtypes
 from lowbit.engine.rule import Rule, TwoPassRule
@@ -16,63 +16,43 @@ from lowbit.engine.tracing import (
     gradient_storage,
     squares_graph,
     step_graph,
+    sums_of,
 )
+from lowbit.formats.base import Per
 from lowbit.ir.expr import Graph
 from lowbit.ir.layout import Layout
-from lowbit.state.dtensors import is_dtensor, is_placed_like, local, shard_of
-from lowbit.state.keys import RESIDUAL_KEYS, is_of_slots
-from lowbit.state.offload import home_of, is_offloaded
+from lowbit.state.dtensors import is_dtensor, shard_of
+from lowbit.state.offload import is_offloaded, state_device
 from lowbit.state.options import Precision, is_pinned
-from lowbit.state.shard import Shard, view_for_run
+from lowbit.state.shard import Shard
 from lowbit.state.storage import Encoding, Storage, TensorSpec, full_precision
 from lowbit.state.weight import Weight
 
 
 class Kernels(NamedTuple):
-    step: Kernel
+    update: Kernel
     first_pass: Kernel | None  # of a `TwoPassRule`
     squares: Kernel | None  # of the gradient, where it is clipped
 
 
 class Plan(NamedTuple):
+    """How a kind of parameter steps. It holds no tensors."""
+
     kernels: Kernels
     rule: Rule
     operands: Operands
     storage: Storage
     shard: Shard
     layout: Layout
-    home: torch.device
-    specs: tuple[TensorSpec, ...]  # of this rank's state, in the order that the kernel takes them
-
-    def state_tensors(
-        self, state: dict[str, Any], param: torch.Tensor
-    ) -> list[torch.Tensor] | None:
-        """The state's tensors if they are exactly what the kernel expects, else None.
-
-        Frameworks write straight into `state`, so this runs at every step.
-        """
-        found, device, distributed = [], self.home, is_dtensor(param)
-        for key, dtype, shape in self.specs:
-            tensor = dict.get(state, key)  # `ParameterState.get` is for other code
-            if distributed:
-                tensor = local(tensor) if is_placed_like(tensor, param) else None
-            if (
-                type(tensor) is not torch.Tensor
-                or tensor.dtype is not dtype
-                or tensor.shape != shape
-                or tensor.device != device
-                or tensor.layout is not torch.strided
-                or not tensor.is_contiguous()
-            ):
-                return None
-            found.append(tensor)
-        # A slot may have been assigned beside its codes, and an unused residual would go stale.
-        held = sum(key in RESIDUAL_KEYS or is_of_slots(key, self.rule.slots) for key in state)
-        return found if held == len(found) else None
+    state_device: torch.device
+    specs: tuple[TensorSpec, ...]  # of this rank's part of the state
+    #: Does its rule need more than a few numbers for each tensor? It then steps by itself, so
+    #: that only one tensor's scratch memory is needed at a time.
+    steps_alone: bool
 
 
 class Planner:
-    """The plans of groups with one rule, precision and back end. It holds no tensors."""
+    """The plans of groups with one rule, precision and back end."""
 
     def __init__(
         self,
@@ -83,12 +63,12 @@ class Planner:
         maximize: bool,
         clip: bool,
     ) -> None:
-        self.rule, self.precision, self._backend = rule, precision, backend
-        self._offload, self._switches = offload, (maximize, clip)
+        self._rule, self._precision, self._backend = rule, precision, backend
+        self._offload, self._maximize, self._clip = offload, maximize, clip
         self._plans: dict[tuple[Any, ...], Plan] = {}
 
     def plan_for(self, param: torch.Tensor, gradient: torch.dtype | Encoding) -> Plan:
-        """With a gradient of that dtype, or quantized in that way."""
+        """The plan with a gradient of that dtype, or one that is quantized in that way."""
         shape = shard_of(param) if is_dtensor(param) else param.shape
         kind = (shape, param.dtype, param.device, gradient, is_pinned(param))
         if (plan := self._plans.get(kind)) is None:
@@ -96,7 +76,7 @@ class Planner:
         return plan
 
     def _make(self, param: torch.Tensor, gradient: torch.dtype | Encoding) -> Plan:
-        dtype, rule, precision = full_precision(param.dtype), self.rule, self.precision
+        dtype, rule, precision = full_precision(param.dtype), self._rule, self._precision
         if isinstance(gradient, Encoding):
             stored = gradient_storage(dtype.to_real(), gradient)
         else:
@@ -104,46 +84,40 @@ class Planner:
             stored = gradient_storage(gradient.to_real())
         storage = Storage(rule.slots, precision.encoding_for(param), dtype)
         weight = Weight.of(param.dtype, precision.master_bits)
-        operands = Operands(weight, stored, storage.simplest(), *self._switches)
+        operands = Operands(weight, stored, storage.simplest(), self._maximize, self._clip)
         storage.check_fits(shard := shard_of(param))
         layout = shard.layout(param.is_complex())
-        extra = [weight.residual.spec(shard.shape)] if weight.residual else []
-        specs = (*extra, *storage.specs(shard))
+        residual = [weight.residual.spec(shard.shape)] if weight.residual else []
+        specs = (*residual, *storage.specs(shard))
+
+        sums = sums_of(rule, operands).values() if isinstance(rule, TwoPassRule) else ()
+        alone = bool(storage.small_slots) or any(x.per is not Per.TENSOR for x in sums)
+        if alone and not sums:
+            raise TypeError(f"{type(rule).__name__} can only have slots with a value per element")
+        if alone and param.is_complex():
+            raise ValueError("it is complex, and this optimizer works on real rows and columns")
+        kernels = self._kernels(operands, param.device, layout)
+        kept_on = state_device(param.device, self._offload)
+        return Plan(kernels, rule, operands, storage, shard, layout, kept_on, specs, alone)
+
+    def _kernels(self, operands: Operands, device: torch.device, layout: Layout) -> Kernels:
+        in_state = (*operands.weight.buffers[1:], *operands.state.buffers)
+        staged = frozenset(buffer.name for buffer in in_state)
 
         def build(graph: Graph, reads_state: bool = True) -> Kernel:
-            kernel = kernel_for(graph, param.device, self._backend, layout.row_length)
-            if reads_state and specs and is_offloaded(param.device, self._offload):
-                return _staged(kernel, frozenset(spec.key for spec in specs))
+            kernel = kernel_for(graph, device, self._backend, layout.row_length)
+            if reads_state and staged and is_offloaded(device, self._offload):
+                return staged_kernel(kernel, staged)
             return kernel
 
-        rounding = precision.rounding if storage.block_size else "nearest"
-        kernels = Kernels(
+        rule = self._rule
+        rounding = self._precision.rounding if operands.state.block_size else "nearest"
+        return Kernels(
             build(step_graph(rule, operands, rounding)),
             build(first_pass_graph(rule, operands)) if isinstance(rule, TwoPassRule) else None,
-            build(squares_graph(stored), reads_state=False) if operands.clip else None,
+            build(squares_graph(operands.gradient), reads_state=False) if operands.clip else None,
         )
-        home = home_of(param.device, self._offload)
-        return Plan(kernels, rule, operands, storage, shard, layout, home, specs)
 
 
 planner_for = lru_cache(maxsize=256)(Planner)
-_staged = cache(StagedKernel)  # tensors of different shapes then share a launch
-
-
-def numbered_in_whole(job: Job, param: torch.Tensor) -> list[Job]:
-    """A job on this rank's part, as jobs that draw the noise that one process would."""
-    if not is_dtensor(param):
-        return [job]
-    return [
-        Job(
-            [view_for_run(x, where, layout) for x in job.tensors] if where else job.tensors,
-            layout,
-            job.scalars,
-            job.noise_key,
-            *numbering,
-        )
-        for where, layout, *numbering in _runs(shard_of(param), param.is_complex())
-    ]
-
-
-_runs = lru_cache(maxsize=4096)(Shard.runs)
+staged_kernel = cache(StagedKernel)  # tensors of different shapes then share a launch

@@ -1,164 +1,178 @@
-"""Getting one parameter ready to step."""
+"""Getting one parameter ready to step.
 
-from __future__ import annotations
+Everything that can go wrong with a parameter does so here, before any weight changes. This is
+slow, so the result is kept for as long as `Batch.read` finds that nothing about it has changed.
+"""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from lowbit.backends.base import Job, Kernel, Scalars
-from lowbit.engine import frameworks
+from lowbit.backends.jobs import Job, Region
+from lowbit.backends.tensors import bytes_spanned
 from lowbit.engine.checks import check_parameter, usable_gradient
-from lowbit.engine.modes.accumulator import Accumulator
+from lowbit.engine.groups import GroupPlan
+from lowbit.engine.guards import Guard, guard_for
 from lowbit.engine.noise_number import may_stand_still, mixed_number, needs_mixing
-from lowbit.engine.plan import Kernels, Plan, Planner, planner_for
-from lowbit.engine.reductions import gradient_norm
-from lowbit.engine.rule import IS_NEW
-from lowbit.engine.tracing import CLIP
+from lowbit.engine.plan import Plan
+from lowbit.engine.sharded_jobs import with_global_indices
+from lowbit.engine.survey import QuantizedGradient, Survey
+from lowbit.engine.tracing import GRADIENT, dense_gradient
+from lowbit.formats.weights import WEIGHT
 from lowbit.ir.layout import real_view
 from lowbit.ir.noise import key_for
-from lowbit.optim.hyperparameters import Group
-from lowbit.state import live
-from lowbit.state.dtensors import local
-from lowbit.state.options import Precision, clip_limit
+from lowbit.state import dtensors, live
+from lowbit.state.contents import Contents, Member
+from lowbit.state.keys import RESIDUAL_KEYS, is_of_slots
+from lowbit.state.options import is_pinned
 from lowbit.state.parameter_state import ParameterState
 from lowbit.state.weight import residual_for
 
-if TYPE_CHECKING:
-    from lowbit.optim.base import Optimizer
 
-_ONE = torch.ones((), dtype=torch.int64, device="cpu")
+class Prepared(NamedTuple):
+    """All that is known about a parameter that is fit to step. It holds no tensor."""
 
-
-class Update(NamedTuple):
-    """One parameter's step, checked and ready to run."""
-
-    param: torch.Tensor
-    group: Group
     plan: Plan
-    job: Job  # on this rank's part
-    counter: torch.Tensor
-    new_state: dict[str, Any] | None  # if a slot starts now, or the number changes
+    group_plan: GroupPlan
+    #: Equal for parameters that can share their launches.
+    batch_key: Hashable
+    #: Its job's shape in a shared launch. None if it needs launches of its own.
+    region: Region | None
+    weight_bytes: int  # see `bytes_spanned`
+    noise_number: int
+    first_noise_key: int  # that of step 0
+    has_new_slot: bool
+    #: If its state is put in place only once the step has happened, as it is at a first step.
+    has_pending_state: bool
+
+    # The rest is what a later step compares, to see whether this still holds.
+    #: For the counter, the weight, the gradient's parts and the state's. None if it is used once.
+    guard: Guard | None
+    state_keys: tuple[Any, ...]
+    is_pinned: bool
+    dtensor_descriptions: tuple[Any, ...]
 
 
-class Preparation:
-    """Everything that can go wrong with a parameter does so here, before any weight changes."""
+def prepare(contents: Contents, survey: Survey, position: int, group_plan: GroupPlan) -> Prepared:
+    """This also puts the gradient and the state that the kernels are to use into the survey."""
+    member, given = survey.member(position), survey.gradients[position]
+    param = member.param
+    plan, gradient = _checked(contents, member, given, group_plan)
+    state, has_new_slot = _fitting_state(contents, member, plan)
+    parts = gradient.tensors if isinstance(gradient, QuantizedGradient) else {GRADIENT: gradient}
+    of_state = {spec.key: dtensors.local(state[spec.key]) for spec in plan.specs}
+    tensors = {WEIGHT: dtensors.local(param), **parts, **of_state}
+    job = Job({name: real_view(tensor) for name, tensor in tensors.items()}, plan.layout)
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        optimizer._refuse_inside_dense_state("a step")
-        self._optimizer, self._limit = optimizer, clip_limit(optimizer.defaults)
-        if self._limit is not None:
-            frameworks.check_clipping()
-        self._factor: torch.Tensor | None = None
-        self._planners: dict[int, tuple[Group, Planner]] = {}  # by the id of the group it holds
-        self.scalars: dict[tuple[int, int, bool], dict[str, float | torch.Tensor]] = {}
+    is_pending = has_new_slot
+    if plan.kernels.update.graph.draws_noise and needs_mixing(state["number"], int(state["step"])):
+        state, is_pending = {**state, "number": _mixed(contents, member, plan, state, job)}, True
+    survey.gradients[position], survey.states[position] = gradient, state
 
-    def update_for(
-        self, number: int, i: int, param: torch.Tensor, grad: torch.Tensor | Accumulator
-    ) -> Update:
-        optimizer = self._optimizer
-        group = optimizer._settings_for(param, optimizer.param_groups[i])
-        planner = self.planner_of(group)
-        try:
-            check_parameter(param)
-            optimizer._check_parameter(param, group)
-            if isinstance(grad, Accumulator):
-                kind, grads = grad.for_step(param, planner.precision)
-            else:
-                grad = usable_gradient(param, grad, optimizer._takes_sparse_gradients)
-                kind, grads = grad.dtype, [grad]
-            plan = planner.plan_for(param, kind)
-        except ValueError as error:
-            raise RuntimeError(f"cannot step {optimizer._describe(number)}: {error}") from None
-
-        state, fresh = optimizer.state.get(param, {}), False
-        held = plan.state_tensors(state, param) if _has_counters(state) else None
-        if held is None:
-            state, fresh = _state_for(optimizer, plan, param, number, group)
-            held = [local(state[spec.key]) for spec in plan.specs]
-            if fresh:  # slots must not look started unless the step really happens
-                optimizer.state.setdefault(param, ParameterState())  # its place in the order
-            else:  # at once, so that only one parameter is held in two formats
-                live.put(optimizer, param, group, state)
-        step = state["step"].item() + 1
-        scalars = self.scalars_of(group, step, fresh, plan.kernels)
-        tensors = [local(param), *held, *grads]
-        if plan.storage.dtype.is_complex:
-            tensors = list(map(real_view, tensors))
-        new_state = state if fresh else None
-        if plan.kernels.step.graph.draws_noise and needs_mixing(state["number"], step - 1):
-            weight, dense_grad = plan.operands.weight, None
-            if may_stand_still(param, weight):
-                dense_grad = grad.dense() if isinstance(grad, Accumulator) else grad
-            stored, backend = tensors[: len(weight.buffers)], optimizer.defaults["backend"]
-            mixed = mixed_number(state["number"], param, weight, stored, dense_grad, backend)
-            state = new_state = {**state, "number": mixed}
-        job = Job(tensors, plan.layout, scalars, key_for(group["seed"], state["number"], step))
-        return Update(param, group, plan, job, state["step"], new_state)
-
-    def clip(self, gradients: Iterable[tuple[Kernel | None, Job, torch.Tensor]]) -> None:
-        """Put the factor that clips them into the scalars. The first call's holds for the step."""
-        if self._limit is not None and self.scalars:
-            if self._factor is None:
-                norm = self._optimizer.grad_norm = gradient_norm(gradients)
-                self._factor = (self._limit / (norm + 1e-6)).clamp(max=1)
-            for scalars in self.scalars.values():
-                scalars[CLIP] = self._factor
-
-    def planner_of(self, group: Group) -> Planner:
-        if known := self._planners.get(id(group)):
-            return known[1]
-        optimizer = self._optimizer
-        optimizer._make_plain(group)
-        rule, machine = optimizer.rule(group), map(optimizer.defaults.get, ("backend", "offload"))
-        frameworks.check_rule(rule, type(optimizer).__name__)
-        if strays := [slot for slot in rule.slots if slot not in optimizer.slots]:
-            raise TypeError(f"{type(optimizer).__name__}.slots lacks its rule's {strays[0]}")
-        switches = bool(group.get("maximize")), self._limit is not None
-        planner = planner_for(rule, Precision.of(group), *machine, *switches)
-        self._planners[id(group)] = group, planner
-        return planner
-
-    def scalars_of(self, group: Group, step: int, fresh: bool, kernels: Kernels) -> Scalars:
-        if known := self.scalars.get((id(group), step, fresh)):
-            return known
-        own = self._optimizer.scalars(group, step)
-        scalars = self.scalars[id(group), step, fresh] = {**own, IS_NEW: float(fresh), CLIP: 1.0}
-        needed = (kernels.first_pass or kernels.step).graph.scalars
-        if missing := [name for name in needed if name not in scalars]:
-            raise TypeError(f"{type(self._optimizer).__name__}.scalars gives no {missing[0]!r}")
-        return scalars
+    is_for_once = is_pending or gradient is not given
+    sharded = [x for x in (param, *(state[key] for key in of_state)) if dtensors.is_dtensor(x)]
+    kind = (dtensors.is_dtensor(param), dtensors.sharding_key(param), param.is_complex())
+    return Prepared(
+        plan=plan,
+        group_plan=group_plan,
+        batch_key=(plan.kernels, *kind, has_new_slot, is_pending),
+        region=_shared_region(plan, job, param),
+        weight_bytes=bytes_spanned(tensors[WEIGHT]),
+        noise_number=state["number"],
+        first_noise_key=key_for(group_plan.seed, state["number"], 0),
+        has_new_slot=has_new_slot,
+        has_pending_state=is_pending,
+        guard=None if is_for_once else guard_for(state["step"], *tensors.values()),
+        state_keys=tuple(state),
+        is_pinned=is_pinned(param),
+        dtensor_descriptions=tuple(map(dtensors.description_of, sharded)),
+    )
 
 
-def _state_for(
-    optimizer: Optimizer, plan: Plan, param: torch.Tensor, number: int, group: Group
-) -> tuple[dict[str, Any], bool]:
-    """State that fits the plan, made from what there is, and whether a slot is new in it."""
-    entry = live.entry_for(optimizer, param, number, group)
+def _checked(
+    contents: Contents, member: Member, gradient: Tensor | QuantizedGradient, group_plan: GroupPlan
+) -> tuple[Plan, Tensor | QuantizedGradient]:
+    """The parameter's plan, and its gradient in a form that a kernel can read."""
+    param, algorithm = member.param, contents.algorithm
+    try:
+        check_parameter(param)
+        algorithm.check_parameter_suits(param, member.group)
+        if isinstance(gradient, QuantizedGradient):
+            return group_plan.planner.plan_for(param, gradient.encoding), gradient
+        gradient = usable_gradient(param, gradient, algorithm.takes_sparse_gradients)
+        return group_plan.planner.plan_for(param, gradient.dtype), gradient
+    except ValueError as error:
+        raise RuntimeError(f"cannot step {contents.describe(member.number)}: {error}") from None
+
+
+def _fitting_state(contents: Contents, member: Member, plan: Plan) -> tuple[dict[str, Any], bool]:
+    """State that fits the plan, and whether a slot is new in it.
+
+    With a new slot it is not yet in the optimizer, because a slot must not look started unless
+    its first step really happens.
+    """
+    state = contents.state.get(member.param)
+    if isinstance(state, dict) and _fits(dict(state), plan, member.param):
+        return state, False
+    entry = live.entry_for(contents, member)
     old = entry.storage.slots
     if entry.tensors or entry.residual:
-        entry = live.converted(optimizer, entry, replace(plan.storage, slots=old), param, group)
-    slots = tuple(slot for slot in optimizer.slots if slot in old or slot in plan.storage.slots)
+        entry = live.converted(contents, member, entry, replace(plan.storage, slots=old))
+    slots = tuple(x for x in contents.algorithm.slots if x in old or x in plan.storage.slots)
     added = replace(plan.storage, slots=tuple(slot for slot in slots if slot not in old))
+    residual = plan.operands.weight.residual
     entry = entry._replace(
         storage=replace(plan.storage, slots=slots),
-        tensors={**entry.tensors, **added.zeros(plan.shard, plan.home)},
-        residual=residual_for(
-            plan.shard.shape, plan.home, plan.operands.weight.residual, entry.residual
-        ),
+        tensors={**entry.tensors, **added.zeros(plan.shard, plan.state_device)},
+        residual=residual_for(plan.shard.shape, plan.state_device, residual, entry.residual),
     )
-    return live.state_of(optimizer, entry, param), bool(added.slots)
+    state = live.state_of(contents, entry, member.param)
+    if added.slots:
+        contents.state.setdefault(member.param, ParameterState())  # its place in the order
+        return state, True
+    live.put(contents, member, state)  # at once, so that only one parameter is in two formats
+    return contents.state[member.param], False
 
 
-def count_step(counters: list[torch.Tensor]) -> None:
-    """A plain 1 would be wrapped in a tensor for each of them."""
-    torch._foreach_add_(counters, _ONE, alpha=1)
-
-
-def _has_counters(state: Any) -> bool:
-    if not isinstance(state, dict) or type(state.get("number")) is not int:
-        return False
+def _fits(state: Mapping[Any, Any], plan: Plan, param: Tensor) -> bool:
+    """Is the state exactly what the kernels expect? Frameworks write straight into it."""
     step = state.get("step")
-    return type(step) is torch.Tensor and step.dtype is torch.int64 and step.is_cpu
+    if type(step) is not Tensor or (step.dtype, step.dim(), step.is_cpu) != (torch.int64, 0, True):
+        return False
+    small = plan.storage.small_slots
+    for key, dtype, shape in plan.specs:
+        tensor = state.get(key)
+        if dtensors.is_dtensor(param) and key not in small:
+            tensor = dtensors.local(tensor) if dtensors.is_placed_like(tensor, param) else None
+        if (
+            type(tensor) is not Tensor
+            or (tensor.dtype, tensor.shape, tensor.device) != (dtype, shape, plan.state_device)
+            or tensor.layout is not torch.strided
+            or not tensor.is_contiguous()
+        ):
+            return False
+    # A slot may have been assigned beside its codes, and an unused residual would go stale.
+    held = sum(key in RESIDUAL_KEYS or is_of_slots(key, plan.storage.slots) for key in state)
+    return held == len(plan.specs) and type(state.get("number")) is int
+
+
+def _mixed(
+    contents: Contents, member: Member, plan: Plan, state: Mapping[str, Any], job: Job
+) -> int:
+    """The number in the noise, with the weight's checksum mixed in."""
+    param, (weight, stored, *_), gradient = member.param, plan.operands, None
+    if may_stand_still(param, weight):
+        gradient = dense_gradient(stored, job.tensors, plan.shard, contents.backend)
+    return mixed_number(state["number"], param, weight, job.tensors, gradient, contents.backend)
+
+
+def _shared_region(plan: Plan, job: Job, param: Tensor) -> Region | None:
+    """Whatever needs scratch memory goes alone, so that a failure falls between two tensors."""
+    kernel = plan.kernels.update
+    if plan.steps_alone or not plan.layout.size or not kernel.can_share_launch(job):
+        return None
+    first, *others = with_global_indices(kernel.graph, job, param)
+    return first.region if first.tensors is job.tensors and not others else None

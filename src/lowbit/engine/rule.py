@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 
-from lowbit.backends.base import Scalars
-from lowbit.formats.base import Slot
-from lowbit.ir.expr import Expr, block_sum, fma, scalar, where
+from lowbit.backends.jobs import Scalars
+from lowbit.formats.base import Per, Slot
+from lowbit.ir.expr import Buffer, Expr, Level, fma, load, scalar, where
 from lowbit.state.storage import Storage
 
 #: The scalar behind `State.is_new`.
@@ -15,7 +16,7 @@ IS_NEW = "a slot is new"
 
 
 class State(dict[str, Expr]):
-    """Each slot's value by name. A slot starts at zero.
+    """The value of each slot per element, by name. A slot starts at zero.
 
     Attributes:
         eps: the scalar "eps", to add to the root of a squared slot before dividing by it.
@@ -26,6 +27,12 @@ class State(dict[str, Expr]):
         super().__init__(storage.decode())
         self.eps = storage.eps()
         self.is_new = scalar(IS_NEW) > 0.0
+        self._dtype = storage.dtype
+
+    def computed(self, name: str, per: Per, dtype: torch.dtype | None = None) -> Expr:
+        """What a `TwoPassRule` has returned from `between` under that name."""
+        level = Level.TENSOR if per is Per.TENSOR else Level.ELEMENT
+        return load(Buffer(name, dtype or self._dtype, level))
 
 
 class Rule(ABC):
@@ -60,36 +67,50 @@ class Rule(ABC):
         return hash((type(self), *vars(self).values()))
 
 
-class TwoPassRule(Rule):
-    """A rule that needs the whole tensor: a first pass, torch's operations, then `update`.
+class Sum(NamedTuple):
+    """The sum of an expression over each row, each column or the whole tensor.
 
-    Only `update` writes weight and state, so a failure before it leaves both as they were.
+    With `Per.ELEMENT` nothing is added up, and the rule gets the values as they are.
+    """
+
+    of: Expr
+    per: Per
+
+
+class TwoPassRule(Rule):
+    """A rule that needs more than one element: a first pass, torch's operations, then `update`.
+
+    Weight and state change only with `update`, so a failure before it leaves both as they were.
     """
 
     @abstractmethod
-    def first_pass(self, weight: Expr, grad: Expr, state: State) -> Mapping[str, Expr]:
-        """Values per element or per block, each of which goes into a scratch tensor."""
+    def first_pass(self, weight: Expr, grad: Expr, state: State) -> Mapping[str, Sum]:
+        """The sums that it needs, by name."""
 
     @abstractmethod
-    def between(self, scratch: dict[str, torch.Tensor], scalars: Scalars) -> Scalars:
-        """By name, the further scalars and buffers that `update` reads.
+    def between(self, values: dict[str, torch.Tensor], scalars: Scalars) -> Scalars:
+        """By name, what `update` reads with `State.computed`, and any further scalars.
 
-        It gets the sum of each value per block, and the others whole, from all ranks.
+        It gets the sums and the old values of its slots per row, column or tensor, in the shapes
+        of `Per.shape_for`, and returns those slots' new values too. All are whole, on all ranks.
+
+        If it has only sums per tensor and no such slot, one call serves many parameters. Each
+        value is then a vector with an entry for each of them, and so may a scalar be.
         """
 
 
 class NormRule(TwoPassRule):
-    """A rule that needs only L2 norms of the whole tensor. It reads each as a scalar."""
+    """A rule that needs only L2 norms of the whole tensor. It reads them with `State.computed`."""
 
     @abstractmethod
     def norms(self, weight: Expr, grad: Expr, state: State) -> Mapping[str, Expr]:
-        """The values to take the norm of, by the name of its scalar."""
+        """The values to take the norm of, by the name of that norm."""
 
-    def first_pass(self, weight: Expr, grad: Expr, state: State) -> Mapping[str, Expr]:
-        return {name: block_sum(x * x) for name, x in self.norms(weight, grad, state).items()}
+    def first_pass(self, weight: Expr, grad: Expr, state: State) -> Mapping[str, Sum]:
+        return {name: Sum(x * x, Per.TENSOR) for name, x in self.norms(weight, grad, state).items()}
 
-    def between(self, scratch: dict[str, torch.Tensor], scalars: Scalars) -> Scalars:
-        return {name: squares.sqrt() for name, squares in scratch.items()}
+    def between(self, values: dict[str, torch.Tensor], scalars: Scalars) -> Scalars:
+        return {name: squares.sqrt() for name, squares in values.items()}
 
 
 def with_decay(grad: Expr, weight: Expr) -> Expr:

@@ -1,27 +1,43 @@
 """Decode, rule and encode, traced as graphs."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
 import torch
 
-from lowbit.engine.rule import Rule, State, TwoPassRule
-from lowbit.formats.base import GradientSlot
-from lowbit.ir.expr import Buffer, Expr, Graph, Level, block_sum, load, scalar
+from lowbit.engine.rule import Rule, State, Sum, TwoPassRule
+from lowbit.formats.base import GradientSlot, Per
+from lowbit.ir.expr import Buffer, Expr, Graph, Level, block_sum, load
 from lowbit.ir.noise import WEIGHT_STREAM, hashed_with_index, uniform
+from lowbit.state.recode import recode
+from lowbit.state.shard import Shard
 from lowbit.state.storage import Encoding, Storage, full_precision
 from lowbit.state.weight import Weight
 
-#: The scalar that clips gradients.
-CLIP = "gradient scale"
+#: The names of some buffers: an unquantized gradient, what is added to a sum of gradients, the
+#: factor that clips gradients, and the checksums of a weight's blocks.
+GRADIENT, ADDED, CLIP, CHECKSUMS = "grad", "added", "gradient scale", "checksums"
 #: For graphs that need blocks, where the state has none.
 DEFAULT_BLOCK_SIZE = 128
 
-_GRADIENT = GradientSlot("grad")
+_GRADIENT = GradientSlot(GRADIENT)
 
 
 def gradient_storage(dtype: torch.dtype, encoding: Encoding | None = None) -> Storage:
     return Storage((_GRADIENT,), encoding, dtype)
+
+
+def dense_gradient(
+    storage: Storage, tensors: Mapping[str, torch.Tensor], shard: Shard, backend: str
+) -> torch.Tensor:
+    """The values of a gradient whose parts are among these tensors."""
+    if storage.encoding is None:
+        return tensors[GRADIENT]
+    device = tensors[storage.buffers[0].name].device
+    dense = replace(storage, encoding=None)
+    return recode(tensors, storage, dense, shard, device, backend)[GRADIENT]
 
 
 class Operands(NamedTuple):
@@ -43,7 +59,8 @@ class Operands(NamedTuple):
 
     def decode(self) -> tuple[Expr, Expr, State]:
         [grad] = self.gradient.decode().values()
-        grad = grad * scalar(CLIP) if self.clip else grad
+        if self.clip:
+            grad = grad * load(Buffer(CLIP, self.state.dtype, Level.TENSOR))
         return self.weight.decode(), -grad if self.maximize else grad, State(self.state)
 
     def samples(self) -> dict[Buffer, Expr]:
@@ -52,7 +69,7 @@ class Operands(NamedTuple):
 
 @cache
 def step_graph(rule: Rule, operands: Operands, rounding: str) -> Graph:
-    """One step in place. It takes the operands' buffers, then any others that the rule reads."""
+    """One step, in place."""
     weight, grad, state = operands.decode()
     updated = rule.update(weight, grad, state)
     _check_result(rule, updated, state)
@@ -64,7 +81,7 @@ def step_graph(rule: Rule, operands: Operands, rounding: str) -> Graph:
 
 
 def _check_result(rule: Rule, weight: object, state: State) -> None:
-    name, slots = type(rule).__name__, [slot.name for slot in rule.slots]
+    name, slots = type(rule).__name__, [slot.name for slot in rule.slots if slot.per is Per.ELEMENT]
     if set(state) != set(slots):
         raise TypeError(f"{name}.update left {list(state)} in state, and its slots are {slots}")
     for what, value in {"the weight that it returns": weight, **state}.items():
@@ -75,17 +92,23 @@ def _check_result(rule: Rule, weight: object, state: State) -> None:
 
 
 @cache
+def sums_of(rule: TwoPassRule, operands: Operands) -> Mapping[str, Sum]:
+    return rule.first_pass(*operands.decode())
+
+
+@cache
 def first_pass_graph(rule: TwoPassRule, operands: Operands) -> Graph:
-    """It takes those of the operands' buffers that it reads, and writes only scratch."""
-    dtype = full_precision(operands.weight.dtype)
-    found = rule.first_pass(*operands.decode())
-    stores = {Buffer(name, dtype, x.level): x for name, x in found.items()}
+    """It writes only scratch: for a sum per tensor that of each block, and else each value."""
+    dtype, stores = full_precision(operands.weight.dtype), {}
+    for name, (value, per) in sums_of(rule, operands).items():
+        value = block_sum(value) if per is Per.TENSOR else value
+        stores[Buffer(name, dtype, value.level)] = value
     return Graph(stores, operands.block_size or DEFAULT_BLOCK_SIZE, (), operands.samples())
 
 
 @cache
 def squares_graph(gradient: Storage) -> Graph:
-    """Each block's sum of squares. It takes the gradient's buffers, then that to write."""
+    """Write each block's sum of squares."""
     [grad] = gradient.decode().values()
     squares = Buffer("squares", full_precision(gradient.dtype), Level.BLOCK)
     size = gradient.block_size or DEFAULT_BLOCK_SIZE
@@ -95,17 +118,17 @@ def squares_graph(gradient: Storage) -> Graph:
 
 @cache
 def checksum_graph(weight: Weight) -> Graph:
-    """Each block's checksum. It takes the weight's buffers, then that to write."""
-    checksums = Buffer("checksums", torch.int32, Level.BLOCK)
+    """Write each block's checksum."""
+    checksums = Buffer(CHECKSUMS, torch.int32, Level.BLOCK)
     stores = {checksums: block_sum(hashed_with_index(weight.decode().bits()))}
     return Graph(stores, DEFAULT_BLOCK_SIZE, weight.buffers)
 
 
 @cache
 def accumulate_graph(gradient: Storage, dtype: torch.dtype) -> Graph:
-    """Add to a gradient, without bias. It takes that one's buffers, then what to add."""
-    [total], added = gradient.decode().values(), Buffer("added", dtype)
-    stores = gradient.encode({_GRADIENT.name: total + load(added)}, None, "stochastic")
+    """Add values of that dtype to a gradient, without bias."""
+    [total], added = gradient.decode().values(), Buffer(ADDED, dtype)
+    stores = gradient.encode({GRADIENT: total + load(added)}, None, "stochastic")
     return Graph(
         stores, gradient.block_size, (*gradient.buffers, added), _gradient_samples(gradient)
     )
@@ -113,11 +136,3 @@ def accumulate_graph(gradient: Storage, dtype: torch.dtype) -> Graph:
 
 def _gradient_samples(gradient: Storage) -> dict[Buffer, Expr]:
     return gradient.samples() if gradient.encoding else {}
-
-
-@cache
-def recode_graph(source: Storage, target: Storage, rounding: str) -> Graph:
-    """Quantize or dequantize: one side is unquantized. It takes source, then target buffers."""
-    stores = target.encode(source.decode(), None, rounding)
-    block_size = source.block_size or target.block_size
-    return Graph(stores, block_size, (*source.buffers, *target.buffers), source.samples())

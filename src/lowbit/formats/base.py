@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum
 from typing import ClassVar, NamedTuple, TypeAlias
 
 import torch
@@ -23,9 +24,33 @@ class Part(NamedTuple):
     packed_bits: int | None = None  # see `Buffer`
 
 
+class Per(Enum):
+    """How much of a parameter one value stands for. Rows and columns are its last two dimensions.
+
+    >>> [per.shape_for((8, 3, 5)) for per in Per]
+    [(8, 3, 5), (8, 3, 1), (8, 1, 5), (1,)]
+    """
+
+    ELEMENT = "element"
+    ROW = "row"
+    COLUMN = "column"
+    TENSOR = "tensor"
+
+    def summed_dims(self, dim_count: int) -> tuple[int, ...]:
+        """The dimensions that such a value spans, in a parameter with that many."""
+        dims = tuple(range(dim_count))
+        return {"element": (), "row": dims[-1:], "column": dims[-2:-1], "tensor": dims}[self.value]
+
+    def shape_for(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of all such values of a parameter."""
+        summed = self.summed_dims(len(shape))
+        kept = tuple(1 if dim in summed else size for dim, size in enumerate(shape))
+        return (1,) if self is Per.TENSOR else kept
+
+
 @dataclass(frozen=True)
 class Slot:
-    """One value per weight that a rule carries from step to step.
+    """Values that a rule carries from step to step: by default, one for each weight.
 
     Attributes:
         name: its state key, which should be torch's where torch has the algorithm.
@@ -36,6 +61,8 @@ class Slot:
             draw stochastic rounding again at every step, and keep the first draw that went up.
         slow: it is `over` another, and remembers thousands of steps, whose rounding errors add
             up. It never gets under 8 bits, and its format is one that rounds less often.
+        per: a slot per row, column or tensor is small. So it is never quantized, and every rank
+            holds all of it. Only a `TwoPassRule` can have one.
     """
 
     name: str
@@ -44,6 +71,7 @@ class Slot:
     over: str | None = None
     accumulates: bool = True
     slow: bool = False
+    per: Per = Per.ELEMENT
 
 
 class MeanSlot(Slot):

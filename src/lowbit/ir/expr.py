@@ -265,7 +265,7 @@ def in_order(roots: Iterable[Expr]) -> list[Expr]:
 class Graph:
     """What a kernel does: the value that each written buffer gets.
 
-    `buffers` is the order in which a caller passes tensors; by default, that of first use.
+    `buffers` come first in the graph's own list of them, before the others that it uses.
     `block_size` is None for a graph that treats every element on its own. Floats are fp32,
     or float64 if any buffer is. `samples` are valid contents, for the self-check, of buffers
     in which random bytes would mean nothing.
@@ -284,12 +284,14 @@ class Graph:
         loaded = [node.detail for node in self.nodes if node.op == "load"]
         self.buffers: tuple[Buffer, ...] = tuple(dict.fromkeys([*buffers, *loaded, *stores]))
         self.samples = {b: x for b, x in (samples or {}).items() if b in loaded}
-        self.written = tuple(i for i, buffer in enumerate(self.buffers) if buffer in stores)
+        self.written = tuple(buffer.name for buffer in self.buffers if buffer in stores)
         self.scalars: tuple[str, ...] = tuple(n.detail for n in self.nodes if n.op == "scalar")
         self.draws_noise = any(node.op == "key" for node in self.nodes)
         self.packed_widths = sorted({b.packed_bits for b in self.buffers if b.packed_bits})
         wide = any(buffer.dtype == torch.float64 for buffer in self.buffers)
         self.float_dtype = torch.float64 if wide else torch.float32
+        if len({buffer.name for buffer in self.buffers}) < len(self.buffers):
+            raise TypeError("a graph's buffers need distinct names")
         for buffer, value in self.stores.items():
             if buffer.level == Level.TENSOR:
                 raise TypeError(f"{buffer.name} has one value per tensor, and cannot be written")

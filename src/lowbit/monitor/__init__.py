@@ -47,10 +47,10 @@ class Monitor:
             raise TypeError(f"Monitor takes a lowbit optimizer, not a {found}")
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"Monitor takes the model second, not a {type(model).__name__}")
-        if optimizer._watcher:
+        if optimizer.step_engine.watcher:
             raise RuntimeError("this optimizer has a Monitor already; remove that one first")
-        self._optimizer, self._model = weakref.ref(optimizer), model
-        self._shadow = optimizer._watcher = shadow = Shadow()
+        self._engine, self._model = weakref.ref(optimizer.step_engine), model
+        self._shadow = optimizer.step_engine.watcher = shadow = Shadow()
         self._hook = optimizer.register_step_post_hook(lambda *_: shadow.end_step())
 
     def layers(self) -> dict[str, Layer]:
@@ -86,8 +86,8 @@ class Monitor:
 
     def remove(self) -> None:
         """Stop following. The figures can still be read."""
-        if (optimizer := self._optimizer()) and optimizer._watcher is self._shadow:
-            optimizer._watcher = None
+        if (engine := self._engine()) and engine.watcher is self._shadow:
+            engine.watcher = None
         self._hook.remove()
 
     @property

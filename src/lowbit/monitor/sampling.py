@@ -1,42 +1,42 @@
 """Read single elements of a step's tensors in fp32, however they are stored."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import Tensor
 
 from lowbit.backends import kernel_for
-from lowbit.backends.base import Job
+from lowbit.backends.jobs import Job
+from lowbit.formats.weights import WEIGHT
 from lowbit.ir.expr import WHOLE_TENSOR, Buffer
 from lowbit.ir.layout import Layout, ceil_div
 from lowbit.state.recode import recode
 from lowbit.state.shard import Shard
 from lowbit.state.storage import Storage
-from lowbit.state.weight import Weight, join_graph
+from lowbit.state.weight import MASTER, Weight, join_graph
 
 
-def read_weight(
-    weight: Weight, tensors: Sequence[Tensor], positions: Tensor, out: Tensor, backend: str
-) -> None:
-    """With its residual, if it has one."""
+def read_weight(weight: Weight, job: Job, positions: Tensor, out: Tensor, backend: str) -> None:
+    """Write the job's weight at those positions to `out`, with its residual if it has one."""
+    picked = {WEIGHT: job.tensors[WEIGHT].take(positions)}
     if not weight.residual:
-        out.copy_(tensors[0].take(positions))
+        out.copy_(picked[WEIGHT])
         return
+    picked |= {x.name: _entries(job.tensors[x.name], x, positions) for x in weight.buffers[1:]}
     layout = Layout.of(out.shape)
-    parts = [tensors[0].take(positions), _entries(tensors[1], weight.buffers[1], positions)]
     kernel = kernel_for(join_graph(weight), out.device, backend, layout.row_length)
-    kernel.run([Job([*parts, out], layout, {}, 0)])
+    kernel.run([Job({**picked, MASTER.name: out}, layout)])
 
 
-def read_slots(
-    storage: Storage, tensors: Sequence[Tensor], layout: Layout, positions: Tensor, backend: str
-) -> list[Tensor]:
+def read_slots(storage: Storage, job: Job, positions: Tensor, backend: str) -> dict[str, Tensor]:
     """Each element becomes a row of its own, with its block's scales, and is decoded so."""
+    layout = job.layout
     if storage.encoding is None:
-        return [x.take(positions.to(x.device)).to(positions.device) for x in tensors]
+        held = {slot.name: job.tensors[slot.name] for slot in storage.slots}
+        return {k: x.take(positions.to(x.device)).to(positions.device) for k, x in held.items()}
     rows, columns = positions // layout.row_length, positions % layout.row_length
     shard, picked = Shard((len(positions), 1)), {}
-    for buffer, spec, tensor in zip(storage.buffers, storage.specs(shard), tensors, strict=True):
+    for buffer, spec in zip(storage.buffers, storage.specs(shard), strict=True):
+        tensor = job.tensors[buffer.name]
         if (span := buffer.span(storage.block_size)) != WHOLE_TENSOR:
             entries = rows * ceil_div(layout.row_length, span) + columns // span
             tensor = _entries(tensor, buffer, entries)
@@ -46,7 +46,7 @@ def read_slots(
     dense = recode(
         picked, storage, replace(storage, encoding=None), shard, positions.device, backend
     )
-    return [values.view(-1) for values in dense.values()]
+    return {name: values.view(-1) for name, values in dense.items()}
 
 
 def _entries(tensor: Tensor, buffer: Buffer, positions: Tensor) -> Tensor:

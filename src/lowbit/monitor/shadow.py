@@ -13,13 +13,15 @@ import torch
 from torch import Tensor
 
 from lowbit.backends import kernel_for
-from lowbit.backends.base import Job
-from lowbit.engine.preparation import Update
-from lowbit.engine.reductions import gradient_norm
-from lowbit.engine.tracing import gradient_storage, squares_graph, step_graph
+from lowbit.backends.jobs import Inputs, Job
+from lowbit.engine.program import Update
+from lowbit.engine.sums import BlockSums
+from lowbit.engine.tracing import GRADIENT, gradient_storage, squares_graph, step_graph
+from lowbit.formats.weights import WEIGHT
+from lowbit.ir.expr import Level
 from lowbit.ir.layout import Layout, real_view
 from lowbit.monitor.sampling import read_slots, read_weight
-from lowbit.optim.base import Optimizer
+from lowbit.state.contents import Contents
 from lowbit.state.dtensors import local
 from lowbit.state.options import Precision
 from lowbit.state.storage import Storage
@@ -136,47 +138,43 @@ class Shadow:
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def before(self, optimizer: Optimizer, updates: Sequence[Update]) -> None:
+    def before(self, contents: Contents, updates: Sequence[Update]) -> None:
         plan, device = updates[0].plan, updates[0].param.device
-        self._backend = backend = optimizer.defaults["backend"]
+        self._backend = backend = contents.backend
         weight, gradient, state = plan.operands[:3]
-        first_slot = len(weight.buffers)
-        first_gradient, stop = first_slot + len(state.buffers), len(plan.operands.buffers)
+        # Clipping and a rule's first pass have added these.
+        computed = [x for x in plan.kernels.update.graph.buffers if x not in plan.operands.buffers]
+        is_followed = all(buffer.level == Level.TENSOR for buffer in computed)
         jobs, precisions = [], {}
         for update in filter(_can_lose, updates):
-            sample, job = self._sample_for(optimizer, update.param), update.job
-            at, (before, grad, true), tensors = sample.positions, sample.values, job.tensors
-            names = [slot.name for slot in state.slots]
+            sample, job = self._sample_for(contents, update.param), update.job
+            at, (before, grad, true) = sample.positions, sample.values
             # The real state is new, loaded or converted, or the rule now uses other slots.
+            names = [slot.name for slot in state.slots]
             if sample.counter is not update.counter or list(sample.slots) != names:
-                held = read_slots(
-                    state, tensors[first_slot:first_gradient], job.layout, at, backend
-                )
-                sample.slots = dict(zip(names, held, strict=True))
-                sample.counter = update.counter
-            read_weight(weight, tensors, at, before, backend)
+                sample.slots, sample.counter = read_slots(state, job, at, backend), update.counter
+            read_weight(weight, job, at, before, backend)
             true.copy_(before)
-            grad.copy_(
-                read_slots(gradient, tensors[first_gradient:stop], job.layout, at, backend)[0]
-            )
-            more = [tensor.take(at) for tensor in tensors[stop:]]
-            jobs.append(
-                Job(
-                    [true, *sample.slots.values(), grad, *more],
-                    Layout((), true.shape),
-                    job.scalars,
-                    0,
-                )
-            )
+            grad.copy_(read_slots(gradient, job, at, backend)[GRADIENT])
+            tensors = {WEIGHT: true, GRADIENT: grad, **sample.slots}
+            for buffer in computed:
+                values = job.tensors[buffer.name]
+                tensors[buffer.name] = values if buffer.level == Level.TENSOR else values.take(at)
+            jobs.append(Job(tensors, Layout((), true.shape), job.scalars))
 
             group = update.group
             if id(group) not in precisions:
                 precisions[id(group)] = Precision.of(group)
-            sample.kind = precisions[id(group)], bool(state.encoding), weight.is_rounded, not more
+            sample.kind = (
+                precisions[id(group)],
+                bool(state.encoding),
+                weight.is_rounded,
+                is_followed,
+            )
             sample.steps, sample.lr = sample.steps + 1, group["lr"]
             if isinstance(sample.lr, Tensor):  # a scheduler may write to it before `end_step`
                 sample.lr = sample.lr.clone()
-            sample.extremes = self._extremes(gradient, job._replace(tensors=tensors[:stop]))
+            sample.extremes = self._extremes(gradient, job)
         if jobs:
             plain = plan.operands._replace(
                 weight=Weight(torch.float32),
@@ -190,9 +188,7 @@ class Shadow:
     def after(self, updates: Sequence[Update]) -> None:
         for update in filter(_can_lose, updates):
             sample, weight = self._samples[update.param], update.plan.operands.weight
-            read_weight(
-                weight, update.job.tensors, sample.positions, sample.values[1], self._backend
-            )
+            read_weight(weight, update.job, sample.positions, sample.values[1], self._backend)
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -218,15 +214,15 @@ class Shadow:
         held += [(x.owners, x.values, x.movements, x.sums, x.largest) for x in self._pools]
         return sum(tensor.nbytes for tensors in held for tensor in tensors)
 
-    def _sample_for(self, optimizer: Optimizer, param: Tensor) -> _Sample:
+    def _sample_for(self, contents: Contents, param: Tensor) -> _Sample:
         """A parameter that is new, moved or reshaped starts a pool, with all others like it."""
         if not self._knows(param):
             counts = {}
-            for _, i, other in optimizer._numbered():
+            for other, _, group in contents.listed():
                 size = real_view(local(other)).numel()
                 alike = other.requires_grad and other.device == param.device and size
                 if other is param or (alike and not self._knows(other)):
-                    slots = max(len(optimizer.rule(optimizer.param_groups[i]).slots), 1)
+                    slots = max(len(contents.algorithm.rule(group).slots), 1)
                     count = size * slots // _ELEMENTS_PER_SAMPLE_AND_SLOT
                     counts[other] = min(max(count, _FEWEST), _MOST)
             self._samples |= _Pool(counts, param.device).samples
@@ -239,13 +235,12 @@ class Shadow:
 
     def _extremes(self, gradient: Storage, job: Job) -> Sequence[Tensor]:
         """Of the whole gradient: a sample would miss a single NaN."""
-        last = job.tensors[-1]
         if gradient.encoding is None:
-            return last.aminmax()
-        kernel = kernel_for(
-            squares_graph(gradient), last.device, self._backend, job.layout.row_length
-        )
-        return [gradient_norm([(kernel, job, last)]).float()] * 2
+            return job.tensors[GRADIENT].aminmax()
+        device, layout = job.tensors[WEIGHT].device, job.layout
+        kernel = kernel_for(squares_graph(gradient), device, self._backend, layout.row_length)
+        squares = BlockSums(kernel, [layout], share_launch=False).per_tensor(Inputs.of([job]))
+        return [squares.sum().sqrt().float()] * 2
 
 
 def _can_lose(update: Update) -> bool:

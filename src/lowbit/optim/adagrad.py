@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowbit.backends.base import Scalars
+from lowbit.backends.jobs import Scalars
 from lowbit.engine.rule import Rule, State, with_decay
 from lowbit.formats.base import Slot
 from lowbit.ir.expr import Expr, fma, scalar, where
 from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import Group, check_sizes, is_used, numbers_of
+from lowbit.optim.hyperparameters import check_sizes, is_used, numbers_of
+from lowbit.state.contents import Group
 from lowbit.state.options import Options
 
 if TYPE_CHECKING:
@@ -46,7 +47,8 @@ class Adagrad(Optimizer):
     """
 
     slots = AdagradRule.slots
-    _takes_sparse_gradients = True
+    name_in_bitsandbytes = "Adagrad"
+    takes_sparse_gradients = True
 
     def __init__(
         self,

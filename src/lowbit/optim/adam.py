@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowbit.backends.base import Scalars
+from lowbit.backends.jobs import Scalars
 from lowbit.engine.rule import Rule, State, with_decay
 from lowbit.formats.base import Slot
 from lowbit.ir.expr import Expr, fma, maximum, scalar, where
 from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import Group
 from lowbit.optim.moments import MOMENTS, check_moments, moment_scalars, update_moments
+from lowbit.state.contents import Group
 from lowbit.state.options import Options
 
 if TYPE_CHECKING:
@@ -67,7 +67,8 @@ class Adam(Optimizer):
     """
 
     slots = _SLOTS
-    _signature_keys = ("lr", "betas", "eps", "weight_decay", "amsgrad")
+    name_in_bitsandbytes = "Adam"
+    identifying_keys = ("lr", "betas", "eps", "weight_decay", "amsgrad")
 
     def __init__(
         self,

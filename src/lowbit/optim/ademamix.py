@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowbit.backends.base import Scalars
+from lowbit.backends.jobs import Scalars
 from lowbit.engine.rule import Rule, State, lerp
 from lowbit.formats.base import Slot
 from lowbit.ir.expr import Expr, fma, scalar
 from lowbit.optim.adam import AdamRule
 from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import Group, check_sizes, number_of
+from lowbit.optim.hyperparameters import check_sizes, number_of
 from lowbit.optim.moments import MOMENTS, check_moments, moment_scalars
+from lowbit.state.contents import Group
 from lowbit.state.options import Options
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ class AdEMAMix(Optimizer):
     """
 
     slots = _SLOTS
+    name_in_bitsandbytes = "AdEMAMix"
 
     def __init__(
         self,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, overload
 
@@ -13,21 +13,19 @@ from torch._compile import _disable_dynamo  # the public one imports the whole c
 from torch.optim.optimizer import ParamsT
 
 from lowbit.backends import fork
-from lowbit.backends.base import Scalars
+from lowbit.backends.jobs import Scalars
 from lowbit.checkpoint import VERSION, VERSION_KEY, exporter
 from lowbit.checkpoint.importer import read_checkpoint
 from lowbit.engine import frameworks
 from lowbit.engine.checks import check_parameter
-from lowbit.engine.eps_watch import EpsWatch
-from lowbit.engine.modes import base as modes
-from lowbit.engine.noise_number import ReplayWatch
-from lowbit.engine.routine import Routine
+from lowbit.engine.engine import Engine
+from lowbit.engine.modes.base import check_no_rival
 from lowbit.engine.rule import Rule
-from lowbit.engine.stepping import Listing, Watcher, take_step
 from lowbit.formats import SCHEMES, register
-from lowbit.formats.base import Slot
-from lowbit.optim.hyperparameters import Group, check_range
+from lowbit.formats.base import Per, Slot
+from lowbit.optim.hyperparameters import check_range
 from lowbit.state import master, options
+from lowbit.state.contents import Contents, Group
 from lowbit.state.dense import dense_state
 from lowbit.state.keys import BOOKKEEPING
 from lowbit.state.options import Precision
@@ -53,6 +51,9 @@ class Optimizer(torch.optim.Optimizer):
     It needs nothing but `defaults`, `param_groups` and `state`, and looks at each tensor
     afresh at every step, so frameworks may copy it, swap its parameters or write its state.
 
+    The members that the manual does not name are for the package's own optimizers to override,
+    and for its lower layers to call, which know this class only as an `Algorithm`.
+
     Args:
         params: parameters or groups.
         hyperparameters: the algorithm's own defaults, "lr" among them.
@@ -66,14 +67,12 @@ class Optimizer(torch.optim.Optimizer):
     slots: ClassVar[tuple[Slot, ...]]
     grad_norm: torch.Tensor | None = None
 
+    takes_sparse_gradients: ClassVar[bool] = False
+    #: The algorithm's name among bitsandbytes' optimizers, if it can resume their runs.
+    name_in_bitsandbytes: ClassVar[str | None] = None
+
     defaults = frameworks.GuardedDefaults()
-    _takes_sparse_gradients: ClassVar[bool] = False
-    _dense_params: frozenset[torch.Tensor] = frozenset()  # those inside `dense_state`
     _own_defaults: tuple[str, ...] = ()  # the keys of `defaults`, before a wrapper adds its own
-    _mode: modes.Mode | None = None
-    _replay_watch = ReplayWatch()
-    _routine: Routine | None = None
-    _watcher: Watcher | None = None
 
     def __init__(self, params: ParamsT, hyperparameters: Group, chosen: Mapping[str, Any]) -> None:
         for key in chosen.keys() - {*options.DEFAULTS, *_HINTS, "maximize"}:
@@ -82,11 +81,11 @@ class Optimizer(torch.optim.Optimizer):
         _check_slots(self.slots)
         defaults = {"maximize": False, **hyperparameters, **options.DEFAULTS, **chosen}
         defaults["scheme"] = options.scheme_name(defaults["scheme"])
-        self._check_group(dict(defaults))
+        self.check_whole_group(dict(defaults))
         self._own_defaults = tuple(defaults)
+        self.step_engine = Engine()
         super().__init__(params, defaults)
         self.state = defaultdict(ParameterState)
-        self._eps_watch = EpsWatch()
 
     def rule(self, group: Group) -> Rule:
         """The group's rule. It is asked for at every step."""
@@ -100,31 +99,30 @@ class Optimizer(torch.optim.Optimizer):
         """Raise ValueError for a bad value of anything but `lr` and lowbit's own options."""
 
     @property
-    def _signature_keys(self) -> tuple[str, ...]:
+    def identifying_keys(self) -> tuple[str, ...]:
         """Group keys that any checkpoint of this algorithm has, and that of another lacks some."""
         common = (*options.DEFAULTS, *_HINTS, *_UNSUPPORTED, "maximize")
         return tuple(key for key in self._own_defaults or self.defaults if key not in common)
 
-    def _settings_for(self, param: torch.Tensor, group: Group) -> Group:
-        """The group itself, or a copy with settings that this parameter has for itself."""
-        return group
+    def settings_of_each(
+        self, params: Sequence[torch.Tensor], groups: Sequence[Group]
+    ) -> Sequence[Group]:
+        """For each parameter its group, or a copy with the settings that it has for itself."""
+        return groups
 
-    def _goes_by_groups(self) -> bool:
-        """Does `_settings_for` give every parameter its group, as that now stands?"""
-        return True
-
-    def _slots_for(self, group: Group) -> tuple[Slot, ...]:
-        """Those that the group's state may hold."""
+    def slots_for(self, group: Group) -> tuple[Slot, ...]:
+        """The slots that the group's state may hold."""
         return self.slots
 
-    def _torch_counts_steps(self, group: Group) -> bool:
+    def dense_state_has_step(self, group: Group) -> bool:
         """Does a checkpoint of the algorithm's fp32 form hold a "step"?"""
         return True
 
-    def _check_parameter(self, param: torch.Tensor, group: Group) -> None:
+    def check_parameter_suits(self, param: torch.Tensor, group: Group) -> None:
         """Raise ValueError if the algorithm is not for such a tensor."""
 
-    def _check_group(self, group: Group, resumed: bool = False) -> None:
+    def check_whole_group(self, group: Group, resumed: bool = False) -> None:
+        """Raise ValueError for a bad value of any hyperparameter or option."""
         options.keep_codebooks(group)
         options.check(group)
         if encoding := Precision.of(group).encoding:
@@ -139,26 +137,26 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
-            self._drop_unsaved(param_group)
+            options.drop_unsaved(param_group, self.defaults)
             for key in param_group.keys() - self.defaults.keys():
                 if meant := options.intended_option(key):
                     message = f"the group key {key!r} has no effect; did you mean {meant!r}?"
                     warnings.warn(message, stacklevel=2)
-            self._check_group(self.defaults | param_group)
+            self.check_whole_group(self.defaults | param_group)
         super().add_param_group(param_group)
-        self._make_plain(param_group)
+        options.make_plain(param_group, self.defaults)
         param_group[VERSION_KEY] = VERSION
         try:
             for param in param_group["params"]:
                 frameworks.check_not_fsdp1(param)
-                self._check_parameter(param, param_group)
-            if self._mode:
-                self._mode.attach(self)
+                self.check_parameter_suits(param, param_group)
+            if mode := self.step_engine.mode:
+                mode.attach(self.current_contents())
         except (ValueError, RuntimeError):
             self.param_groups.pop()
             raise
 
-    def _complete_groups(self) -> None:
+    def complete_groups(self) -> None:
         """Groups can come in around `add_param_group`: appended by hand, or a wrapper's copies."""
         # torch adds "differentiable" to `defaults` whenever it loads.
         left_out = {*options.UNSAVED_OPTIONS, *({"differentiable"} - set(self._own_defaults))}
@@ -168,30 +166,17 @@ class Optimizer(torch.optim.Optimizer):
                 params = group["params"]
                 if not isinstance(params, list):
                     group["params"] = [params] if isinstance(params, torch.Tensor) else list(params)
-                defaults = {**self._defaults_for(group), VERSION_KEY: VERSION}
+                defaults = {**self.defaults_for(group), VERSION_KEY: VERSION}
                 group |= {k: x for k, x in defaults.items() if k not in left_out} | group
 
-    def _defaults_for(self, group: Group) -> Group:
+    def defaults_for(self, group: Group) -> Group:
         """The values of the keys that the group leaves out."""
         return self.defaults
 
-    def _refuse_inside_dense_state(self, what: str) -> None:
-        if self._dense_params:
-            raise RuntimeError(f"{what} cannot happen inside `with optimizer.dense_state():`")
-
-    def _make_plain(self, group: Group) -> None:
-        """Make a group fit to save, whatever has been written into it."""
-        self._drop_unsaved(group)
-        options.keep_codebooks(group)
-
-    def _drop_unsaved(self, group: Group) -> None:
-        """torch and wrappers copy every default into groups, but these must not be saved."""
-        for key in options.UNSAVED_OPTIONS:
-            if group.pop(key, self.defaults[key]) != self.defaults[key]:
-                raise ValueError(
-                    f"{key} is an option of the whole optimizer, not of a group; "
-                    f"to change it, set optimizer.defaults[{key!r}]"
-                )
+    def current_contents(self) -> Contents:
+        """What the lower layers get in place of the optimizer."""
+        dense_params = self.step_engine.dense_params
+        return Contents(self, self.param_groups, self.state, self.defaults, dense_params)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -211,46 +196,30 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad(), fork.serial_in_child():
-            self._complete_groups()
-            self._watch_eps()
-            modes.check_no_rival(self)
-            if self._mode:
-                self._mode.step(self)
-            elif not (self._routine and self._routine.step(self)):
-                self._routine = Routine.after(self, *take_step(self, self._numbered()))
+            contents = self.current_contents()
+            check_no_rival(contents, self.step_engine.mode)
+            if (norm := self.step_engine.step(contents)) is not None:
+                self.grad_norm = norm
         return loss
-
-    def _watch_eps(self) -> None:
-        if not self.state:  # no earlier eps has left a mark
-            self._eps_watch = EpsWatch()
-        self._eps_watch.check(self.param_groups, self.rule)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
-        if self._mode:
-            self._mode.zero_grad()
-
-    def _numbered(self) -> Iterator[Listing]:
-        pairs = ((i, p) for i, group in enumerate(self.param_groups) for p in group["params"])
-        return ((number, i, param) for number, (i, param) in enumerate(pairs))
-
-    def _describe(self, number: int) -> str:
-        _, i, param = list(self._numbered())[number]
-        position = number - sum(len(group["params"]) for group in self.param_groups[:i])
-        names = self.param_groups[i].get("param_names")
-        label = repr(names[position]) if names else f"{position} of group {i}"
-        return f"parameter {label} with shape {tuple(param.shape)}"
+        if mode := self.step_engine.mode:
+            mode.zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
         """Raises ValueError if other code has left something that could not be loaded again."""
-        self._refuse_inside_dense_state("saving")
+        self.current_contents().refuse_inside_dense_state("saving")
         # As a hook, this runs after the user's own.
-        with self.register_state_dict_pre_hook(lambda _: exporter.make_fit_to_save(self)):
+        with self.register_state_dict_pre_hook(
+            lambda _: exporter.make_fit_to_save(self.current_contents())
+        ):
             return super().state_dict()
 
     def dense_state_dict(self) -> dict[str, Any]:
         """A copy of the state in full precision, under torch's keys. `torch.optim` loads it."""
-        return exporter.dense_state_dict(self)
+        saved_groups = self.state_dict()["param_groups"]
+        return exporter.dense_state_dict(self.current_contents(), saved_groups)
 
     def dense_state(self, *params: torch.Tensor) -> AbstractContextManager[None]:
         """Inside this `with` block, the parameters' state is as torch.optim keeps it.
@@ -272,20 +241,22 @@ class Optimizer(torch.optim.Optimizer):
         ...     print(optimizer.state[weight]["exp_avg"][:32].zero_().shape)
         torch.Size([32, 128])
         """
-        return dense_state(self, params)
+        return dense_state(self.current_contents, params)
 
     def master_weight(self, param: torch.Tensor) -> torch.Tensor:
         """A copy of the parameter in at least fp32, with the precision that `master_bits` adds."""
+        member = master.member_for(contents := self.current_contents(), param)
         check_parameter(param)
-        return master.read(self, param)
+        return master.read(contents, member)
 
     def set_master_weight(self, param: torch.Tensor, values: torch.Tensor) -> None:
         """Set the parameter to the values, keeping as much of them as `master_bits` allows.
 
         Call it after `load_state_dict`, which replaces the residuals along with all other state.
         """
+        member = master.member_for(contents := self.current_contents(), param)
         check_parameter(param)
-        master.write(self, param, values)
+        master.write(contents, member, values)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load our own state dict, with its format, or another's, converted to the live format.
@@ -297,14 +268,14 @@ class Optimizer(torch.optim.Optimizer):
         """
         if not isinstance(state_dict, dict):
             raise ValueError(f"a state dict is a dict, not a {type(state_dict).__name__}")
-        self._refuse_inside_dense_state("loading")
-        self._complete_groups()
+        self.current_contents().refuse_inside_dense_state("loading")
+        self.complete_groups()
         state: dict[Any, Any] = {}
 
         # torch would cast codes and scales to the parameter's dtype. So the state goes around
         # it: taken out after the user's pre-hooks, and put in before the user's post-hooks.
         def take_out(_: object, saved: dict[str, Any]) -> dict[str, Any]:
-            groups, loaded = read_checkpoint(self, saved)
+            groups, loaded = read_checkpoint(self.current_contents(), saved)
             state.update(loaded)
             return {"state": {}, "param_groups": groups}
 
@@ -313,15 +284,16 @@ class Optimizer(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(lambda _: self.state.update(state), True),
         ):
             super().load_state_dict(state_dict)
-        self._replay_watch = self._replay_watch.after_loading(self.param_groups, self.state)
+        self.step_engine.note_loaded_state(self.current_contents())
 
     def __getstate__(self) -> dict[str, Any]:
-        self._refuse_inside_dense_state("copying or pickling")
-        self._complete_groups()
+        contents = self.current_contents()
+        contents.refuse_inside_dense_state("copying or pickling")
+        params = contents.params()
         for group in self.param_groups:
             options.keep_codebooks(group)
         # A deep copy of a parameter loses its attributes, and with them its pin.
-        pinned = [param for _, _, param in self._numbered() if options.is_pinned(param)]
+        pinned = list(filter(options.is_pinned, params))
         codebook = SCHEMES[self.defaults["scheme"]].codebook  # perhaps no group holds it
         ours = {"pinned": pinned, "codebook": codebook, "_own_defaults": self._own_defaults}
         return super().__getstate__() | ours
@@ -340,8 +312,9 @@ class Optimizer(torch.optim.Optimizer):
         for key, value in self.state.items():
             if isinstance(key, torch.Tensor) and type(value) in (dict, OrderedDict):
                 self.state[key] = ParameterState(value)
-        self._eps_watch = EpsWatch()
-        self._eps_watch.check(self.param_groups, self.rule)
+        if "step_engine" not in vars(self):  # torch's `load_state_dict` comes through here too
+            self.step_engine = Engine()
+            self.step_engine.note_unpickled_state(self.current_contents())
 
 
 def _check_slots(slots: tuple[Slot, ...]) -> None:
@@ -353,5 +326,7 @@ def _check_slots(slots: tuple[Slot, ...]) -> None:
             )
         if slot.squared and (slot.signed or slot.over):
             raise ValueError(f"{slot.name!r} is squared, so it needs signed=False and no `over`")
+        if slot.per is not Per.ELEMENT and (slot.squared or slot.over):
+            raise ValueError(f"{slot.name!r} is never quantized: leave out `squared` and `over`")
         if (slot.over or slot.slow) and slot.over not in [s.name for s in slots if s.squared]:
             raise ValueError(f"{slot.name!r} must be over a squared slot, not {slot.over!r}")

@@ -28,7 +28,7 @@ def class_for(group: Mapping[str, Any]) -> Any:
     groups and state, for one, look just like LAMB's.
     """
     for kind in _IN_TORCH + _OTHERS * (VERSION_KEY in group):
-        if all(key in group for key in kind([torch.empty(0, 0)], lr=0.0)._signature_keys):
+        if all(key in group for key in kind([torch.empty(0, 0)], lr=0.0).identifying_keys):
             return kind
     return None
 
@@ -37,7 +37,7 @@ def twin_of(optimizer: torch.optim.Optimizer) -> Optimizer:
     """Ours of the same algorithm, or else AdamW, with 32-bit state on the same parameters."""
     groups: Sequence[Mapping[str, Any]] = optimizer.param_groups
     kind = class_for(groups[0])
-    known = {"params", "param_names", *(kind([torch.empty(0, 0)])._signature_keys if kind else ())}
+    known = {"params", "param_names", *(kind([torch.empty(0, 0)]).identifying_keys if kind else ())}
     kept = [{key: x for key, x in group.items() if key in known} for group in groups]
     twin: Optimizer = (kind or AdamW)(kept, bits=32)
     return twin

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import torch
 
 from lowbit.backends.tensors import is_readable
+from lowbit.state.contents import Group
 
-Group: TypeAlias = dict[str, Any]
 Number: TypeAlias = float | torch.Tensor
 
 

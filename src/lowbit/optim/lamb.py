@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowbit.backends.base import Scalars
+from lowbit.backends.jobs import Scalars
 from lowbit.engine.rule import NormRule, Rule, State, with_decay
+from lowbit.formats.base import Per
 from lowbit.ir.expr import Expr, fma, scalar, where
 from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import Group
 from lowbit.optim.moments import MOMENTS, check_moments, moment_scalars, update_moments
+from lowbit.state.contents import Group
 from lowbit.state.options import Options
 
 if TYPE_CHECKING:
@@ -27,10 +28,10 @@ class LAMBRule(NormRule):
         return {"|w|": weight, "|u|": _direction(weight, grad, state)}
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
-        return fma(-_step_size(), _direction(weight, grad, state), weight)
+        return fma(-_step_size(state), _direction(weight, grad, state), weight)
 
     def compensate(self, weight: Expr, lost: Mapping[str, Expr], state: State) -> Expr:
-        return fma(-(_step_size() * scalar("later_steps")), lost["exp_avg"], weight)
+        return fma(-(_step_size(state) * scalar("later_steps")), lost["exp_avg"], weight)
 
 
 def _direction(weight: Expr, grad: Expr, state: State) -> Expr:
@@ -38,8 +39,8 @@ def _direction(weight: Expr, grad: Expr, state: State) -> Expr:
     return with_decay(scalar("correction") * (m / (v.sqrt() + state.eps)), weight)
 
 
-def _step_size() -> Expr:
-    w, u = scalar("|w|"), scalar("|u|")
+def _step_size(state: State) -> Expr:
+    w, u = state.computed("|w|", Per.TENSOR), state.computed("|u|", Per.TENSOR)
     return scalar("lr") * where(w.equals(0.0) | u.equals(0.0), 1.0, w / u)
 
 

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowbit.backends.base import Scalars
+from lowbit.backends.jobs import Scalars
 from lowbit.engine.rule import NormRule, Rule, State, with_decay
-from lowbit.formats.base import Slot
+from lowbit.formats.base import Per, Slot
 from lowbit.ir.expr import Expr, fma, scalar, where
 from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import Group, check_sizes, numbers_of, warn_of_long_memory
+from lowbit.optim.hyperparameters import check_sizes, numbers_of, warn_of_long_memory
+from lowbit.state.contents import Group
 from lowbit.state.options import Options
 
 if TYPE_CHECKING:
@@ -36,7 +37,8 @@ class LARSRule(NormRule):
         return {"|w|": weight, "|g|": grad}
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
-        w, g, momentum = scalar("|w|"), scalar("|g|"), scalar("momentum")
+        w, g = state.computed("|w|", Per.TENSOR), state.computed("|g|", Per.TENSOR)
+        momentum = scalar("momentum")
         trust = scalar("trust_coefficient") * w / fma(scalar("weight_decay"), w, g)
         trust = where(w.equals(0.0) | g.equals(0.0), 1.0, trust)
         move = scalar("lr") * trust * with_decay(grad, weight)
@@ -89,5 +91,5 @@ class LARS(Optimizer):
     def scalars(self, group: Group, step: int) -> Scalars:
         return numbers_of(group, "lr", "momentum", "weight_decay", "trust_coefficient")
 
-    def _torch_counts_steps(self, group: Group) -> bool:
+    def dense_state_has_step(self, group: Group) -> bool:
         return False

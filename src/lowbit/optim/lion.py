@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowbit.backends.base import Scalars
+from lowbit.backends.jobs import Scalars
 from lowbit.engine.rule import Rule, State, sign
 from lowbit.formats.base import Slot
 from lowbit.ir.expr import Expr, fma, scalar
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import (
-    Group,
     check_betas,
     check_sizes,
     number_of,
     numbers_of,
     warn_of_long_memory,
 )
+from lowbit.state.contents import Group
 from lowbit.state.options import Options
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ class Lion(Optimizer):
     """
 
     slots = LionRule.slots
+    name_in_bitsandbytes = "Lion"
 
     def __init__(
         self,
@@ -69,5 +70,5 @@ class Lion(Optimizer):
         betas = {"beta1": beta1, "beta2": beta2, "1 - beta1": 1 - beta1, "1 - beta2": 1 - beta2}
         return betas | {"lr": lr, "1 - lr * weight_decay": 1 - lr * decay}
 
-    def _torch_counts_steps(self, group: Group) -> bool:
+    def dense_state_has_step(self, group: Group) -> bool:
         return False

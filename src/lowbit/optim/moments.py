@@ -9,7 +9,6 @@ from lowbit.formats.base import Slot
 from lowbit.formats.ratio import Ratio
 from lowbit.ir.expr import Expr, fma, scalar
 from lowbit.optim.hyperparameters import (
-    Group,
     Number,
     check_betas,
     check_sizes,
@@ -17,6 +16,7 @@ from lowbit.optim.hyperparameters import (
     numbers_of,
     warn_of_long_memory,
 )
+from lowbit.state.contents import Group
 from lowbit.state.options import Precision
 from lowbit.state.storage import EPS
 

@@ -11,28 +11,22 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowbit.backends.base import Scalars
+from lowbit.backends.jobs import Scalars
 from lowbit.engine import frameworks
-from lowbit.engine.rule import Rule, State, TwoPassRule, lerp
-from lowbit.formats.base import Slot
-from lowbit.ir.expr import Buffer, Expr, fma, load, scalar
+from lowbit.engine.rule import Rule, State, Sum, TwoPassRule, lerp
+from lowbit.formats.base import Per, Slot
+from lowbit.ir.expr import Expr, fma, scalar
 from lowbit.optim.adam import AdamRule
 from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import (
-    Group,
-    check_range,
-    check_sizes,
-    numbers_of,
-    warn_of_long_memory,
-)
+from lowbit.optim.hyperparameters import check_range, check_sizes, numbers_of, warn_of_long_memory
 from lowbit.optim.moments import MOMENTS, check_moments, moment_scalars
+from lowbit.state.contents import Group
 from lowbit.state.options import Options, choice
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _ADAMW = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 1e-2}
-_ORTHOGONAL = Buffer("orthogonal", torch.bfloat16)
 _NEWTON_SCHULZ = ("a", "b", "c")
 
 
@@ -43,22 +37,24 @@ class MuonRule(TwoPassRule):
 
     slots = (Slot("momentum_buffer"),)
 
-    def first_pass(self, weight: Expr, grad: Expr, state: State) -> Mapping[str, Expr]:
+    def first_pass(self, weight: Expr, grad: Expr, state: State) -> Mapping[str, Sum]:
         buffer = _update_momentum(grad, state)
-        return {"direction": lerp(grad, buffer, scalar("momentum")) if self.nesterov else buffer}
+        direction = lerp(grad, buffer, scalar("momentum")) if self.nesterov else buffer
+        return {"direction": Sum(direction, Per.ELEMENT)}
 
-    def between(self, scratch: dict[str, Tensor], scalars: Scalars) -> Scalars:
-        matrix = _orthogonalise(scratch.pop("direction").bfloat16(), scalars)
+    def between(self, values: dict[str, Tensor], scalars: Scalars) -> Scalars:
+        matrix = _orthogonalise(values.pop("direction").bfloat16(), scalars)
         rows, columns = (max(size, 1) for size in matrix.shape)
         gain = (
             0.2 * max(rows, columns) ** 0.5 if self.match_adamw else max(1, rows / columns) ** 0.5
         )
-        return {_ORTHOGONAL.name: matrix, "step_size": scalars["lr"] * gain}
+        return {"orthogonal": matrix, "step_size": scalars["lr"] * gain}
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
         _update_momentum(grad, state)
         decayed = weight * scalar("1 - lr * weight_decay")
-        return fma(-scalar("step_size"), load(_ORTHOGONAL), decayed)
+        orthogonal = state.computed("orthogonal", Per.ELEMENT, torch.bfloat16)
+        return fma(-scalar("step_size"), orthogonal, decayed)
 
 
 def _update_momentum(grad: Expr, state: State) -> Expr:
@@ -140,7 +136,7 @@ class Muon(Optimizer):
             param_group |= _ADAMW | param_group
         super().add_param_group(param_group)
 
-    def _defaults_for(self, group: Group) -> Group:
+    def defaults_for(self, group: Group) -> Group:
         return self.defaults if _uses_muon(group) else self.defaults | _ADAMW
 
     def check(self, group: Group) -> None:
@@ -178,13 +174,13 @@ class Muon(Optimizer):
             **dict(zip(_NEWTON_SCHULZ, group["ns_coefficients"], strict=True)),
         }
 
-    def _slots_for(self, group: Group) -> tuple[Slot, ...]:
+    def slots_for(self, group: Group) -> tuple[Slot, ...]:
         return self.rule(group).slots
 
-    def _torch_counts_steps(self, group: Group) -> bool:
+    def dense_state_has_step(self, group: Group) -> bool:
         return not _uses_muon(group)
 
-    def _check_parameter(self, param: Tensor, group: Group) -> None:
+    def check_parameter_suits(self, param: Tensor, group: Group) -> None:
         if _uses_muon(group) and (param.dim() != 2 or param.is_complex()):
             raise ValueError(
                 f"Muon is for real matrices, not a {param.dtype} of shape {tuple(param.shape)}; "

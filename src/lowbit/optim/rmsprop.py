@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowbit.backends.base import Scalars
+from lowbit.backends.jobs import Scalars
 from lowbit.engine.rule import Rule, State, lerp, with_decay
 from lowbit.formats.base import MeanSlot, Slot
 from lowbit.ir.expr import Expr, fma, scalar
 from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import Group, check_sizes, numbers_of, warn_of_long_memory
+from lowbit.optim.hyperparameters import check_sizes, numbers_of, warn_of_long_memory
+from lowbit.state.contents import Group
 from lowbit.state.options import Options
 
 if TYPE_CHECKING:
@@ -62,6 +63,7 @@ class RMSprop(Optimizer):
     """
 
     slots = _SLOTS
+    name_in_bitsandbytes = "RMSprop"
 
     def __init__(
         self,

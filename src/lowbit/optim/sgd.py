@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowbit.backends.base import Scalars
+from lowbit.backends.jobs import Scalars
 from lowbit.engine.rule import Rule, State, with_decay
 from lowbit.formats.base import Slot
 from lowbit.ir.expr import Expr, fma, scalar, where
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import (
-    Group,
     check_range,
     check_sizes,
     is_used,
@@ -22,6 +21,7 @@ from lowbit.optim.hyperparameters import (
     numbers_of,
     warn_of_long_memory,
 )
+from lowbit.state.contents import Group
 from lowbit.state.options import Options
 
 if TYPE_CHECKING:
@@ -71,8 +71,9 @@ class SGD(Optimizer):
     """
 
     slots = _SLOTS
-    _signature_keys = ("lr", "momentum", "dampening", "weight_decay", "nesterov")
-    _takes_sparse_gradients = True
+    name_in_bitsandbytes = "SGD"
+    identifying_keys = ("lr", "momentum", "dampening", "weight_decay", "nesterov")
+    takes_sparse_gradients = True
 
     def __init__(
         self,
@@ -117,5 +118,5 @@ class SGD(Optimizer):
         scalars = numbers_of(group, "lr", "momentum", "weight_decay")
         return scalars | {"1 - dampening": 1 - number_of(group["dampening"])}
 
-    def _torch_counts_steps(self, group: Group) -> bool:
+    def dense_state_has_step(self, group: Group) -> bool:
         return False

@@ -5,8 +5,9 @@ DTensor is slow to import, and is only ever looked up here once something else h
 
 import math
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,13 +16,18 @@ from torch import Tensor
 from lowbit.state.shard import Cut, Shard
 
 _MODULE = "torch.distributed.tensor"
+_ORDINARY = frozenset({torch.nn.Parameter, Tensor})
 
 
 def is_dtensor(tensor: object) -> bool:
-    kind = type(tensor)
-    if kind is torch.nn.Parameter or kind is Tensor:
+    if type(tensor) in _ORDINARY:
         return False
     return isinstance(tensor, getattr(sys.modules.get(_MODULE), "DTensor", ()))
+
+
+def has_any(tensors: Sequence[Tensor]) -> bool:
+    """Is any of them a DTensor? This is quick for ordinary ones."""
+    return not _ORDINARY.issuperset(map(type, tensors)) and any(map(is_dtensor, tensors))
 
 
 def local(tensor: Any) -> Tensor:
@@ -97,6 +103,10 @@ def is_placed_like(tensor: Any, param: Any) -> bool:
     )
 
 
+#: All of a DTensor but its values, in a form that is quick to compare with an earlier one.
+description_of = attrgetter("_spec")
+
+
 def part_of(tensor: Tensor, param: Tensor) -> Tensor:
     """This rank's part of a tensor that is whole, or else is placed as the parameter is."""
     if is_dtensor(tensor):
@@ -144,7 +154,7 @@ def wait_for_offloaded_gradient(param: Any) -> None:
         torch.get_device_module(param.device_mesh.device_type).current_stream().synchronize()
 
 
-def sharers(param: Any) -> Hashable:
+def sharding_key(param: Any) -> Hashable:
     """Equal for parameters that are cut between the same ranks. None if it is not cut."""
     if not is_dtensor(param) or all(p.is_replicate() for p in param.placements):
         return None
@@ -153,7 +163,7 @@ def sharers(param: Any) -> Hashable:
 
 def sum_over_parts(values: Tensor, param: Any) -> Tensor:
     """Add up the values of all the parameter's parts. Every rank that has one must call it."""
-    if sharers(param) is None:
+    if sharding_key(param) is None:
         return values
     module = sys.modules[_MODULE]
     placements = [p if p.is_replicate() else module.Partial() for p in param.placements]
@@ -163,7 +173,7 @@ def sum_over_parts(values: Tensor, param: Any) -> Tensor:
 
 def gather(part: Tensor, param: Any) -> Tensor:
     """The whole of a tensor that is cut as the parameter is. Every rank must call it."""
-    if sharers(param) is None:
+    if sharding_key(param) is None:
         return part
     placed: Any = placed_like(part.to(param.device_mesh.device_type), param, param.shape)
     whole: Tensor = placed.full_tensor()

@@ -20,8 +20,14 @@ import torch
 from lowbit.backends.tensors import is_plain, is_readable
 from lowbit.formats.base import Slot
 from lowbit.state import dtensors
-from lowbit.state.keys import BOOKKEEPING, WELL_KNOWN_SLOTS, foreign_part, our_part
-from lowbit.state.offload import at_home, home_of
+from lowbit.state.keys import (
+    BOOKKEEPING,
+    WELL_KNOWN_SLOTS,
+    foreign_part,
+    is_quantized_key,
+    our_part,
+)
+from lowbit.state.offload import on_state_device, state_device
 from lowbit.state.recode import recode
 from lowbit.state.shard import Shard
 from lowbit.state.storage import Storage, full_precision
@@ -51,7 +57,7 @@ class Entry(NamedTuple):
         return {
             "step": torch.tensor(self.step, dtype=torch.int64, device="cpu"),
             "number": self.number,
-            "shape": shape_tensor(param, home_of(param.device, offload)),
+            "shape": shape_tensor(param, state_device(param.device, offload)),
             "slots": self.slot_count,
             **self.placed_like(param),
         }
@@ -60,15 +66,15 @@ class Entry(NamedTuple):
         """The slots' tensors and the residual, as DTensors if the parameter is one."""
         specs = [*self.storage.specs(Shard(param.shape))]
         specs += [residual.spec(param.shape) for residual in RESIDUALS.values()]
-        shapes = {spec.key: spec.shape for spec in specs}
+        shapes, small = {spec.key: spec.shape for spec in specs}, self.storage.small_slots
         return {
-            key: dtensors.placed_like(part, param, shapes[key])
+            key: part if key in small else dtensors.placed_like(part, param, shapes[key])
             for key, part in {**self.tensors, **self.residual}.items()
         }
 
-    def at_home(self, param: torch.Tensor, offload: bool) -> "Entry":
+    def on_state_device(self, param: torch.Tensor, offload: bool) -> "Entry":
         tensors, residual = (
-            {key: at_home(tensor, param.device, offload) for key, tensor in held.items()}
+            {key: on_state_device(tensor, param.device, offload) for key, tensor in held.items()}
             for held in (self.tensors, self.residual)
         )
         return self._replace(tensors=tensors, residual=residual)
@@ -90,7 +96,7 @@ def read_entry(
     number: int,
     known: Sequence[Slot],
     needed: Sequence[Slot],
-    torch_counts_steps: bool,
+    dense_state_has_step: bool,
 ) -> Entry:
     """Check our state, or torch's, against a parameter. Raises ValueError with the cause.
 
@@ -121,7 +127,7 @@ def read_entry(
     if not ours and not keys and not ("step" in state and _whole(state, "step")):
         return Entry.empty(number)  # a wrapper has been here before the first step
 
-    counted = ("step",) if torch_counts_steps else ()
+    counted = ("step",) if dense_state_has_step else ()
     missing = [key for key in (BOOKKEEPING if ours else counted) if key not in state]
     missing += [spec.key for spec in specs if spec.key not in keys]
     missing += [s.over for s in storage.slots if s.over and s.over not in _names(storage.slots)]
@@ -138,7 +144,9 @@ def read_entry(
     if ours and saved_shape(state) != tuple(param.shape):
         raise ValueError(f"its state is for shape {saved_shape(state)}")
     for key, dtype, shape in specs:
-        _check_tensor(key, state[key], param, dtype, shape, exact=storage.encoding is not None)
+        _check_tensor(key, state[key], param, dtype, shape, exact=is_quantized_key(key))
+        if key in storage.small_slots and dtensors.is_dtensor(state[key]):
+            raise ValueError(f"{key!r} is a DTensor, and every rank must hold all of it")
     for key, dtype, shape in extra:
         _check_tensor(key, state[key], param, dtype, shape, exact=True)
     found = {spec.key: _dense(state[spec.key]) for spec in specs}
@@ -159,7 +167,10 @@ def _own_part(
             storage.check_fits(shard)
         dense = replace(storage, encoding=None)
         storage, tensors = dense, recode(tensors, storage, dense, Shard(param.shape), param.device)
-    return storage, {key: dtensors.part_of(tensor, param) for key, tensor in tensors.items()}
+    return storage, {
+        key: tensor if key in storage.small_slots else dtensors.part_of(tensor, param)
+        for key, tensor in tensors.items()
+    }
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,49 +4,45 @@ Other code writes into `optimizer.state`, so live state is read with a little mo
 checkpoint is: a value that is assigned to a slot's own name replaces that slot.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from lowbit.backends.tensors import plain_tensor
-from lowbit.formats.base import Slot
+from lowbit.formats.base import Per, Slot
+from lowbit.state.contents import Contents, Member
 from lowbit.state.dtensors import shard_of
 from lowbit.state.entry import Entry, read_entry, saved_shape, shape_tensor
 from lowbit.state.keys import RESIDUAL_KEYS, is_quantized_key, our_part
-from lowbit.state.offload import home_of
+from lowbit.state.offload import state_device
 from lowbit.state.options import Precision
 from lowbit.state.parameter_state import ParameterState
 from lowbit.state.recode import recode
 from lowbit.state.storage import EPS, Storage
 
-if TYPE_CHECKING:
-    from lowbit.optim.base import Optimizer
-    from lowbit.optim.hyperparameters import Group
 
-
-def entry_for(optimizer: Optimizer, param: torch.Tensor, number: int, group: Group) -> Entry:
+def entry_for(contents: Contents, member: Member) -> Entry:
     """The parameter's live state, checked. It has no slots if there is none yet.
 
     Nothing is changed. If a slot has been assigned, the entry has all slots unquantized.
     """
-    state = optimizer.state.get(param, {})
+    state = contents.state.get(member.param, {})
     try:
         if not isinstance(state, dict):
             raise ValueError("its state is not a dictionary")
-        if assigned := assigned_slots(state, optimizer._slots_for(group)):
-            state = _with_assignments(optimizer, state, assigned, param, number, group)
-        return _read_live(optimizer, state, param, number, group)
+        if assigned := assigned_slots(state, contents.algorithm.slots_for(member.group)):
+            state = _with_assignments(contents, member, state, assigned)
+        return _read_live(contents, member, state)
     except ValueError as error:
-        raise ValueError(f"bad state for {optimizer._describe(number)}: {error}") from None
+        raise ValueError(f"bad state for {contents.describe(member.number)}: {error}") from None
 
 
 def assigned_slots(state: Mapping[Any, Any], slots: tuple[Slot, ...]) -> dict[str, Any]:
     """What other code has assigned over our slots: None, or values beside quantized ones."""
-    names, found, quantized = [slot.name for slot in slots], {}, False
+    names = [slot.name for slot in slots if slot.per is Per.ELEMENT]
+    found, quantized = {}, False
     for key, value in state.items():
         # A dict keeps its order, so a name that follows the codes was written after them.
         quantized = quantized or is_quantized_key(key)
@@ -56,12 +52,7 @@ def assigned_slots(state: Mapping[Any, Any], slots: tuple[Slot, ...]) -> dict[st
 
 
 def _with_assignments(
-    optimizer: Optimizer,
-    state: dict[Any, Any],
-    assigned: dict[str, Any],
-    param: torch.Tensor,
-    number: int,
-    group: Group,
+    contents: Contents, member: Member, state: dict[Any, Any], assigned: dict[str, Any]
 ) -> dict[Any, Any]:
     """The same state with every slot under its own name. A slot that is None starts again."""
     state = {key: value for key, value in state.items() if key not in assigned}
@@ -69,13 +60,13 @@ def _with_assignments(
     values = {}
     if {key.partition(":")[0] for key in quantized} - assigned.keys():
         # A slot may be stored relative to another, so it is decoded with that one's old value.
-        old = _read_live(optimizer, state, param, number, group)
-        values = decoded(optimizer, old, param).placed_like(param)
-    elif "shape" in state and saved_shape(state) != param.shape:
+        old = _read_live(contents, member, state)
+        values = decoded(contents, old, member.param).placed_like(member.param)
+    elif "shape" in state and saved_shape(state) != member.param.shape:
         quantized += RESIDUAL_KEYS  # all else has been replaced, for a weight of a new shape
     state = {key: value for key, value in state.items() if key not in quantized}
     state |= values | assigned
-    return state | {"slots": _count_slots(state, optimizer._slots_for(group))}
+    return state | {"slots": _count_slots(state, contents.algorithm.slots_for(member.group))}
 
 
 def _count_slots(state: Mapping[Any, Any], slots: tuple[Slot, ...]) -> int:
@@ -83,19 +74,18 @@ def _count_slots(state: Mapping[Any, Any], slots: tuple[Slot, ...]) -> int:
     return len(held & {"residual", *(slot.name for slot in slots)})
 
 
-def _read_live(
-    optimizer: Optimizer, state: dict[Any, Any], param: torch.Tensor, number: int, group: Group
-) -> Entry:
+def _read_live(contents: Contents, member: Member, state: dict[Any, Any]) -> Entry:
     """Live state belongs to its parameter even after a reshape, and may have gained a slot."""
     if "shape" not in state or type(state.get("slots")) is not int:
-        return read(optimizer, state, param, number, group)
-    count = max(state["slots"], _count_slots(state, optimizer._slots_for(group)))
-    current = state | {"shape": shape_tensor(param, torch.device("cpu")), "slots": count}
+        return read(contents, member, state)
+    count = max(state["slots"], _count_slots(state, contents.algorithm.slots_for(member.group)))
+    current = state | {"shape": shape_tensor(member.param, torch.device("cpu")), "slots": count}
     shape = saved_shape(state)
     try:
-        return read(optimizer, current, param, number, group)
+        return read(contents, member, current)
     except ValueError as error:
-        if shape == param.shape or not any(shape):  # code that zeroes all state zeroes this too
+        # Code that zeroes all of the state zeroes the shape too.
+        if shape == member.param.shape or not any(shape):
             raise
         raise ValueError(
             f"its state is for shape {shape} ({error}). Change a parameter's size inside "
@@ -103,49 +93,48 @@ def _read_live(
         ) from None
 
 
-def read(optimizer: Optimizer, state: Any, param: torch.Tensor, number: int, group: Group) -> Entry:
-    needed, counts = optimizer.rule(group).slots, optimizer._torch_counts_steps(group)
-    return read_entry(state, param, number, optimizer._slots_for(group), needed, counts)
+def read(contents: Contents, member: Member, state: Any) -> Entry:
+    """Any state, checked as that of this parameter."""
+    algorithm, (param, number, group) = contents.algorithm, member
+    known, needed = algorithm.slots_for(group), algorithm.rule(group).slots
+    return read_entry(state, param, number, known, needed, algorithm.dense_state_has_step(group))
 
 
-def converted(
-    optimizer: Optimizer, entry: Entry, target: Storage, param: torch.Tensor, group: Group
-) -> Entry:
+def converted(contents: Contents, member: Member, entry: Entry, target: Storage) -> Entry:
     """A copy of the entry in another storage, where the parameter's state is kept."""
-    eps = optimizer.scalars(group, entry.step + 1).get(EPS, 0.0)
-    backend, offload = optimizer.defaults["backend"], optimizer.defaults["offload"]
-    home = home_of(param.device, offload)
+    param, shard = member.param, shard_of(member.param)
+    eps = contents.algorithm.scalars(member.group, entry.step + 1).get(EPS, 0.0)
+    kept_on = state_device(param.device, contents.offload)
     # Converting on the parameter's device gives the same result with and without offload.
-    device = home if entry.storage.buffers == target.buffers else param.device
-    tensors = recode(entry.tensors, entry.storage, target, shard_of(param), device, backend, eps)
-    residual = {key: plain_tensor(x, x.dtype, home, True) for key, x in entry.residual.items()}
-    return entry._replace(storage=target, tensors=tensors, residual=residual).at_home(
-        param, offload
-    )
+    device = kept_on if entry.storage.buffers == target.buffers else param.device
+    tensors = recode(entry.tensors, entry.storage, target, shard, device, contents.backend, eps)
+    residual = {key: plain_tensor(x, x.dtype, kept_on, True) for key, x in entry.residual.items()}
+    copy = entry._replace(storage=target, tensors=tensors, residual=residual)
+    return copy.on_state_device(param, contents.offload)
 
 
-def state_of(optimizer: Optimizer, entry: Entry, param: torch.Tensor) -> dict[str, Any]:
-    offload = optimizer.defaults["offload"]
-    return entry.at_home(param, offload).to_state(param, offload)
+def state_of(contents: Contents, entry: Entry, param: torch.Tensor) -> dict[str, Any]:
+    return entry.on_state_device(param, contents.offload).to_state(param, contents.offload)
 
 
-def decoded(optimizer: Optimizer, entry: Entry, param: torch.Tensor) -> Entry:
+def decoded(contents: Contents, entry: Entry, param: torch.Tensor) -> Entry:
     """A copy of the slots in full precision, on the parameter's device, with no residual."""
     dense, where = replace(entry.storage, encoding=None), (shard_of(param), param.device)
-    tensors = recode(entry.tensors, entry.storage, dense, *where, optimizer.defaults["backend"])
+    tensors = recode(entry.tensors, entry.storage, dense, *where, contents.backend)
     return entry._replace(storage=dense, tensors=tensors, residual={})
 
 
-def wanted_storage(entry: Entry, param: torch.Tensor, group: Group) -> Storage:
+def wanted_storage(member: Member, entry: Entry) -> Storage:
     """The entry's slots in the group's format. Raises ValueError if shards would split a block."""
-    storage = replace(entry.storage, encoding=Precision.of(group).encoding_for(param))
-    storage.check_fits(shard_of(param))
+    encoding = Precision.of(member.group).encoding_for(member.param)
+    storage = replace(entry.storage, encoding=encoding)
+    storage.check_fits(shard_of(member.param))
     return storage
 
 
-def put(optimizer: Optimizer, param: torch.Tensor, group: Group, new: Mapping[Any, Any]) -> None:
+def put(contents: Contents, member: Member, new: Mapping[Any, Any]) -> None:
     """Replace our part of the state. The dict stays, since a wrapper may be holding on to it."""
-    state = optimizer.state.setdefault(param, ParameterState())
-    for key in our_part(state, optimizer._slots_for(group)):
+    state = contents.state.setdefault(member.param, ParameterState())
+    for key in our_part(state, contents.algorithm.slots_for(member.group)):
         del state[key]
     state.update(new)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import difflib
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cache
+from itertools import repeat
 from typing import Any, NamedTuple, TypedDict
 
 import torch
@@ -138,6 +139,22 @@ def scheme_name(scheme: Any) -> Any:
     return register(scheme) if isinstance(scheme, Codebook) else scheme
 
 
+def make_plain(group: dict[str, Any], defaults: Mapping[str, Any]) -> None:
+    """Make a group fit to save, whatever has been written into it."""
+    drop_unsaved(group, defaults)
+    keep_codebooks(group)
+
+
+def drop_unsaved(group: dict[str, Any], defaults: Mapping[str, Any]) -> None:
+    """torch and wrappers copy every default into groups, but these must not be saved."""
+    for key in UNSAVED_OPTIONS:
+        if group.pop(key, defaults[key]) != defaults[key]:
+            raise ValueError(
+                f"{key} is an option of the whole optimizer, not of a group; "
+                f"to change it, set optimizer.defaults[{key!r}]"
+            )
+
+
 def keep_codebooks(group: dict[str, Any]) -> None:
     """Leave the group with its codebook's name and levels, and make all that it holds usable.
 
@@ -175,6 +192,10 @@ def _registered(levels: tuple[float, ...]) -> tuple[float, ...]:
 def pin(param: torch.Tensor) -> None:
     """Make every optimizer keep 32-bit state for this parameter, whatever its group says."""
     setattr(param, _PINNED, True)
+
+
+def which_are_pinned(params: Iterable[torch.Tensor]) -> list[bool]:
+    return list(map(hasattr, params, repeat(_PINNED)))
 
 
 def is_pinned(param: torch.Tensor) -> bool:

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 
 import torch
 
 from lowbit.backends import kernel_for
-from lowbit.backends.base import Job
+from lowbit.backends.jobs import Job
 from lowbit.backends.tensors import plain_tensor
-from lowbit.engine.tracing import recode_graph
+from lowbit.ir.expr import Graph
 from lowbit.ir.layout import real_view
 from lowbit.state.shard import Shard
 from lowbit.state.storage import EPS, Storage
@@ -29,6 +30,11 @@ def recode(
     noise_key: int | None = None,
 ) -> dict[str, torch.Tensor]:
     """New tensors on `device` that share no memory with the old. No key: round to nearest."""
+    if source.small_slots:
+        dtype = target.dtype.to_real()
+        small = {key: plain_tensor(tensors[key], dtype, device, True) for key in source.small_slots}
+        source, target = (replace(x, slots=x.element_slots) for x in (source, target))
+        return recode(tensors, source, target, shard, device, backend, eps, noise_key) | small
     same = source.buffers == target.buffers
     double = target.dtype.to_real() == torch.float64
     if source.encoding and not same and (target.encoding or double):
@@ -42,11 +48,19 @@ def recode(
         return inputs
     outputs = target.zeros(shard, device)
     job = Job(
-        [real_view(tensor) for tensor in (*inputs.values(), *outputs.values())],
+        {key: real_view(tensor) for key, tensor in (inputs | outputs).items()},
         shard.layout(source.dtype.is_complex),
         {EPS: eps},
         noise_key or 0,
     )
-    graph = recode_graph(source, target, "nearest" if noise_key is None else "stochastic")
+    graph = _recode_graph(source, target, "nearest" if noise_key is None else "stochastic")
     kernel_for(graph, device, backend, job.layout.row_length).run([job])
     return outputs
+
+
+@cache
+def _recode_graph(source: Storage, target: Storage, rounding: str) -> Graph:
+    """Quantize or dequantize: one side is unquantized."""
+    stores = target.encode(source.decode(), None, rounding)
+    block_size = source.block_size or target.block_size
+    return Graph(stores, block_size, (*source.buffers, *target.buffers), source.samples())

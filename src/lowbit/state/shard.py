@@ -85,6 +85,16 @@ class Shard:
             tensor = torch.cat(parts, dim) if len(parts) > 1 else parts[0]
         return tensor
 
+    def in_zeros(self, part: torch.Tensor, summed_dims: Sequence[int]) -> torch.Tensor:
+        """This rank's sums along some dimensions, in their places among zeros for the others'."""
+        for dim in {cut.dim for cut in self.cuts}.difference(summed_dims):
+            whole = part.new_zeros(*part.shape[:dim], self.whole[dim], *part.shape[dim + 1 :])
+            for local, segment in _with_local_slices(self.segments[dim]):
+                own = part.narrow(dim, local.start, len(segment))
+                whole.narrow(dim, segment.start, len(segment)).copy_(own)
+            part = whole
+        return part
+
     def layout(self, is_complex: bool = False) -> Layout:
         """Its part of the whole's rows. A cut further inside those makes shorter ones."""
         start = max([len(Layout.of(self.whole, is_complex).leading), *(c.dim for c in self.cuts)])

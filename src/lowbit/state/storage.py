@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lowbit.formats import BLOCK_SIZES, SCHEMES, format_for
-from lowbit.formats.base import Context, Format, MeanSlot, Parts, Slot
+from lowbit.formats.base import Context, Format, MeanSlot, Parts, Per, Slot
 from lowbit.ir.expr import Buffer, Expr, load, maximum, scalar
 from lowbit.ir.noise import NEAREST, uniform
 from lowbit.state.shard import Shard
@@ -70,7 +70,10 @@ def full_precision(weight_dtype: torch.dtype) -> torch.dtype:
 
 @dataclass(frozen=True)
 class Storage:
-    """Some slots in one encoding, or with `encoding=None` unquantized in `dtype`."""
+    """Some slots in one encoding, or with `encoding=None` unquantized in `dtype`.
+
+    Kernels see only its slots per element. The `small_slots` are plain, whole tensors.
+    """
 
     slots: tuple[Slot, ...]
     encoding: Encoding | None
@@ -99,19 +102,32 @@ class Storage:
 
     def simplest(self) -> Storage:
         """One representative for all the storages that a kernel cannot tell apart."""
-        return Storage(self.slots, self.encoding if self.slots else None, self.dtype.to_real())
+        slots = self.element_slots
+        return Storage(slots, self.encoding if slots else None, self.dtype.to_real())
+
+    @property
+    def element_slots(self) -> tuple[Slot, ...]:
+        return tuple(slot for slot in self.slots if slot.per is Per.ELEMENT)
+
+    @property
+    def small_slots(self) -> dict[str, Slot]:
+        """Those per row, column or tensor, by name."""
+        return {slot.name: slot for slot in self.slots if slot.per is not Per.ELEMENT}
 
     @property
     def block_size(self) -> int | None:
-        return BLOCK_SIZES[self.encoding.block_size] if self.encoding and self.slots else None
+        if self.encoding is None or not self.element_slots:
+            return None
+        return BLOCK_SIZES[self.encoding.block_size]
 
     @cached_property
     def _parts(self) -> dict[str, dict[str, Buffer]]:
         """Each slot's buffers, by the name of the part."""
         if self.encoding is None:
-            return {s.name: {"values": Buffer(s.name, self.dtype.to_real())} for s in self.slots}
+            dtype = self.dtype.to_real()
+            return {s.name: {"values": Buffer(s.name, dtype)} for s in self.element_slots}
         found = {}
-        for slot in self.slots:
+        for slot in self.element_slots:
             form = self.encoding.format_for(slot)
             prefix = f"{slot.name}:{form.name}:{self.encoding.block_size}"
             found[slot.name] = {
@@ -121,17 +137,21 @@ class Storage:
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
-        """One for each state key, and named as it is."""
+        """One for each state key of the slots per element, and named as it is."""
         return tuple(buffer for parts in self._parts.values() for buffer in parts.values())
 
     def specs(self, shard: Shard) -> tuple[TensorSpec, ...]:
         """The tensors that hold these slots for that much of a parameter."""
         if self.encoding is None:
-            return tuple(TensorSpec(b.name, self.dtype, shard.shape) for b in self.buffers)
-        layout, size = shard.layout(self.dtype.is_complex), self.block_size
-        return tuple(
-            TensorSpec.of(b.name, b.dtype, layout.shape_of(b.span(size))) for b in self.buffers
-        )
+            specs = [TensorSpec(b.name, self.dtype, shard.shape) for b in self.buffers]
+        else:
+            layout, size = shard.layout(self.dtype.is_complex), self.block_size
+            specs = [
+                TensorSpec.of(b.name, b.dtype, layout.shape_of(b.span(size))) for b in self.buffers
+            ]
+        for name, slot in self.small_slots.items():
+            specs.append(TensorSpec(name, self.dtype.to_real(), slot.per.shape_for(shard.whole)))
+        return tuple(specs)
 
     def zeros(self, shard: Shard, device: torch.device) -> dict[str, torch.Tensor]:
         return {spec.key: spec.zeros(device) for spec in self.specs(shard)}
@@ -157,15 +177,13 @@ class Storage:
     def damaged_key(self, tensors: Mapping[str, torch.Tensor]) -> str | None:
         """A key whose tensor holds values that no step could have written, if there is one."""
         for slot in self.slots:
+            if self.encoding is None or slot.per is not Per.ELEMENT:
+                if not slot.signed and (tensors[slot.name].real < 0).any():
+                    return slot.name
+                continue
             for part, buffer in self._parts[slot.name].items():
-                tensor = tensors[buffer.name]
-                if self.encoding:
-                    intact = self.encoding.format_for(slot).is_intact(
-                        part, values_of(tensor, buffer.dtype)
-                    )
-                else:
-                    intact = slot.signed or not (tensor.real < 0).any()
-                if not intact:
+                values = values_of(tensors[buffer.name], buffer.dtype)
+                if not self.encoding.format_for(slot).is_intact(part, values):
                     return buffer.name
         return None
 
@@ -230,7 +248,9 @@ class Storage:
         nearest = rounding == "nearest" or not slot.accumulates
         stream = self.slots.index(slot)
         if slot == self.slots[-1]:
-            stream |= 1  # of a pair, the one with all 32 bits: a lone sum takes the tiniest steps
+            # The last slot gets 32 bits of noise, because Adagrad's sum can grow by less than
+            # 2**-16 of a level.
+            stream |= 1
         return Context(
             noise=NEAREST if nearest else uniform(stream),
             eps=self.eps(),

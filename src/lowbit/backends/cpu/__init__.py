@@ -5,17 +5,17 @@ the work of many tensors between `threads`, and `jit` turns it all into machine 
 """
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from lowbit.backends.base import Inputs, Job, Kernel
+from lowbit.backends.base import CompiledKernel, Kernel, Launcher
 from lowbit.backends.cpu import jit, tasks, threads
+from lowbit.backends.jobs import Inputs, Region
 from lowbit.ir.expr import Graph
-from lowbit.ir.layout import Layout
 
 
-class CpuKernel(Kernel):
+class CpuKernel(CompiledKernel):
     def __init__(self, graph: Graph, device: torch.device, target: jit.Target) -> None:
         super().__init__(graph, device)
         if not target.has_fp16 and any(b.dtype == torch.float16 for b in graph.buffers):
@@ -25,16 +25,10 @@ class CpuKernel(Kernel):
         mode_address = self._engine.get_function_address("float_mode")
         self._float_mode = ctypes.CFUNCTYPE(ctypes.c_int64)(mode_address)
 
-    def launch(self, jobs: Sequence[Job]) -> None:
-        self._launcher_for(jobs)(Inputs.of(jobs))
-
-    def launcher(self, layouts: Sequence[Layout]) -> Callable[[Inputs], None]:
-        return self._launcher_for([Job((), layout, {}, 0) for layout in layouts])
-
-    def _launcher_for(self, jobs: Sequence[Job]) -> Callable[[Inputs], None]:
-        blank = tasks.outline(self.graph, jobs)
+    def launcher(self, regions: Sequence[Region]) -> Launcher:
+        blank = tasks.outline(self.graph, regions)
         # Waking a thread costs more than a small step does.
-        worthwhile = 1 + sum(job.layout.size for job in jobs) // tasks.TASK_SIZE
+        worthwhile = 1 + sum(region.layout.size for region in regions) // tasks.TASK_SIZE
 
         def launch(inputs: Inputs) -> None:
             table = tasks.filled(self.graph, blank, inputs, self._float_mode())

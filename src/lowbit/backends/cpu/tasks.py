@@ -10,11 +10,11 @@ from enum import IntEnum
 from llvmlite import ir
 
 from lowbit.backends import table as tables
-from lowbit.backends.base import Inputs, Job
 from lowbit.backends.cpu.builder import I32, I64, POINTER, VOID, Builder, Value
 from lowbit.backends.cpu.jit import Target
 from lowbit.backends.cpu.tiles import Run, TileWriter, loop_size
 from lowbit.backends.cpu.vectors import STORED, scalar_type
+from lowbit.backends.jobs import Inputs, Region
 from lowbit.backends.table import Field
 from lowbit.ir.expr import Graph, Level
 
@@ -23,9 +23,9 @@ TASK_SIZE = 1 << 16  # elements
 _Header = IntEnum("_Header", "NEXT_TASK TASKS FLOAT_MODE", start=0)
 
 
-def outline(graph: Graph, jobs: Sequence[Job]) -> tables.Table:
+def outline(graph: Graph, regions: Sequence[Region]) -> tables.Table:
     size = loop_size(graph)
-    return tables.outline(graph, jobs, size, TASK_SIZE // size, len(_Header))
+    return tables.outline(graph, regions, size, TASK_SIZE // size, len(_Header))
 
 
 def filled(graph: Graph, blank: tables.Table, inputs: Inputs, float_mode: int) -> "array[int]":

@@ -2,18 +2,22 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import lru_cache
+from itertools import compress, repeat
+from operator import mod, not_
 from typing import Any
 
 import torch
 import triton
 
 from lowbit.backends import table
-from lowbit.backends.base import Job, Kernel
+from lowbit.backends.base import CompiledKernel, Kernel, Launcher
+from lowbit.backends.jobs import Inputs, Region, addresses
 from lowbit.backends.triton.program import Program
 from lowbit.ir.expr import Graph, Level
 
 
-class TritonKernel(Kernel):
+class TritonKernel(CompiledKernel):
     def __init__(self, graph: Graph, device: torch.device, width: int) -> None:
         super().__init__(graph, device)
         self._program = Program(graph, width)
@@ -30,32 +34,45 @@ class TritonKernel(Kernel):
         self._options = self._program.options(warp_size)
         levels = self._program.levels or (0.0,)
         self._levels = torch.tensor(levels, dtype=graph.float_dtype, device=device)
-        self._alignments = [
-            (i, self._program.vector * buffer.dtype.itemsize // buffer.span(None))
-            for i, buffer in enumerate(graph.buffers)
+        self._alignments = {
+            buffer.name: self._program.vector * buffer.dtype.itemsize // buffer.span(None) or 1
+            for buffer in graph.buffers
             if buffer.level == Level.ELEMENT
+        }
+
+    def launcher(self, regions: Sequence[Region]) -> Launcher:
+        graph, program = self.graph, self._program
+        if program.width < min(program.block_size, max(x.layout.row_length for x in regions)):
+            raise ValueError(f"this kernel is for rows of at most {program.width}")
+        ragged = [table.rows_of(graph, region)[1] % program.vector for region in regions]
+
+        @lru_cache(maxsize=2)
+        def outline(chosen: tuple[bool, ...]) -> table.Table:
+            alike = list(compress(regions, chosen))
+            return table.outline(graph, alike, program.block_size, program.tile_blocks)
+
+        def launch(inputs: Inputs) -> None:
+            unaligned = self._unaligned(inputs, ragged)
+            with self._on_device():
+                launches = []  # all memory is taken before anything is written
+                for wide, chosen in ((True, tuple(map(not_, unaligned))), (False, unaligned)):
+                    if any(chosen):
+                        own = inputs if all(chosen) else inputs.only(chosen)
+                        packed = table.filled(graph, outline(chosen), own)
+                        arguments = (self._upload(packed), sum(chosen), self._levels)
+                        launches.append((program.function[(packed.tasks,)], arguments, wide))
+                for function, arguments, wide in launches:
+                    function(*arguments, **program.constants(wide), **self._options)
+
+        return launch
+
+    def _unaligned(self, inputs: Inputs, ragged: Sequence[int]) -> tuple[bool, ...]:
+        """For each job, whether its rows or its addresses rule out the kernel with wide loads."""
+        offsets = [
+            map(mod, addresses(inputs.tensors[name]), repeat(size))
+            for name, size in self._alignments.items()
         ]
-
-    def launch(self, jobs: Sequence[Job]) -> None:
-        variants: dict[bool, list[Job]] = {}
-        for job in jobs:
-            if self._program.width < min(self._program.block_size, job.layout.row_length):
-                raise ValueError(f"this kernel is for rows of at most {self._program.width}")
-            variants.setdefault(self._is_aligned(job), []).append(job)
-        program = self._program
-        with self._on_device():
-            launches = []  # all memory is taken before anything is written
-            for wide, alike in variants.items():
-                packed = table.pack(self.graph, alike, program.block_size, program.tile_blocks)
-                arguments = (self._upload(packed), len(alike), self._levels)
-                launches.append((program.function[(packed.tasks,)], arguments, wide))
-            for launcher, arguments, wide in launches:
-                launcher(*arguments, **program.constants(wide), **self._options)
-
-    def _is_aligned(self, job: Job) -> bool:
-        if table.rows_of(self.graph, job)[1] % self._program.vector:
-            return False
-        return not any(job.tensors[i].data_ptr() % size for i, size in self._alignments)
+        return tuple(map(any, zip(ragged, *offsets, strict=True)))
 
     def _upload(self, packed: table.Table) -> torch.Tensor:
         words = torch.frombuffer(packed.words, dtype=torch.int64)

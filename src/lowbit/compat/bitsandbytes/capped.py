@@ -10,14 +10,15 @@ from typing import Any
 
 from torch.optim.optimizer import ParamsT
 
-from lowbit.backends.base import Scalars
+from lowbit.backends.jobs import Scalars
 from lowbit.engine.rule import NormRule, Rule, State
-from lowbit.formats.base import Slot
+from lowbit.formats.base import Per, Slot
 from lowbit.ir.expr import Expr, fma, scalar, where
 from lowbit.optim.adam import AdamRule, AdamW
 from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import Group, check_sizes
+from lowbit.optim.hyperparameters import check_sizes
 from lowbit.optim.sgd import SGD, SGDRule
+from lowbit.state.contents import Group
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class CappedRule(NormRule):
         return {"|w|": weight, "|u|": self._split(weight, grad, state)[1]}
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
-        most, size = scalar("max_unorm") * scalar("|w|"), scalar("|u|")
+        most = scalar("max_unorm") * state.computed("|w|", Per.TENSOR)
+        size = state.computed("|u|", Per.TENSOR)
         decayed, direction = self._split(weight, grad, state)
         return fma(-scalar("lr") * where(size > most, most / size, 1.0), direction, decayed)
 

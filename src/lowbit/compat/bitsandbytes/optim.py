@@ -5,6 +5,7 @@ them any keyword of that subclass's base.
 """
 
 import warnings
+from collections.abc import Sequence
 from inspect import Parameter, Signature
 from typing import Any, ClassVar, NamedTuple
 
@@ -17,10 +18,10 @@ from lowbit.optim.adagrad import Adagrad as _Adagrad
 from lowbit.optim.adam import AdamW as _AdamW
 from lowbit.optim.ademamix import AdEMAMix as _AdEMAMix
 from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import Group
 from lowbit.optim.lion import Lion as _Lion
 from lowbit.optim.rmsprop import RMSprop as _RMSprop
 from lowbit.optim.sgd import SGD as _SGD
+from lowbit.state.contents import Group
 
 
 class _Family(NamedTuple):
@@ -121,7 +122,7 @@ class _Adapter(Optimizer):
             param_group |= own | param_group
         super().add_param_group(param_group)
 
-    def _defaults_for(self, group: Group) -> Group:
+    def defaults_for(self, group: Group) -> Group:
         return self.defaults | as_betas(self, self.defaults | group)
 
     def load_state_dict(self, state_dict: dict[str, Any], move_to_device: bool = True) -> None:
@@ -133,30 +134,31 @@ class _Adapter(Optimizer):
         super().load_state_dict(state_dict)
 
     @property
-    def _signature_keys(self) -> tuple[str, ...]:
+    def identifying_keys(self) -> tuple[str, ...]:
         theirs = as_betas(self, self.defaults)
-        return tuple(key for key in super()._signature_keys if key not in theirs)
+        return tuple(key for key in super().identifying_keys if key not in theirs)
 
-    def _check_parameter(self, param: torch.Tensor, group: Group) -> None:
+    def check_parameter_suits(self, param: torch.Tensor, group: Group) -> None:
         if written := {"state1", "state2"}.intersection(self.state.get(param, ())):
             raise ValueError(
                 f"other code has written {min(written)!r}, which only bitsandbytes itself reads. "
                 "Remove it, and edit torch's keys inside `with optimizer.dense_state():`"
             )
 
-    def _goes_by_groups(self) -> bool:
-        for group in self.param_groups:
-            group |= from_betas(self, group["betas"])
-        if "max_unorm" in self.defaults:
-            return False
-        params = (param for group in self.param_groups for param in group["params"])
-        return not GlobalOptimManager.get_instance()._overrides_any(params)
+    def settings_of_each(
+        self, params: Sequence[torch.Tensor], groups: Sequence[Group]
+    ) -> Sequence[Group]:
+        for group in dict(zip(map(id, groups), groups, strict=True)).values():
+            group |= from_betas(self, group["betas"])  # schedulers write to "betas"
+        manager = GlobalOptimManager.get_instance()
+        if "max_unorm" not in self.defaults and not manager.has_overrides_for_any(params):
+            return groups
+        return list(map(self._own_settings, params, groups))
 
-    def _settings_for(self, param: torch.Tensor, group: Group) -> Group:
-        overrides = GlobalOptimManager.get_instance()._overrides_for(param)
+    def _own_settings(self, param: torch.Tensor, group: Group) -> Group:
+        overrides = GlobalOptimManager.get_instance().overrides_for(param)
         if overrides.get("max_unorm") and "max_unorm" not in group:
             raise ValueError("only LAMB and LARS can have a max_unorm")
-        group |= from_betas(self, group["betas"])
         settings = group | overrides if overrides else group
         settings |= from_betas(self, settings["betas"])
         # Its 8-bit kernels have no cap, and learning rates have been tuned to that.
@@ -164,7 +166,7 @@ class _Adapter(Optimizer):
         if uncapped and settings.get("max_unorm"):
             settings = settings | {"max_unorm": 0.0}
         if overrides:
-            self._check_group(dict(settings), resumed=True)
+            self.check_whole_group(dict(settings), resumed=True)
         return settings
 
 

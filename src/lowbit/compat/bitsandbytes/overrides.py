@@ -81,12 +81,12 @@ class GlobalOptimManager:
         settings, named = _checked(config), self._by_module.setdefault(module, {})
         named[param_name] = named.get(param_name, {}) | settings
 
-    def _overrides_any(self, params: Iterable[torch.Tensor]) -> bool:
+    def has_overrides_for_any(self, params: Iterable[torch.Tensor]) -> bool:
         ids = {*_real_manager_overrides(), *map(id, self._by_parameter)}
         ids.update(id(param) for param, _ in self._module_overrides())
         return bool(ids) and not ids.isdisjoint(map(id, params))
 
-    def _overrides_for(self, param: torch.Tensor) -> dict[str, Any]:
+    def overrides_for(self, param: torch.Tensor) -> dict[str, Any]:
         requested = _real_manager_overrides().get(id(param))
         found = _checked(requested) if requested else {}
         found |= self._by_parameter.get(param, {})

@@ -1,16 +1,25 @@
-"""One parameter's gradient, summed over micro-batches in a byte per element."""
+"""One parameter's sum of gradients, in one byte per element."""
 
 from dataclasses import replace
 
 import torch
 
 from lowbit.backends import kernel_for
-from lowbit.backends.base import Job
+from lowbit.backends.jobs import Job
 from lowbit.engine.checks import check_dtypes, check_fit
 from lowbit.engine.noise_number import may_stand_still, mixed_number, needs_mixing
-from lowbit.engine.plan import numbered_in_whole
-from lowbit.engine.tracing import DEFAULT_BLOCK_SIZE, accumulate_graph, gradient_storage
+from lowbit.engine.sharded_jobs import with_global_indices
+from lowbit.engine.survey import QuantizedGradient
+from lowbit.engine.tracing import (
+    ADDED,
+    DEFAULT_BLOCK_SIZE,
+    GRADIENT,
+    accumulate_graph,
+    dense_gradient,
+    gradient_storage,
+)
 from lowbit.formats import BLOCK_SIZES
+from lowbit.formats.weights import WEIGHT
 from lowbit.ir.layout import real_view
 from lowbit.ir.noise import key_for
 from lowbit.state.dtensors import is_dtensor, local, shard_of
@@ -21,7 +30,7 @@ from lowbit.state.weight import Weight
 
 
 class Accumulator:
-    """A tensor too small to quantize gets a sum in full precision."""
+    """This rank's part of the sum. A tensor too small to be worth quantizing gets fp32."""
 
     def __init__(self, param: torch.Tensor, precision: Precision, backend: str) -> None:
         self._storage = gradient_storage(
@@ -40,37 +49,34 @@ class Accumulator:
         check_dtypes(param, grad.dtype)
         layout = self._shard.layout(param.is_complex())
         graph = accumulate_graph(self._storage.simplest(), grad.dtype.to_real())
-        tensors = [real_view(tensor) for tensor in (*self.tensors.values(), grad)]
+        tensors = {name: real_view(x) for name, x in (self.tensors | {ADDED: grad}).items()}
         kernel = kernel_for(graph, self._device, self._backend, layout.row_length)
         if not self._count:
             self._number = number
             if graph.draws_noise and needs_mixing(number, steps_taken):
-                weight = Weight.of(param.dtype, None)
+                weight, stored = Weight.of(param.dtype, None), {WEIGHT: real_view(local(param))}
                 signed = grad if may_stand_still(param, weight) else None
-                self._number = mixed_number(
-                    number, param, weight, [local(param)], signed, self._backend
-                )
+                self._number = mixed_number(number, param, weight, stored, signed, self._backend)
         key = key_for(seed, self._number, steps_taken + 1, self._count + 1)
-        kernel.run(numbered_in_whole(Job(tensors, layout, {}, key), param))
+        kernel.run(with_global_indices(graph, Job(tensors, layout, {}, key), param))
         self._count += 1
 
     def for_step(
         self, param: torch.Tensor, precision: Precision
-    ) -> tuple[torch.dtype | Encoding, list[torch.Tensor]]:
-        """The kind of gradient to plan for, and its tensors."""
+    ) -> torch.Tensor | QuantizedGradient:
+        """The sum, in the form that a step with that precision reads."""
         self._check(param)
-        encoding = self._storage.encoding
-        if encoding and encoding != encoding_for_gradient(
-            param, precision
-        ):  # changed since backward
-            return self._storage.dtype, [self.dense()]
-        return encoding or self._storage.dtype, list(self.tensors.values())
+        wanted = replace(self._storage, encoding=encoding_for_gradient(param, precision))
+        if wanted != self._storage:
+            where = self._shard, self._device, self._backend
+            self.tensors = recode(self.tensors, self._storage, wanted, *where)
+            self._storage = wanted
+        if wanted.encoding is None:
+            return self.tensors[GRADIENT]
+        return QuantizedGradient(wanted.encoding, self.tensors)
 
     def dense(self) -> torch.Tensor:
-        """This rank's part."""
-        plain, where = replace(self._storage, encoding=None), (self._shard, self._device)
-        [values] = recode(self.tensors, self._storage, plain, *where, self._backend).values()
-        return values
+        return dense_gradient(self._storage, self.tensors, self._shard, self._backend)
 
     def _check(self, param: torch.Tensor) -> None:
         check_fit(local(param), self._shard.shape, self._device)

@@ -6,19 +6,19 @@ import gc
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Callable
+from typing import ClassVar
 
 import torch
 from torch._compile import _disable_dynamo
 from torch.utils.hooks import RemovableHandle
 
+from lowbit.engine.engine import Engine
 from lowbit.engine.modes import conflicts
 from lowbit.engine.modes.hooks import register_last_hook
-from lowbit.engine.stepping import Listing
+from lowbit.engine.program import Watcher
+from lowbit.state.contents import Contents, Member
 from lowbit.state.dtensors import wait_for_offloaded_gradient
-
-if TYPE_CHECKING:
-    from lowbit.optim.base import Optimizer
 
 _CUDA_GRAPH = (
     "a backward pass in a CUDA graph: a replay runs no hooks, so no gradient would reach the "
@@ -29,104 +29,135 @@ _live: weakref.WeakSet[Mode] = weakref.WeakSet()
 
 
 class Mode(ABC):
-    """It lasts until `remove`, or until its optimizer is freed."""
+    """It lasts until `remove`, or until its optimizer is freed.
+
+    Args:
+        engine: the optimizer's.
+        current: the optimizer's method that gives its contents.
+
+    Attributes:
+        listings: where the optimizer lists each parameter, which is usually in one place.
+        hooks: the handle of each parameter's hook.
+    """
 
     name: ClassVar[str]
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        if optimizer._mode:
+    def __init__(self, engine: Engine, current: Callable[[], Contents]) -> None:
+        if engine.mode:
             raise RuntimeError(
-                f"this optimizer is in {optimizer._mode.name} already; remove that handle first"
+                f"this optimizer is in {engine.mode.name} already; remove that handle first"
             )
-        self._optimizer = weakref.ref(optimizer)
-        self._hooks: dict[torch.Tensor, RemovableHandle] = {}
-        self._listings: dict[torch.Tensor, list[Listing]] = {}
+        # The parameters' hooks keep the mode alive, and must not keep the optimizer alive too.
+        self._engine, self._current = weakref.ref(engine), weakref.WeakMethod(current)
+        self.hooks: dict[torch.Tensor, RemovableHandle] = {}
+        self.listings: dict[torch.Tensor, list[Member]] = {}
         self._lock = threading.RLock()  # each device's backward has a thread of its own
-        self._checked = False
+        self._has_searched_objects = False
         self._checked_backward_id = -1
         self._has_new_gradients = False  # has a hook taken one since the last step?
-        self._began_with_gradients = any(p.grad is not None for _, _, p in optimizer._numbered())
+        contents = current()
+        self._began_with_gradients = any(param.grad is not None for param in contents.params())
         self._scalers: weakref.WeakSet[torch.amp.GradScaler] = weakref.WeakSet()
-        self._check_company(optimizer)
-        self.attach(optimizer)
-        self._finalizer = weakref.finalize(optimizer, self._detach)
-        optimizer._mode = self
+        self.check_for_wrappers_and_scalers(contents)
+        self.attach(contents)
+        self._finalizer = weakref.finalize(engine, self._detach)
+        engine.mode = self
         _live.add(self)
 
     @abstractmethod
-    def _take(self, optimizer: Optimizer, param: torch.Tensor) -> None:
+    def take(self, contents: Contents, param: torch.Tensor) -> None:
         """Use the parameter's gradient, which is then freed."""
 
     @abstractmethod
-    def step(self, optimizer: Optimizer) -> None:
-        """What `optimizer.step()` does in this mode."""
+    def step(self, contents: Contents) -> torch.Tensor | None:
+        """What `optimizer.step()` does in this mode. Returns the norm, if it has clipped."""
 
     @abstractmethod
     def zero_grad(self) -> None:
         """What `optimizer.zero_grad()` does, beside clearing `.grad`."""
 
-    def attach(self, optimizer: Optimizer) -> None:
+    def check_parameters(self, contents: Contents) -> None:  # noqa: B027
+        """Raise RuntimeError if the mode cannot be right for these parameters."""
+
+    @property
+    def watcher(self) -> Watcher | None:
+        engine = self._engine()
+        return engine.watcher if engine else None
+
+    def attach(self, contents: Contents) -> None:
         """Follow the optimizer's parameters, which may have been added, swapped or unfrozen."""
-        optimizer._complete_groups()
-        listings: dict[torch.Tensor, list[Listing]] = {}
-        for listing in optimizer._numbered():
-            listings.setdefault(listing[2], []).append(listing)
-        new = [p for p in listings if p.requires_grad and p.is_leaf and p not in self._hooks]
+        listings: dict[torch.Tensor, list[Member]] = {}
+        for member in contents.listed():
+            listings.setdefault(member.param, []).append(member)
+        new = [p for p in listings if p.requires_grad and p.is_leaf and p not in self.hooks]
         if new:
-            check_no_rival(optimizer)
-            self._check_parameters(optimizer)
-            self._refuse(conflicts.with_running_loops(optimizer))
-            self._checked = False
-        for param in self._hooks.keys() - listings.keys():
-            self._hooks.pop(param).remove()
+            check_no_rival(contents, self)
+            self.check_parameters(contents)
+            self._refuse(conflicts.with_running_loops(contents))
+            self._has_searched_objects = False
+        for param in self.hooks.keys() - listings.keys():
+            self.hooks.pop(param).remove()
         for param in new:
-            self._hooks[param] = register_last_hook(param, self._hook)
-        self._listings = listings
+            self.hooks[param] = register_last_hook(param, self._hook)
+        self.listings = listings
+
+    def begin_step(self, contents: Contents) -> list[torch.Tensor]:
+        """Call this first in each step. It returns the parameters whose gradient no hook has seen.
+
+        It also notices a CUDA graph that was captured before the mode began. Its replays write
+        to the `.grad` tensors of that time, and once the mode has freed those, nothing arrives.
+        """
+        self.attach(contents)
+        unseen = [param for param in self.listings if param.grad is not None]
+        has_gradients, self._has_new_gradients = self._has_new_gradients or bool(unseen), False
+        if self._began_with_gradients and not has_gradients:
+            if any(conflicts.instances(torch.cuda.CUDAGraph)):
+                self._refuse(_CUDA_GRAPH)
+            self._began_with_gradients = False  # the search is slow, and once is enough
+        return unseen
 
     def remove(self) -> None:
-        if (optimizer := self._optimizer()) and optimizer._mode is self:
-            optimizer._mode = None
+        if (engine := self._engine()) and engine.mode is self:
+            engine.mode = None
         self._finalizer()
 
     def _detach(self) -> None:
-        for hook in self._hooks.values():
+        for hook in self.hooks.values():
             hook.remove()
-        self._hooks, self._listings = {}, {}
+        self.hooks, self.listings = {}, {}
         self.zero_grad()
         _live.discard(self)
 
     @_disable_dynamo
     def _hook(self, param: torch.Tensor) -> None:
-        if (optimizer := self._optimizer()) is None or param.grad is None:
+        if (current := self._current()) is None or param.grad is None:
             return
         with self._lock, torch.no_grad():
+            contents = current()
             if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                 self._refuse(_CUDA_GRAPH)
             # Wrappers and scalers are often made after the optimizer, or first used later.
-            if not self._checked or self._is_scaled():
-                self._check_company(optimizer)
-                self._checked = True
+            if not self._has_searched_objects or self._is_scaled():
+                self.check_for_wrappers_and_scalers(contents)
+                self._has_searched_objects = True
             # This is -1 outside autograd, where pipelining has FSDP2 call the hooks.
             backward_id = torch._C._current_graph_task_id()
             if backward_id != self._checked_backward_id or backward_id == -1:
-                self._refuse(conflicts.with_running_loops(optimizer))
+                self._refuse(conflicts.with_running_loops(contents))
                 self._checked_backward_id = backward_id
             wait_for_offloaded_gradient(param)
-            self._take(optimizer, param)
+            self.take(contents, param)
             param.grad = None
             self._has_new_gradients = True
 
-    def _check_parameters(self, optimizer: Optimizer) -> None:  # noqa: B027
-        """Raise RuntimeError if the mode cannot be right for these parameters."""
-
-    def _check_company(self, optimizer: Optimizer) -> None:
+    def check_for_wrappers_and_scalers(self, contents: Contents) -> None:
         """Neither leaves a mark on a parameter or a gradient, so look for the objects."""
-        if self._conflict(optimizer):
+        if self._conflict(contents):
             gc.collect()  # it may be garbage
-            self._refuse(self._conflict(optimizer))
+            self._refuse(self._conflict(contents))
 
-    def _conflict(self, optimizer: Optimizer) -> str | None:
-        if conflict := conflicts.with_data_parallelism(optimizer):
+    def _conflict(self, contents: Contents) -> str | None:
+        if conflict := conflicts.with_data_parallelism(contents):
             return conflict
         self._scalers = weakref.WeakSet(conflicts.instances(torch.amp.GradScaler))
         if self._is_scaled():
@@ -139,32 +170,17 @@ class Mode(ABC):
     def _is_scaled(self) -> bool:
         return any(s.is_enabled() and s._scale is not None for s in self._scalers)
 
-    def _check_for_earlier_graph(self, has_unseen_gradients: bool) -> None:
-        """Call this at each step, to notice a CUDA graph that was captured before the mode began.
-
-        Its replays write to the `.grad` tensors of that time. Once the mode has freed those,
-        no gradient arrives at all.
-        """
-        has_gradients = self._has_new_gradients or has_unseen_gradients
-        self._has_new_gradients = False
-        if self._began_with_gradients and not has_gradients:
-            if any(conflicts.instances(torch.cuda.CUDAGraph)):
-                self._refuse(_CUDA_GRAPH)
-            self._began_with_gradients = False  # the search is slow, and once is enough
-
     def _refuse(self, conflict: str | None) -> None:
         if conflict:
             raise RuntimeError(f"{self.name} cannot work with {conflict}")
 
 
-def check_no_rival(optimizer: Optimizer) -> None:
-    """Another optimizer's mode would take this one's gradients, and leave it nothing to do."""
+def check_no_rival(contents: Contents, own: object) -> None:
+    """A mode other than its `own` would take this optimizer's gradients, and leave it none."""
 
     def rival() -> Mode | None:
-        others = (mode for mode in _live if mode is not optimizer._mode)
-        return next(
-            (m for m in others if any(x[2] in m._hooks for x in optimizer._numbered())), None
-        )
+        others = (mode for mode in _live if mode is not own)
+        return next((x for x in others if not x.hooks.keys().isdisjoint(contents.params())), None)
 
     if _live and rival():
         gc.collect()

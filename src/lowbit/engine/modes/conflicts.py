@@ -10,30 +10,30 @@ import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-if TYPE_CHECKING:
-    from lowbit.optim.base import Optimizer
+from lowbit.state.contents import Contents
 
 T = TypeVar("T")
 
 
-def with_data_parallelism(optimizer: Optimizer) -> str | None:
+def with_data_parallelism(contents: Contents) -> str | None:
     """Look for a DDP or DeepSpeed wrapper. This searches all objects, so it is slow."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         for wrapper in instances(DistributedDataParallel):
-            if _has_any_of(optimizer, wrapper.parameters()):
+            if _has_any_of(contents, wrapper.parameters()):
                 return "DistributedDataParallel: it takes gradients before they are averaged"
     engine = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None)
-    if engine and any(vars(x).get("client_optimizer") is optimizer for x in instances(engine)):
+    clients = (vars(x).get("client_optimizer") for x in instances(engine)) if engine else ()
+    if any(client is contents.algorithm for client in clients):
         return "DeepSpeed: it takes gradients before they are averaged"
     return None
 
 
-def with_running_loops(optimizer: Optimizer) -> str | None:
+def with_running_loops(contents: Contents) -> str | None:
     """Look at each trainer or pipeline schedule that is running now. This suits every backward.
 
     It searches the stacks of all threads, because on a GPU autograd calls hooks on a thread of
@@ -44,7 +44,7 @@ def with_running_loops(optimizer: Optimizer) -> str | None:
     for frame in _frames_of_all_threads():
         if frame.f_code.co_name in _LOOP_METHODS:
             check = _LOOPS.get((frame.f_globals.get("__name__", ""), frame.f_code.co_name))
-            if check and (conflict := check(frame.f_locals["self"], optimizer)):
+            if check and (conflict := check(frame.f_locals["self"], contents)):
                 return conflict
     return None
 
@@ -57,14 +57,14 @@ def instances(kind: type[T]) -> Iterator[T]:
     return (x for x in gc.get_referrers(*kinds) if type(x) in kinds)
 
 
-def _with_transformers(trainer: Any, optimizer: Optimizer) -> str | None:
+def _with_transformers(trainer: Any, contents: Contents) -> str | None:
     limit, params = trainer.args.max_grad_norm, _parameters_of([trainer.optimizer])
-    if _misses_clipping(limit, optimizer) and _has_any_of(optimizer, params):
+    if _misses_clipping(limit, contents) and _has_any_of(contents, params):
         return _lost_clipping(
             "Trainer's max_grad_norm", limit, "TrainingArguments(max_grad_norm=0)"
         )
     if trainer.args.gradient_accumulation_steps > 1 and any(
-        hasattr(param, "_replicated_grad_hook_registered") for _, _, param in optimizer._numbered()
+        hasattr(param, "_replicated_grad_hook_registered") for param in contents.params()
     ):
         return (
             "Trainer's gradient accumulation on parameters that were added after sharding: Trainer "
@@ -74,24 +74,24 @@ def _with_transformers(trainer: Any, optimizer: Optimizer) -> str | None:
     return None
 
 
-def _with_lightning(trainer: Any, optimizer: Optimizer) -> str | None:
+def _with_lightning(trainer: Any, contents: Contents) -> str | None:
     limit, params = trainer.gradient_clip_val, [*_parameters_of(trainer.optimizers)]
-    if limit and trainer.gradient_clip_algorithm == "value" and _has_any_of(optimizer, params):
+    if limit and trainer.gradient_clip_algorithm == "value" and _has_any_of(contents, params):
         return (
             "Lightning's clipping by value: it would find no gradients. Set "
             "gradient_clip_val=None; quantize_gradients can clip by norm, with max_grad_norm"
         )
-    if _misses_clipping(limit, optimizer) and _has_any_of(optimizer, params):
+    if _misses_clipping(limit, contents) and _has_any_of(contents, params):
         return _lost_clipping("Lightning's gradient_clip_val", limit, "gradient_clip_val=None")
     return None
 
 
-def _with_pipelining(schedule: Any, optimizer: Optimizer) -> str | None:
+def _with_pipelining(schedule: Any, contents: Contents) -> str | None:
     # Old versions of torch have no `scale_grads`, and never scale.
     if not getattr(schedule, "scale_grads", False) or schedule._n_microbatches == 1:
         return None
     stages = getattr(schedule, "_stages", None) or [schedule._stage]
-    if _has_any_of(optimizer, (param for stage in stages for param in stage.submod.parameters())):
+    if _has_any_of(contents, (param for stage in stages for param in stage.submod.parameters())):
         return (
             "a pipeline schedule that scales gradients: it divides only .grad by the number of "
             "micro-batches, and this mode has taken the gradients by then. Give the schedule "
@@ -101,7 +101,7 @@ def _with_pipelining(schedule: Any, optimizer: Optimizer) -> str | None:
 
 
 #: By module and name, the methods that are on the stack while a loop runs backward.
-_LOOPS: dict[tuple[str, str], Callable[[Any, Optimizer], str | None]] = {
+_LOOPS: dict[tuple[str, str], Callable[[Any, Contents], str | None]] = {
     ("transformers.trainer", "train"): _with_transformers,
     ("transformers.trainer", "training_step"): _with_transformers,  # a subclass may replace train
     # Unlike `fit`, this is on the stack in the processes that Lightning spawns too.
@@ -113,10 +113,10 @@ _LOOP_MODULES = frozenset(module for module, _ in _LOOPS)
 _LOOP_METHODS = frozenset(method for _, method in _LOOPS)
 
 
-def _misses_clipping(limit: float | None, optimizer: Optimizer) -> bool:
+def _misses_clipping(limit: float | None, contents: Contents) -> bool:
     """Does a trainer with that limit clip, while the optimizer does not?"""
     clips = limit is not None and 0 < limit < float("inf")
-    return clips and optimizer.defaults["max_grad_norm"] is None
+    return clips and contents.defaults["max_grad_norm"] is None
 
 
 def _lost_clipping(setting: str, limit: float, switched_off: str) -> str:
@@ -133,8 +133,8 @@ def _parameters_of(optimizers: Iterable[Any]) -> Iterator[torch.Tensor]:
     return (param for group in groups for param in group["params"])
 
 
-def _has_any_of(optimizer: Optimizer, params: Iterable[torch.Tensor]) -> bool:
-    return not {param for _, _, param in optimizer._numbered()}.isdisjoint(params)
+def _has_any_of(contents: Contents, params: Iterable[torch.Tensor]) -> bool:
+    return not set(contents.params()).isdisjoint(params)
 
 
 def _frames_of_all_threads() -> Iterator[FrameType]:

@@ -1,0 +1,59 @@
+"""All that an optimizer keeps between steps, beside its groups and its state."""
+
+from typing import Any, Protocol
+
+import torch
+
+from lowbit.engine.program import Watcher
+from lowbit.engine.stepper import Stepper
+from lowbit.engine.survey import Survey
+from lowbit.engine.watches import EpsWatch, ReplayWatch
+from lowbit.state.contents import Contents
+
+
+class GradientMode(Protocol):
+    """What an optimizer needs of a gradient mode: see `modes.base.Mode`."""
+
+    @property
+    def name(self) -> str: ...
+    def step(self, contents: Contents) -> torch.Tensor | None: ...
+    def zero_grad(self) -> None: ...
+    def attach(self, contents: Contents) -> None: ...
+
+
+class Engine:
+    """None of this is saved, and a copy of the optimizer starts with a new one.
+
+    Attributes:
+        mode: the gradient mode that the optimizer is in.
+        watcher: a `Monitor`'s, which sees every update.
+        dense_params: the parameters inside `dense_state`.
+    """
+
+    def __init__(self) -> None:
+        self.mode: GradientMode | None = None
+        self.watcher: Watcher | None = None
+        self.dense_params: set[torch.Tensor] = set()
+        self._stepper = Stepper()
+        self._eps_watch, self._replay_watch = EpsWatch(), ReplayWatch()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Engine, ()
+
+    def step(self, contents: Contents) -> torch.Tensor | None:
+        """Returns the gradients' norm, if they were clipped."""
+        if self.mode:
+            contents.algorithm.complete_groups()
+            self._eps_watch.check(contents)
+            return self.mode.step(contents)
+        survey = Survey.of(contents)
+        self._eps_watch.check(contents)
+        return self._stepper.step(contents, survey, self.watcher)
+
+    def note_loaded_state(self, contents: Contents) -> None:
+        """Call this after a state dict has been loaded."""
+        self._eps_watch.restart(contents)
+        self._replay_watch.check(contents)
+
+    def note_unpickled_state(self, contents: Contents) -> None:
+        self._eps_watch.restart(contents)

@@ -1,0 +1,169 @@
+"""The phases that only read, and give the update its values: clipping, and rules' first passes.
+
+Every rank runs them in the same order, because it follows from the order of the parameters.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from lowbit.backends.jobs import Column, Inputs, Scalars, Slices
+from lowbit.engine.batch import Batch, Found
+from lowbit.engine.rule import TwoPassRule
+from lowbit.engine.sums import widest_float
+from lowbit.engine.tracing import CLIP, sums_of
+from lowbit.formats.base import Per
+from lowbit.formats.weights import WEIGHT
+from lowbit.ir.expr import Level
+from lowbit.state import dtensors
+
+
+@dataclass
+class Work:
+    """One batch in one step. Each phase adds to its inputs."""
+
+    batch: Batch
+    found: Found
+    inputs: Inputs
+    #: The new values of slots per row, column or tensor, to be stored with the update.
+    small_slots: dict[str, Tensor] = field(default_factory=dict)
+
+
+def gradient_norm(works: Sequence[Work], param_count: int) -> Tensor:
+    """The L2 norm of all the gradients, over all ranks."""
+    squares = [work.batch.gradient_squares.per_tensor(work.inputs) for work in works]
+    totals = [x.sum() for x in _added_over_ranks(works, squares, param_count)]
+    return torch.stack([total.to(totals[0]) for total in totals]).sum().sqrt()
+
+
+def clip(works: Sequence[Work], norm: Tensor, limit: float) -> None:
+    """Give every update the factor that brings that norm down to the limit."""
+    factor = (limit / (norm + 1e-6)).clamp(max=1)
+    for work in works:
+        kernel = work.batch.first.plan.kernels.update
+        own = factor.to(kernel.graph.float_dtype).to(kernel.device)
+        column = Slices.repeating(own, len(work.batch.positions))
+        work.inputs = work.inputs.with_tensors({CLIP: column})
+
+
+def first_passes(works: Sequence[Work], param_count: int) -> None:
+    """Run those of the two-pass rules, and hand what each makes of its sums to its update."""
+    works = [work for work in works if work.batch.first.plan.kernels.first_pass]
+    for work in works:
+        if work.batch.first.plan.steps_alone:
+            _between(work, _sums_of_one(work))
+    shared = [work for work in works if not work.batch.first.plan.steps_alone]
+    own = [work.batch.first_pass_sums.per_tensor(work.inputs) for work in shared]
+    for work, sums in zip(shared, _added_over_ranks(shared, own, param_count), strict=True):
+        kernel = work.batch.first.plan.kernels.first_pass
+        assert kernel is not None
+        _between(work, dict(zip(kernel.graph.written, sums.unbind(), strict=True)))
+
+
+def _added_over_ranks(works: Sequence[Work], own: list[Tensor], param_count: int) -> list[Tensor]:
+    """Each batch's sums per tensor, over all the shards of those tensors.
+
+    Ranks can batch differently, as when one of them holds no row of a tensor. So sums travel
+    at their parameters' positions, in one collective for all that are sharded alike.
+    """
+    alike: dict[Hashable, list[int]] = {}
+    for i, work in enumerate(works):
+        if (sharding := dtensors.sharding_key(work.found.survey.params[0])) is not None:
+            alike.setdefault((sharding, len(own[i])), []).append(i)
+    added = list(own)
+    for indices in alike.values():
+        first = indices[0]
+        table = own[first].new_zeros(len(own[first]), param_count)
+        places = {i: works[i].batch.position_tensor.to(table.device) for i in indices}
+        for i, positions in places.items():
+            table[:, positions] = own[i].to(table)
+        table = dtensors.sum_over_parts(table, works[first].found.survey.params[0])
+        for i, positions in places.items():
+            added[i] = table[:, positions].to(own[i])
+    return added
+
+
+def _sums_of_one(work: Work) -> dict[str, Tensor]:
+    """The first pass of a parameter that steps alone, and its small slots, all whole."""
+    plan, [param], [job] = (
+        work.batch.first.plan,
+        work.found.survey.params,
+        work.batch.jobs(work.inputs),
+    )
+    kernel, rule = plan.kernels.first_pass, plan.rule
+    assert kernel is not None and isinstance(rule, TwoPassRule)  # noqa: PT018
+    graph, scratch = kernel.graph, {}
+    for buffer in graph.stores:
+        per_block = job.layout.shape_of(buffer.span(graph.block_size))
+        shape = job.tensors[WEIGHT].shape if buffer.level == Level.ELEMENT else per_block
+        scratch[buffer.name] = torch.zeros(shape, dtype=buffer.dtype, device=kernel.device)
+    kernel.run([job._replace(tensors={**job.tensors, **scratch})])
+
+    values = {x: job.tensors[x].to(kernel.device, copy=True) for x in plan.storage.small_slots}
+    for name, (_, per) in sums_of(rule, plan.operands).items():
+        values[name] = _summed(scratch.pop(name), per, param)
+    return values
+
+
+def _summed(scratch: Tensor, per: Per, param: Tensor) -> Tensor:
+    """From this rank's values per element, or for a sum per tensor from those per block."""
+    if per is Per.ELEMENT:
+        return dtensors.gather(scratch, param)
+    wide = widest_float(scratch.device)
+    if per is Per.TENSOR:
+        return dtensors.sum_over_parts(scratch.sum(dtype=wide).reshape(1), param)
+    dims = per.summed_dims(param.dim())
+    own = scratch.sum(dims, keepdim=True, dtype=wide) if dims else scratch.to(wide)
+    return dtensors.sum_over_parts(dtensors.shard_of(param).in_zeros(own, dims), param)
+
+
+def _between(work: Work, values: dict[str, Tensor]) -> None:
+    plan, inputs, param = work.batch.first.plan, work.inputs, work.found.survey.params[0]
+    kernel, rule = plan.kernels.update, plan.rule
+    assert isinstance(rule, TwoPassRule)
+    sets = inputs.scalar_sets
+    results = rule.between(values, sets[0] if len(sets) == 1 else _ScalarsOfEach(inputs, param))
+
+    def tensor(name: str) -> Tensor:
+        if not isinstance(found := results.get(name), Tensor):
+            raise TypeError(f"{type(rule).__name__}.between must give {name!r} as a tensor")
+        return found
+
+    columns: dict[str, Column] = {}
+    for buffer in kernel.graph.buffers:
+        if buffer.name in plan.storage.small_slots or buffer.name not in inputs.tensors:
+            found = tensor(buffer.name).to(buffer.dtype)
+            if buffer.level == Level.TENSOR:
+                for_each = found.expand(len(work.batch.positions)).contiguous()
+                columns[buffer.name] = Slices.of_each_value(for_each)
+            else:
+                columns[buffer.name] = [dtensors.part_of(found.expand(param.shape), param)]
+    for name in plan.storage.small_slots:
+        stored = inputs.tensors[name][0]
+        work.small_slots[name] = tensor(name).expand(stored.shape).to(stored)
+    if numbers := {name: results[name] for name in kernel.graph.scalars if name in results}:
+        inputs = inputs._replace(scalar_sets=[{**scalars, **numbers} for scalars in sets])
+    work.inputs = inputs.with_tensors(columns)
+
+
+class _ScalarsOfEach(Mapping[str, Tensor]):
+    """Scalars that differ within a batch, each as a vector with an entry for every parameter."""
+
+    def __init__(self, inputs: Inputs, like: Tensor) -> None:
+        self._sets: Sequence[Scalars] = inputs.scalar_sets
+        self._set_of_job, self._device = inputs.scalar_set_of_job, like.device
+
+    def __getitem__(self, name: str) -> Tensor:
+        dtype, device = widest_float(self._device), self._device
+        values = [torch.as_tensor(x[name], dtype=dtype, device=device) for x in self._sets]
+        return torch.stack([values[i].reshape(()) for i in self._set_of_job])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._sets[0])
+
+    def __len__(self) -> int:
+        return len(self._sets[0])

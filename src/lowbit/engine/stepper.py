@@ -1,0 +1,67 @@
+"""The one way in which parameters step: keep the program if it is current, and run it."""
+
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from lowbit.engine import frameworks
+from lowbit.engine.batch import batches_of
+from lowbit.engine.groups import GroupReader, StepGroups
+from lowbit.engine.preparation import Prepared, prepare
+from lowbit.engine.program import Program, Watcher, weights_have_memory
+from lowbit.engine.survey import Survey
+from lowbit.state.contents import Contents
+
+
+class Stepper:
+    """Steps the parameters of a survey. It is quick while those stay much the same."""
+
+    def __init__(self) -> None:
+        self._groups = GroupReader()
+        self._program: Program | None = None
+        self._prepared: dict[int, Prepared] = {}  # by the parameter's number
+
+    def step(self, contents: Contents, survey: Survey, watcher: Watcher | None) -> Tensor | None:
+        """Returns the gradients' norm, if they were clipped."""
+        contents.refuse_inside_dense_state("a step")
+        if not survey.params:
+            return None
+        groups = self._groups.read(contents, survey.groups)
+        if self._program and (found := self._program.read(survey, groups)):
+            return self._program.run(contents, groups, found, watcher)
+        norm, self._program = None, None
+        for round_ in survey.rounds(contents):
+            groups = groups if round_ is survey else self._groups.read(contents, round_.groups)
+            program = self._program = self._build(contents, round_, groups)
+            norm = program.run(contents, groups, program.read_unchecked(round_), watcher, norm)
+        return norm
+
+    def _build(self, contents: Contents, survey: Survey, groups: StepGroups) -> Program:
+        """Only those parameters are prepared that have not been, or have changed since."""
+        frameworks.check_step(contents, groups.groups)
+        plans = [groups.plans[i] for i in groups.index_of_param]
+        known = {
+            position: member
+            for position, (number, plan) in enumerate(zip(survey.numbers, plans, strict=True))
+            if (member := self._prepared.get(number)) and member.group_plan == plan
+        }
+        for position in list(_changed(survey, known)):
+            del known[position]
+        prepared = []
+        for position, (number, plan) in enumerate(zip(survey.numbers, plans, strict=True)):
+            member = known.get(position)
+            if member is None:
+                self._prepared.pop(number, None)
+                member = prepare(contents, survey, position, plan)
+                if member.guard:
+                    self._prepared[number] = member
+            prepared.append(member)
+        return Program(survey, groups, prepared)
+
+
+def _changed(survey: Survey, known: dict[int, Prepared]) -> Iterable[int]:
+    """The positions of every batch in which something is not as it was."""
+    for batch in batches_of(known):
+        found = batch.read(survey)
+        if found is None or not weights_have_memory(found.survey):
+            yield from batch.positions
