@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from table import DEVICE
+from table import DEVICE, HANG_SECONDS
 
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 _HEAVY = ["table", "torch.distributed.fsdp", "torch.distributed.checkpoint", "torch._dynamo"]
@@ -47,7 +47,8 @@ def _rank(rank, world_size, store, function, arguments):
     os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, RANK=str(rank), LOCAL_RANK=str(rank))
     os.environ.update(WORLD_SIZE=str(world_size))
     warnings.filterwarnings("error", ".*back end is not available")
-    dist.init_process_group("gloo", store.as_uri(), timedelta(minutes=2), world_size, rank)
+    limit = timedelta(seconds=HANG_SECONDS)
+    dist.init_process_group("gloo", store.as_uri(), limit, world_size, rank)
     torch.manual_seed(0)
     try:
         function(*arguments)

@@ -78,6 +78,10 @@ EVERY_COMPILED = [name for name in EVERY_BACKEND if name != "torch"]
 #: Before 2.7, torch's Adam has no such key.
 DECOUPLES = "decoupled_weight_decay" in torch.optim.Adam([torch.empty(0)]).defaults
 
+#: The limit on any wait for another process. It is there to end a hang, and says nothing about
+#: speed: work of a few seconds can take minutes on a busy machine.
+HANG_SECONDS = 1800
+
 needs_llvm = pytest.mark.skipif(NATIVE != ["cpu"], reason="tests the cpu back end")
 
 
@@ -261,7 +265,7 @@ def run_python(script, **environment):
     """
     command = [sys.executable, "-c", textwrap.dedent(prelude) + textwrap.dedent(script)]
     done = subprocess.run(
-        command, capture_output=True, text=True, timeout=120, env=os.environ | environment
+        command, capture_output=True, text=True, timeout=HANG_SECONDS, env=os.environ | environment
     )
     assert done.returncode == 0, done.stderr
     return done.stdout

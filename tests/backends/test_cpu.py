@@ -9,6 +9,7 @@ import pytest
 import torch
 from table import (
     ANY_SHAPE,
+    HANG_SECONDS,
     assert_identical,
     needs_llvm,
     over,
@@ -160,21 +161,22 @@ def test_needs_no_compiler_no_home_and_no_command_line_packages(tmp_path):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_child_can_step():
+    limit = HANG_SECONDS // 3  # Both children must end before their parent is given up on.
     printed = run_python(
-        """
+        f"""
         import lowbit, os, signal
         param = torch.nn.Parameter(torch.zeros(600, 512))
         param.grad = torch.ones_like(param)
         optimizer = lowbit.AdamW([param])
         optimizer.step()
         if os.fork() == 0:
-            signal.alarm(30)
+            signal.alarm({limit})
             optimizer.param_groups[0]["maximize"] = True  # a new kernel, and so a self-check
             optimizer.step()
             os._exit(0 if abs(param[-1, -1].item() + 0.95e-3) < 1e-5 else 1)
         print(os.wait()[1])
         if os.fork() == 0:
-            signal.alarm(30)
+            signal.alarm({limit})
             lowbit.LAMB([param], max_grad_norm=1.0).step()  # torch's own operations too
             os._exit(0)
         print(os.wait()[1])

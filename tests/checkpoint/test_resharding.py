@@ -11,7 +11,7 @@ import ranks
 import torch
 import torch.distributed.checkpoint as dcp
 from sharded import Tensors, assert_same_run, mesh_of, spread, step_alike, under_fsdp, whole
-from table import assert_identical, error, params_of, snapshot
+from table import HANG_SECONDS, assert_identical, error, params_of, snapshot
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_state_dict,
@@ -183,7 +183,9 @@ def test_the_example_resumes_under_torchrun(tmp_path):
         example = Path(__file__).parents[2] / "examples" / "fsdp.py"
         command = [sys.executable, "-m", "torch.distributed.run", *flags, example, tmp_path]
         environment = os.environ | {"GLOO_SOCKET_IFNAME": ranks.LOOPBACK}
-        done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
+        done = subprocess.run(
+            command, capture_output=True, text=True, env=environment, timeout=HANG_SECONDS
+        )
         assert done.returncode == 0, done.stderr
         return done.stdout.split()
 
