@@ -6,7 +6,6 @@ import json
 import math
 import re
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -29,13 +28,35 @@ def benchmark(monkeypatch, tmp_path, set_threads):
 
 @pytest.fixture
 def run(benchmark, monkeypatch, capsys):
+    """Runs a benchmark, and gives its exit code, output and errors. A crash fails the test."""
+
     def command(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
+        try:
             benchmark(name).main()
-        return stop.value.code, *capsys.readouterr()
+            code = 0
+        except SystemExit as stop:
+            code = stop.code
+        return code, *capsys.readouterr()
 
     return command
+
+
+def assert_exit_code_follows_the_targets(code, output, targets):
+    """It prints a verdict for each target, and exits with 1 if one is missed, or else with 0."""
+    verdicts = re.findall(r"^(met|MISSED) ", output, re.MULTILINE)
+    assert len(verdicts) == targets
+    assert code == (1 if "MISSED" in verdicts else 0)
+
+
+@pytest.mark.parametrize(
+    ("met", "expected"), [([True, True], 0), ([True, False], 1), ([False, True], 1)], ids=str
+)
+def test_one_missed_target_makes_the_exit_code_1(met, expected, benchmark, capsys):
+    with pytest.raises(SystemExit) as stop:
+        benchmark("report").finish([("a target", x) for x in met])
+    assert stop.value.code == expected
+    assert_exit_code_follows_the_targets(expected, capsys.readouterr().out, targets=2)
 
 
 def test_parity_resumes_after_a_run_cut_short(run, tmp_path):
@@ -46,28 +67,32 @@ def test_parity_resumes_after_a_run_cut_short(run, tmp_path):
             (tmp_path / "multi30k" / f"{split}.{language}.gz").write_bytes(gzip.compress(text))
     arguments = ("parity", "--data", tmp_path, "--tasks", "multi30k", "--steps", 2, "--seeds", 2)
     code, table, progress = run(*arguments)
-    assert code in (0, 1)
+    assert_exit_code_follows_the_targets(code, table, targets=2)
     assert "| multi30k | BLEU" in table
     assert "lowbit dynamic" in progress.splitlines()[-1]
     assert (tmp_path / "parity.png").stat().st_size
     journal = tmp_path / "parity.jsonl"
     journal.write_text(journal.read_text()[:-20])
-    _, same_table, repeated = run(*arguments)
-    assert same_table == table
+    same_code, same_table, repeated = run(*arguments)
+    assert (same_code, same_table) == (code, table)
     assert len(repeated.splitlines()) == 1
 
 
 @pytest.mark.parametrize(
-    ("name", "arguments", "row"),
-    [("algorithms", ["--optimizers", "Muon"], "| Muon"), ("recipes", [], "| in backward, 4-bit")],
+    ("name", "arguments", "row", "targets"),
+    [
+        ("algorithms", ["--optimizers", "Muon"], "| Muon", 1),
+        ("recipes", [], "| in backward, 4-bit", 0),
+    ],
+    ids=["algorithms", "recipes"],
 )
-def test_the_other_training_benchmarks_run(name, arguments, row, benchmark, monkeypatch, capsys):
+def test_a_language_model_benchmark_prints_its_table(
+    name, arguments, row, targets, run, monkeypatch
+):
     monkeypatch.setattr("tasks.language.Language.text", b"a few words , " * 200)
     monkeypatch.setattr("algorithms.tune", lambda run, lr: lr)
-    monkeypatch.setattr(sys, "argv", [name, "--steps", "2", "--seeds", "2", *arguments])
-    with suppress(SystemExit):
-        benchmark(name).main()
-    table = capsys.readouterr().out
+    code, table, _ = run(name, "--steps", 2, "--seeds", 2, *arguments)
+    assert_exit_code_follows_the_targets(code, table, targets)
     assert row in table
     assert not re.search("nan|inf", table)
 
@@ -80,7 +105,7 @@ def test_emulated_products_round_as_bf16_ones_do(benchmark):
     torch.testing.assert_close(found, x @ y)
 
 
-def test_missing_data_stops_it_at_once(run, tmp_path):
+def test_missing_data_stops_a_benchmark_with_a_usage_error(run, tmp_path):
     code, _, message = run("parity", "--data", tmp_path, "--tasks", "language")
     assert code == 2
     assert "valid.txt" in message
