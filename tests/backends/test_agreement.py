@@ -14,6 +14,7 @@ from table import (
     EVERY_QUANTIZED,
     OPTIMIZERS,
     codes_of,
+    error,
     over,
     params_of,
     train,
@@ -26,13 +27,21 @@ OTHERS = [name for name in OPTIMIZERS if name not in BASIC]
 SHAPES = [(7, 512), (301, 16), (67, 101), (3, 2049), (9, 7, 5, 3), (500, 1), (4099,), (5,)]
 
 
+def assert_close_for_their_size(a, b, atol):
+    """`atol` shrinks for small values, such as LARS's momentum, whose errors it would hide."""
+    typical = b[b.isfinite() & (b != 0)].abs().nanmedian().nan_to_num(1).item()
+    torch.testing.assert_close(a, b, rtol=1e-5, atol=atol * min(1, 10 * typical), equal_nan=True)
+
+
 def assert_within_a_level(ours, theirs):
     """Codes, scales and bounds each differ by at most one step, and very few of them at all."""
     assert ours.keys() == theirs.keys()
     for key, a in ours.items():
         b = theirs[key]
-        if ":" not in key:
-            torch.testing.assert_close(a, b, rtol=1e-5, atol=1e-6, equal_nan=True)
+        if not torch.is_tensor(a):
+            assert a == b
+        elif ":" not in key:
+            assert_close_for_their_size(a, b, atol=1e-6)
         elif key.endswith(":codes"):
             slot, a, b = key.removesuffix("codes"), codes_of(ours, key), codes_of(theirs, key)
             same_grid = torch.ones(a.shape, dtype=torch.bool)
@@ -45,10 +54,30 @@ def assert_within_a_level(ours, theirs):
                     same_grid &= same[..., : a.shape[-1]]
             assert same_grid.float().mean() > 0.9
             assert ((a - b + 1) % 65536)[same_grid].max() <= 2
-        elif a.is_floating_point():
+            if "16:" not in key:  # Levels of 16 bits may be as fine as fp32's own last bits.
+                assert (a != b)[same_grid].float().mean() < 0.02
+        elif a.dtype == torch.float32:
             # An fp32 scale is one of the values, and carries its cancellation.
-            rtol, atol = (1e-5, 1e-7) if a.itemsize == 4 else (2**-7, 0)
-            torch.testing.assert_close(a, b, rtol=rtol, atol=atol)
+            assert_close_for_their_size(a, b, atol=1e-7)
+        elif a.is_floating_point():
+            torch.testing.assert_close(a, b, rtol=2**-7, atol=0)
+
+
+def assert_same_move(a, b, start, through_bf16=False):
+    """Two weights moved alike from `start`, as judged by the size of the move too.
+
+    Where the move went `through_bf16`, a last bit may turn one of its two roundings, which
+    changes that element's move by about 1%. Very few elements may differ so.
+    """
+    a, b = a.detach(), b.detach()
+    move, allowed = (b - start).abs(), 2 * torch.finfo(b.dtype).eps * b.abs().float() + 1e-7
+    differences = (a.float() - b.float()).abs()
+    assert (differences <= allowed + through_bf16 * 2**-6 * move).all()
+    assert (differences > allowed).float().mean() < 0.001
+    if b.dtype == torch.float32:
+        assert error(a, b, start) < (1e-3 if through_bf16 else 1e-4)
+    else:  # A last place is a large part of a step, but both round with the same noise.
+        assert (a != b).sum() < 0.01 * move.count_nonzero()
 
 
 @over(BASIC, EVERY_FORMAT, EVERY_COMPILED, fully=True)
@@ -58,14 +87,14 @@ def test_one_step_from_the_same_state_agrees_with_the_torch_backend(setup):
 
 @over(BASIC, ["auto8", "auto4", "dynamic", "fp32"], EVERY_COMPILED)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_so_does_one_of_half_precision_weights(setup, dtype):
+def test_one_step_of_half_precision_weights_agrees_with_the_torch_backend(setup, dtype):
     assert_one_step_agrees(setup, dtype)
 
 
 @over(OTHERS, ["auto8", "auto4", "auto16", "fp32"], EVERY_COMPILED, fully=True)
-def test_so_does_one_of_every_other_optimizer(setup):
+def test_one_step_of_each_further_optimizer_agrees_with_the_torch_backend(setup):
     # With no iterations, since in bf16 they would magnify a last bit to 1%.
-    extra = {"ns_steps": 0, "lr": 1e-5} if setup.optimizer == "muon" else {}
+    extra = {"ns_steps": 0} if setup.optimizer == "muon" else {}
     assert_one_step_agrees(setup, torch.float32, [(31, 301)], **extra)
 
 
@@ -79,11 +108,11 @@ def assert_one_step_agrees(setup, dtype, shapes=SHAPES, **extra):
     train(eager, steps=3)
     compiled = setup.ours(twins(params_of(eager)), **options)
     compiled.load_state_dict(eager.state_dict())
+    starts = [param.detach().clone() for param in params_of(eager)]
     train(compiled, eager, steps=1)
     dense = [optimizer.dense_state_dict()["state"] for optimizer in (compiled, eager)]
     for i, (a, b) in enumerate(zip(params_of(compiled), params_of(eager), strict=True)):
-        ulp = torch.finfo(dtype).eps
-        torch.testing.assert_close(a, b, rtol=2 * ulp, atol=1e-7)
+        assert_same_move(a, b, starts[i], through_bf16=setup.optimizer == "muon")
         assert_within_a_level(compiled.state[a], eager.state[b])
         for key, slot in dense[0][i].items():  # also where a grid did move
             assert (slot - dense[1][i][key]).abs().max() <= 0.15 * slot.abs().max()
@@ -99,7 +128,7 @@ def test_agreement_around_broken_gradients(setup):
     a.grad[5], a.grad[6] = math.nan, 0
     compiled.step()
     eager.step()
-    torch.testing.assert_close(a, b, equal_nan=True)
+    torch.testing.assert_close(a, b, rtol=1e-6, atol=1e-8, equal_nan=True)
     for state in (compiled.state[a], eager.state[b]):
         for key in [key for key in state if "ratio" in key and key.endswith("codes")]:
             state[key][[0, 1, 2, 3], -1] = state[key][5] = 0  # these are arbitrary
