@@ -66,6 +66,9 @@ EVERY_FORMAT = FORMATS | OTHER_FORMATS
 #: another packed format stands in for the one that has it.
 UNCOMPENSATED = ["affine4" if name == "auto4" else name for name in FORMATS]
 
+#: The dtypes of weights whose state is quantized. That of float64 weights never is.
+QUANTIZED_DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.complex64]
+
 #: With LOWBIT_TEST_DEVICE=cuda, the table runs there. See conftest.py.
 DEVICE = os.environ.get("LOWBIT_TEST_DEVICE", "cpu")
 NATIVE = [os.environ.get("LOWBIT_TEST_BACKEND", COMPILED[DEVICE])]
@@ -136,28 +139,36 @@ def reference(name):
 
 
 def over(optimizers=OPTIMIZERS, formats=FORMATS, backends=BACKENDS, fully=False):
-    """Run a test with each `setup` of the table, or of a part of it.
+    """Run a test with a `setup` for each optimizer, in some of the formats and back ends.
 
-    The other formats skip the slow torch back end. The tests of agreement cover them there.
-    Unless `fully`, where a test has a choice, an optimizer that is not basic takes only the
-    first format and the first back end. And without LOWBIT_TEST_ALL=1, amsgrad takes only the
-    first two formats, and a later back end only the first format, or with AdamW the first two.
+    The whole product would be too slow for most tests. Unless `fully`, an optimizer takes only
+    so many of the given formats, from the first one on:
+
+                   on the first back end    on each later one
+        adamw      all                      2
+        sgd        all                      1
+        amsgrad    2                        1
+        others     1                        none
+
+    With LOWBIT_TEST_ALL=1, the first three take everything. OTHER_FORMATS never run on the slow
+    torch back end, where the tests of agreement cover them.
+
+    What this leaves out is made up for in optim/test_coverage.py, where each optimizer meets
+    every format, back end and dtype.
     """
+    formats, everything = list(formats), (len(formats), len(formats))
+    counts = {"adamw": (len(formats), 2), "sgd": (len(formats), 1), "amsgrad": (2, 1)}
+    if os.environ.get("LOWBIT_TEST_ALL"):
+        counts = dict.fromkeys(BASIC, everything)
 
     def is_kept(setup):
-        format_, backend = list(formats).index(setup.format), backends.index(setup.backend)
-        if setup.optimizer not in BASIC:
-            return format_ == backend == 0
-        if os.environ.get("LOWBIT_TEST_ALL"):
-            return True
-        if backend:
-            return format_ <= (setup.optimizer == "adamw")
-        return format_ < 2 or setup.optimizer != "amsgrad"
+        if setup.format in OTHER_FORMATS and setup.backend == "torch":
+            return False
+        on_first, on_later = everything if fully else counts.get(setup.optimizer, (1, 0))
+        return setup.format in formats[: on_first if setup.backend == backends[0] else on_later]
 
     setups = [Setup(*row) for row in product(optimizers, formats, backends)]
-    setups = [s for s in setups if s.format in FORMATS or s.backend != "torch"]
-    setups = setups if fully else list(filter(is_kept, setups))
-    return pytest.mark.parametrize("setup", setups, ids=str)
+    return pytest.mark.parametrize("setup", list(filter(is_kept, setups)), ids=str)
 
 
 def weights(*shapes, dtype=torch.float32):

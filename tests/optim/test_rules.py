@@ -7,7 +7,6 @@ import torch
 from table import (
     BACKENDS,
     DECOUPLES,
-    EVERY_FORMAT,
     Setup,
     error,
     over,
@@ -155,15 +154,6 @@ def test_defaults_are_the_papers(name):
         make(weights((4,)), **given) for make in (getattr(lowbit, name), reference(name))
     )
     assert paper.defaults.items() <= ours.defaults.items()
-
-
-@over(formats=EVERY_FORMAT, fully=True)
-def test_every_format_follows_torch(setup):
-    ours = weights((16, 512), (70, 101), (1, 100))
-    theirs, start = twins(ours), twins(ours)
-    train(setup.ours(ours), setup.torchs(theirs), steps=30)
-    for found, truth, origin in zip(ours, theirs, start, strict=True):
-        assert error(found, truth, origin) < setup.tolerance
 
 
 @over(formats=["fp32"])
