@@ -17,6 +17,7 @@ from table import (
 )
 
 import lowbit
+from lowbit.compat import bitsandbytes as bnb
 
 ADAM = [
     {"lr": 0.03},
@@ -127,18 +128,65 @@ def test_muons_other_groups_are_adamw(own):
 
 
 @pytest.mark.parametrize("name", ["LAMB", "LARS"])
-def test_zero_weights_and_gradients_get_a_trust_of_one(name):
+@pytest.mark.parametrize("decay", [0, 0.5])
+def test_zero_weights_and_gradients_get_a_trust_of_one(name, decay):
     ours = [torch.nn.Parameter(torch.full((16, 512), x)) for x in (0.0, 1.0)]
     theirs = twins(ours)
     for make, params in ((getattr(lowbit, name), ours), (reference(name), theirs)):
         params[0].grad, params[1].grad = torch.ones(16, 512), torch.zeros(16, 512)
-        make(params, lr=0.1, weight_decay=0).step()
+        make(params, lr=0.1, weight_decay=decay).step()
     assert ours[0].mean().item() == pytest.approx(-0.1, rel=1e-4)
     torch.testing.assert_close(ours, theirs)
 
 
+def test_ademamixs_warm_up_never_takes_beta3_above_its_final_value():
+    arguments = {"lr": 0.01, "betas": (0.9, 0.8, 0.5), "t_beta3": 15}
+    truth = movement(lambda p: reference("AdEMAMix")([p], **arguments))
+    assert error(movement(lambda p: lowbit.AdEMAMix([p], **arguments, bits=32)), truth) < 2e-5
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_centered_rmsprop_stays_finite_where_rounding_makes_the_variance_negative(backend):
+    """This gradient's variance is far under the last place of its mean square."""
+    [param] = weights((16, 512))
+    optimizer = lowbit.RMSprop([param], alpha=0.6, centered=True, bits=32, backend=backend)
+    steady = torch.randn_like(param)
+    for _ in range(60):
+        param.grad = steady * (1 + 1e-5 * torch.randn_like(param))
+        optimizer.step()
+    state = optimizer.state[param]
+    assert (state["square_avg"] < state["grad_avg"] ** 2).any()
+    assert param.isfinite().all()
+
+
+@pytest.mark.parametrize(("name", "max_unorm"), [("LAMB", 0.5), ("LARS", 3.0)])
+def test_bitsandbytes_lamb_and_lars_shorten_only_a_direction_that_is_too_long(name, max_unorm):
+    """The direction is the step of torch's Adam or SGD at a learning rate of 1."""
+    lr, decay, momentum = 0.01, 0.2, {"momentum": 0.9} if name == "LARS" else {}
+    start = torch.randn(40, 131)
+    param, probe = twins([start.requires_grad_(), start])
+    ours = getattr(bnb.optim, name)(
+        [param], lr, weight_decay=decay, max_unorm=max_unorm, **momentum
+    )
+    if name == "LAMB":
+        plain, kept = torch.optim.Adam([probe], 1.0), 1 - lr * decay
+    else:
+        plain, kept = torch.optim.SGD([probe], 1.0, weight_decay=decay, **momentum), 1
+    truth, shares = start.detach(), []
+    for _ in range(20):
+        param.grad = probe.grad = torch.randn_like(param) + 0.3
+        probe.data.copy_(truth)
+        ours.step()
+        plain.step()
+        direction = truth - probe.detach()
+        shares.append(max_unorm * truth.norm().item() / direction.norm().item())
+        truth = kept * truth - lr * min(shares[-1], 1) * direction
+    assert min(shares) < 0.9 < 1.1 < max(shares), "the cap must bind in some steps only"
+    assert error(param, truth, start) < 2e-5
+
+
 @pytest.mark.parametrize("name", ["Adam", "AdamW", "SGD", "RMSprop", "Adagrad", "Muon"])
-def test_signature_is_torchs(name):
+def test_each_signature_starts_with_torchs(name):
     def described(cls):
         parameters = inspect.signature(cls).parameters.values()
         return [(p.name, p.kind, p.default) for p in parameters]
@@ -148,7 +196,7 @@ def test_signature_is_torchs(name):
 
 
 @pytest.mark.parametrize("name", ["Lion", "AdEMAMix", "LAMB", "LARS"])
-def test_defaults_are_the_papers(name):
+def test_default_hyperparameters_are_the_papers(name):
     given = {"lr": 1.0} if name == "LARS" else {}
     ours, paper = (
         make(weights((4,)), **given) for make in (getattr(lowbit, name), reference(name))
