@@ -31,7 +31,7 @@ def quantization_error(values, bits, scheme):
 
 @pytest.mark.parametrize("kind", SAMPLES)
 @pytest.mark.parametrize("bits", [4, 8])
-def test_it_beats_the_fixed_tables_on_new_samples(kind, bits):
+def test_a_codebook_beats_the_fixed_tables_on_new_samples(kind, bits):
     codebook, fresh = lowbit.fit_codebook(SAMPLES[kind](), bits), SAMPLES[kind]()
     best = min(quantization_error(fresh, bits, scheme) for scheme in ("dynamic", "linear"))
     assert quantization_error(fresh, bits, codebook) < best
@@ -75,7 +75,7 @@ def test_a_few_distinct_values_are_kept(values, bits):
         (None, {}, TypeError, "tensor, not a NoneType"),
     ],
 )
-def test_bad_samples(samples, options, raised, message):
+def test_fit_codebook_refuses_bad_samples_and_options(samples, options, raised, message):
     with pytest.raises(raised, match=message):
         lowbit.fit_codebook(samples, **options)
 

@@ -117,7 +117,7 @@ def test_the_largest_fp16_values_stay_finite():
     assert torch.equal(lowbit.quantize(values, scheme="auto").dequantize(), values)
 
 
-def test_nbytes():
+def test_nbytes_counts_codes_and_scales():
     assert lowbit.quantize(torch.randn(10, 300)).nbytes == 3000 + 10 * 2 * 4
     assert lowbit.quantize(torch.randn(10, 301), bits=4).nbytes == 10 * 151 + 10 * 2 * 4
     assert lowbit.quantize(torch.randn(10, 300), block_size="tensor").nbytes == 3000 + 4
@@ -135,6 +135,6 @@ def test_nbytes():
         ([1.0], {}, TypeError, "tensor"),
     ],
 )
-def test_bad_input(values, options, error, message):
+def test_quantize_refuses_bad_input(values, options, error, message):
     with pytest.raises(error, match=message):
         lowbit.quantize(values, **options)

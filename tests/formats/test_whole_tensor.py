@@ -46,7 +46,7 @@ def test_pieces_and_strides_change_nothing(setup, monkeypatch):
 
 
 @each_family
-def test_it_resumes_and_converts(setup):
+def test_state_with_one_scale_resumes_and_converts(setup):
     first = setup.ours(weights((41, 301)), block_size="tensor")
     train(first)
     second = setup.ours(twins(params_of(first)), block_size="tensor")
@@ -66,7 +66,7 @@ def test_it_resumes_and_converts(setup):
 
 
 @pytest.mark.parametrize("backend", EVERY_COMPILED)
-def test_a_compiled_backend_refuses_it(backend):
+def test_a_compiled_backend_refuses_one_scale_per_tensor(backend):
     with pytest.raises(ValueError, match="needs backend 'auto' or 'torch'"):
         lowbit.AdamW(weights((16, 512)), block_size="tensor", backend=backend)
     optimizer = lowbit.AdamW(weights((16, 512)), backend=backend)
