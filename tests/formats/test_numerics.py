@@ -271,7 +271,10 @@ def test_state_decays_to_nothing_without_nan(setup, flush_denormal):
 def test_half_precision_weights_take_small_steps(setup, dtype):
     ours = torch.nn.Parameter(torch.ones(SHAPE, dtype=dtype))
     theirs = torch.nn.Parameter(torch.ones(SHAPE))
-    optimizers = setup.ours([ours], lr=1e-5), setup.torchs([theirs], lr=1e-5)
+    # Adagrad's steps shrink, and at 1e-5 too few bf16 weights would move to give a steady mean.
+    # Even its first step stays under half a last place, so nearest rounding would lose them all.
+    lr = 2e-4 if setup.optimizer == "adagrad" else 1e-5
+    optimizers = setup.ours([ours], lr=lr), setup.torchs([theirs], lr=lr)
     for _ in range(1000):
         ours.grad = (torch.randn(SHAPE) + 0.3).to(dtype)
         theirs.grad = ours.grad.float()
