@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from itertools import product
+from unittest import mock
 
 import papers
 import pytest
@@ -192,6 +193,11 @@ def train(*optimizers, steps=5):
                 param.grad = grad.to(param.dtype, copy=True)
         for optimizer in optimizers:
             optimizer.step()
+
+
+def nothing_prepared():
+    """Inside this `with` block, a step fails if it has to prepare any parameter again."""
+    return mock.patch("lowbit.engine.stepper.prepare", side_effect=AssertionError("prepared again"))
 
 
 def error(found, truth, start=0):

@@ -38,7 +38,7 @@ def test_the_example_follows_torchs_radam(name, backend):
 
 
 @pytest.mark.parametrize("backend", EVERY_BACKEND)
-def test_it_gets_checkpoints_and_every_option(backend):
+def test_a_users_optimizer_gets_checkpoints_and_every_option(backend):
     options = {"backend": backend, "master_bits": 24, "max_grad_norm": 1.0, "maximize": True}
     first = RAdam(weights((16, 300), dtype=torch.bfloat16), **options)
     lowbit.quantize_gradients(first)
@@ -51,7 +51,7 @@ def test_it_gets_checkpoints_and_every_option(backend):
     assert_identical(snapshot(second), snapshot(first))
 
 
-def test_it_takes_torchs_checkpoint_and_refuses_anothers():
+def test_a_users_optimizer_takes_torchs_checkpoint_and_refuses_anothers():
     theirs, ours = torch.optim.RAdam(weights((16, 512))), RAdam(weights((16, 512)))
     train(theirs)
     ours.load_state_dict(theirs.state_dict())

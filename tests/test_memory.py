@@ -39,7 +39,7 @@ def network():
 
 def allocated(model, optimizer):
     sum(param.sum() for param in model.parameters()).backward()
-    sums = [x.tensors for x in getattr(optimizer._mode, "_sums", {}).values()]
+    sums = [x.tensors for x in getattr(optimizer.step_engine.mode, "sums", {}).values()]
     gradients = sum(x.nbytes for x in tensors_in([sums, [p.grad for p in model.parameters()]]))
     optimizer.step()
     return sum(param.nbytes for param in model.parameters()), gradients, state_bytes(optimizer)
@@ -61,7 +61,7 @@ def test_a_meta_models_estimate_is_what_each_recipe_allocates(name):
 
 
 @over(OPTIMIZERS, ["auto8", "auto4", "auto16", "dynamic"], NATIVE)
-def test_so_is_that_of_every_optimizer(setup):
+def test_a_meta_models_estimate_is_what_each_optimizer_allocates(setup):
     model = network()
     optimizer = setup.ours(lowbit.param_groups(model))
     estimate = lowbit.memory_report(optimizer).recipes["this optimizer"].state

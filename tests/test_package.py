@@ -25,7 +25,7 @@ PUBLIC = {
 
 
 @pytest.mark.parametrize("name", PUBLIC)
-def test_it_exports_these_names_and_no_others(name):
+def test_a_module_exports_its_listed_names_and_no_others(name):
     module = importlib.import_module(name)
     assert sorted(module.__all__) == sorted(PUBLIC[name].split())
     assert all(hasattr(module, x) for x in module.__all__)

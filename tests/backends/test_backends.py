@@ -92,14 +92,14 @@ def test_offsets_beyond_32_bits(backend, monkeypatch):
     tensors[0][-1] = 1
     kernel, outline = backends.kernel_for(graph, tensors[0].device, backend, 4100), tables.outline
 
-    def last_task(graph, jobs, block_size, task_blocks, header_size=0):
-        whole = outline(graph, jobs, block_size, task_blocks, header_size)
-        whole.words[header_size + tables.Field.FIRST_TASK] = 1 - whole.tasks
+    def last_task(graph, regions, block_size, task_blocks, header_size=0):
+        whole = outline(graph, regions, block_size, task_blocks, header_size)
+        whole.words[header_size + tables.Field.FIRST_TASK] = (1 - whole.tasks) % 2**64
         whole.words[header_size + tables.Field.STOP_TASK] = 1
         return whole._replace(tasks=1)
 
     monkeypatch.setattr(tables, "outline", last_task)
-    kernel.run([Job(tensors, layout, {}, 0)])
+    kernel.run([Job(dict(zip(("codes", "tops"), tensors, strict=True)), layout)])
     assert layout.size > 2**32
     assert tensors[0][-1, -1] == layout.size % 256
     assert tensors[1][-1, -1] == (layout.size - 1) % 2**32
@@ -109,7 +109,7 @@ def test_offsets_beyond_32_bits(backend, monkeypatch):
 def fresh_kernels(monkeypatch):
     monkeypatch.setattr(backends, "_build", functools.cache(backends._build.__wrapped__))
     monkeypatch.setattr(backends, "_warned_about", set())
-    monkeypatch.setattr("lowbit.engine.preparation.planner_for", functools.cache(Planner))
+    monkeypatch.setattr("lowbit.engine.groups.planner_for", functools.cache(Planner))
 
 
 def crash(graph, jobs):

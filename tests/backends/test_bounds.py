@@ -48,21 +48,24 @@ def guarded(tensor, at_end):
 def between_guards(at_end):
     from lowbit.backends.cpu import CpuKernel
 
-    launcher_for = CpuKernel._launcher_for
+    launcher_for = CpuKernel.launcher
 
     def checked(kernel, launch, inputs):
-        moved = [guarded(tensor, at_end) for tensor in inputs.tensors]
-        launch(inputs._replace(tensors=[copy for copy, _ in moved]))
-        for i, (tensor, (copy, guards)) in enumerate(zip(inputs.tensors, moved, strict=True)):
-            assert (torch.cat(guards) == _FILL).all()
-            if i % len(kernel.graph.buffers) in kernel.graph.written:
-                tensor.copy_(copy)
-            assert_identical(copy, tensor)
+        jobs = range(len(inputs.noise_keys))
+        tensors = {x.name: [inputs.tensors[x.name][i] for i in jobs] for x in kernel.graph.buffers}
+        moved = {name: [guarded(x, at_end) for x in column] for name, column in tensors.items()}
+        launch(inputs.with_tensors({name: [copy for copy, _ in moved[name]] for name in moved}))
+        for name, column in tensors.items():
+            for tensor, (copy, guards) in zip(column, moved[name], strict=True):
+                assert (torch.cat(guards) == _FILL).all()
+                if name in kernel.graph.written:
+                    tensor.copy_(copy)
+                assert_identical(copy, tensor)
 
-    def launcher(kernel, jobs):
-        return partial(checked, kernel, launcher_for(kernel, jobs))
+    def launcher(kernel, regions):
+        return partial(checked, kernel, launcher_for(kernel, regions))
 
-    return mock.patch.object(CpuKernel, "_launcher_for", launcher)
+    return mock.patch.object(CpuKernel, "launcher", launcher)
 
 
 def laid_out(shape, dtype, strides):

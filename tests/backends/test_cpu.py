@@ -104,7 +104,7 @@ def adams_assembly(target):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     planner = Planner(AdamRule(), Precision.of(DEFAULTS), "torch", False, False, False)
-    kernel = planner.plan_for(torch.empty(16, 512), torch.float32).kernels.step
+    kernel = planner.plan_for(torch.empty(16, 512), torch.float32).kernels.update
     module, machine = jit.optimise(tasks.write_module(kernel.graph, target), target)
     return machine.emit_assembly(module)
 

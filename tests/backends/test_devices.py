@@ -27,9 +27,9 @@ import lowbit
 from lowbit import backends
 from lowbit.backends import staging
 from lowbit.backends import table as tables
-from lowbit.backends.jobs import Job
+from lowbit.backends.jobs import Inputs, Job
 from lowbit.backends.whole import torch_kernel
-from lowbit.engine import reductions as passes
+from lowbit.engine import sums
 from lowbit.engine.plan import Planner
 from lowbit.ir.expr import Buffer, Graph, load, scalar
 from lowbit.ir.layout import Layout
@@ -43,7 +43,7 @@ SCALING = Graph({TARGET: load(SOURCE) * scalar("factor")})
 
 
 def scaling_job(source, target):
-    return Job([source, target], Layout.of(source.shape), {"factor": 3.0}, 0)
+    return Job({"source": source, "target": target}, Layout.of(source.shape), {"factor": 3.0}, 0)
 
 
 def run_of(setup, start, gradients, **options):
@@ -128,7 +128,7 @@ def emulate_device(monkeypatch):
         monkeypatch.setitem(backends.COMPILED, "cpu", "torch")
         monkeypatch.setattr(backends, "_build", functools.cache(backends._build.__wrapped__))
         monkeypatch.setattr(backends, "_warned_about", set())
-        monkeypatch.setattr("lowbit.engine.preparation.planner_for", functools.cache(Planner))
+        monkeypatch.setattr("lowbit.engine.groups.planner_for", functools.cache(Planner))
 
     return emulate
 
@@ -193,9 +193,10 @@ def test_the_launch_table_holds_addresses_with_bit_63_set(monkeypatch):
     job = scaling_job(torch.ones(8), torch.ones(8))
     address_of = torch.Tensor.data_ptr
     monkeypatch.setattr(torch.Tensor, "data_ptr", lambda x: address_of(x) | 0xFF << 56)
-    words = tables.pack(SCALING, [job], 128, 1).words
+    blank = tables.outline(SCALING, [job.region], 128, 1)
+    words = tables.filled(SCALING, blank, Inputs.of([job])).words
     unsigned = memoryview(words).cast("B").cast("Q")
-    assert list(unsigned[len(tables.Field) :][:2]) == [x.data_ptr() for x in job.tensors]
+    assert list(unsigned[len(tables.Field) :][:2]) == [x.data_ptr() for x in job.tensors.values()]
 
 
 class LacksFloat64(TorchDispatchMode):
@@ -208,12 +209,12 @@ class LacksFloat64(TorchDispatchMode):
 
 @over(["adamw", "lamb"], ["auto8"], EVERY_BACKEND, fully=True)
 def test_clipping_and_norms_work_on_an_intel_gpu_without_float64(setup, monkeypatch):
-    has_float64 = passes._has_float64.__wrapped__  # without its cache
     properties = SimpleNamespace(has_fp64=False)
     monkeypatch.setattr(torch.xpu, "get_device_properties", lambda device: properties)
     start, gradients = weights((16, 512)), torch.randn(1, 16, 512)
     expected = run_of(setup, start, gradients, max_grad_norm=1.0)  # the self-check runs here
-    monkeypatch.setattr(passes, "_has_float64", lambda device: has_float64(torch.device("xpu")))
+    widest = sums.widest_float.__wrapped__(torch.device("xpu"))  # without its cache
+    monkeypatch.setattr(sums, "widest_float", lambda device: widest)
     with LacksFloat64():
         found = run_of(setup, start, gradients, max_grad_norm=1.0)
     torch.testing.assert_close(found.grad_norm, gradients.norm())

@@ -69,7 +69,7 @@ def small_batches(monkeypatch):
         monkeypatch.setattr(staging, "has_own_memory", lambda device: True)
     yield
     plan.planner_for.cache_clear()
-    plan._staged.cache_clear()
+    plan.staged_kernel.cache_clear()
 
 
 def assert_no_difference(make, params, steps=3):
@@ -80,7 +80,7 @@ def assert_no_difference(make, params, steps=3):
 
 
 @over(OPTIMIZERS, ["auto8", "auto4", "fp32"], NATIVE)
-def test_results_are_the_same_to_the_bit(setup):
+def test_offload_changes_no_bit(setup):
     params = weights(*SHAPES)
     params[-1].data = params[-1].data.t()
     optimizer = assert_no_difference(setup.ours, params)
@@ -92,14 +92,14 @@ def test_results_are_the_same_to_the_bit(setup):
 
 
 @pytest.mark.parametrize("backend", EVERY_BACKEND)
-def test_so_are_they_with_residuals_and_clipping(backend):
+def test_offload_changes_no_bit_with_residuals_and_clipping(backend):
     def make(params, **extra):
         return lowbit.AdamW(params, master_bits=32, max_grad_norm=1.0, backend=backend, **extra)
 
     assert_no_difference(make, weights((17, 301), dtype=torch.bfloat16), steps=2)
 
 
-def test_and_with_one_scale_for_the_tensor():
+def test_offload_changes_no_bit_with_one_scale_for_the_tensor():
     assert_no_difference(
         lambda x, **more: lowbit.AdamW(x, block_size="tensor", **more), weights(*SHAPES)
     )
@@ -153,7 +153,7 @@ def test_loading_never_puts_the_whole_state_on_the_device(source, monkeypatch):
     )
 
 
-def test_it_is_an_option_of_the_whole_optimizer():
+def test_offload_is_an_option_of_the_whole_optimizer():
     with pytest.raises(ValueError, match="offload must be one of False, True"):
         lowbit.AdamW(weights((4,)), offload="cpu")
     with pytest.raises(ValueError, match="offload is an option of the whole optimizer"):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -64,16 +65,15 @@ def test_wide_narrow_and_staged_launches_give_the_same_bits(setup, length, monke
 
 
 @over(BASIC, formats=["auto8"], **triton_only)
-def test_many_tensors_share_a_launch(setup, monkeypatch):
+def test_many_tensors_share_a_launch(setup):
     params = weights(*[(1 + i % 5, 128 + 100 * i) for i in range(11)])
     together = setup.ours(params, min_size=0)
     eager = replace(setup, backend="torch").ours(twins(params), min_size=0)
     train(together, eager, steps=1)
     torch.testing.assert_close(params, params_of(eager))
-    launches, pack = [], tables.pack
-    monkeypatch.setattr(tables, "pack", lambda *args: launches.append(args[1]) or pack(*args))
-    together.step()
-    assert [len(jobs) for jobs in launches] == [11]
+    with mock.patch.object(tables, "filled", wraps=tables.filled) as filled:
+        together.step()
+    assert [len(call.args[2].noise_keys) for call in filled.call_args_list] == [11]
 
 
 def test_importing_lowbit_does_not_import_triton():

@@ -80,7 +80,7 @@ def freeze(path, name, dtype, options):
 @pytest.mark.parametrize(
     "path", sorted(FOLDER.glob("*/*.pt")), ids=lambda x: f"{x.parent.name}-{x.stem}"
 )
-def test_it_opens_whole_and_goes_on(path):
+def test_a_frozen_state_dict_opens_whole_and_goes_on(path):
     frozen = torch.load(path, DEVICE, weights_only=True)
     param = torch.nn.Parameter(frozen["weight"])
     optimizer = getattr(lowbit, frozen["class"])([param], lr=123.0)

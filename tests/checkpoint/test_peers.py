@@ -63,7 +63,7 @@ def test_a_bitsandbytes_run_goes_on(name, flat):
     assert_goes_on(ours, theirs, saved, 0.2 if "Lion" in name else 0.05)
 
 
-def test_its_lars_goes_on_in_the_compatible_class_only():
+def test_bitsandbytes_lars_goes_on_in_the_compatible_class_only():
     train(theirs := bnb.optim.LARS(weights((37, 301)), 0.1, 0.8))
     ours = compat.optim.LARS(twins(params_of(theirs)), 1.0, 0.9)
     ours.load_state_dict(through_file(theirs.state_dict()))

@@ -86,7 +86,7 @@ def test_the_rest_of_a_file_and_its_names_are_kept(command):
         assert optimizer.param_groups[0]["decoupled_weight_decay"] == decoupled
 
 
-def test_it_says_when_it_drops_residuals(command):
+def test_convert_says_when_it_drops_residuals(command):
     saved_by(lambda p: lowbit.AdamW(p, master_bits=32), weights((64, 300), dtype=torch.bfloat16))
     assert "master_bits" in command("convert", "in", "out")[2]
 

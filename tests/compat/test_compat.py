@@ -12,6 +12,7 @@ from table import (
     assert_identical,
     error,
     is_quantized,
+    nothing_prepared,
     params_of,
     snapshot,
     train,
@@ -57,7 +58,7 @@ def assert_alike(ours, theirs, bound):
         assert error(found, truth, first.detach()) < (bound if is_quantized(ours, found) else 1e-3)
 
 
-def test_it_has_every_class_and_no_other():
+def test_the_package_has_every_class_of_bitsandbytes_and_no_other():
     assert sorted(bnb.optim.__all__) == sorted([*NAMES, "GlobalOptimManager"])
 
 
@@ -174,7 +175,8 @@ def test_an_override_counts_in_mid_run_and_only_for_its_own_parameter(managers):
     managers[1].register_module_override(unrelated, "weight", {"optim_bits": 32})
     train(optimizer := bnb.optim.Adam8bit(embedding.parameters()), steps=2)
     assert is_quantized(optimizer, embedding.weight)
-    assert optimizer._routine  # the usual step keeps its shortcut
+    with nothing_prepared():
+        train(optimizer, steps=1)
     managers[1].register_module_override(embedding, "weight", {"optim_bits": 32})
     train(optimizer, steps=1)
     assert not is_quantized(optimizer, embedding.weight)

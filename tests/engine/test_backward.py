@@ -391,7 +391,8 @@ def test_other_kinds_of_tensor(shape, dtype, bound, options):
 def test_the_sums_take_a_byte_each_and_are_cleared(setup):
     [param] = weights((16, 512), dtype=torch.bfloat16)
     optimizer = setup.ours([param])
-    sums = quantize_gradients(optimizer)._mode._sums
+    quantize_gradients(optimizer)
+    sums = optimizer.step_engine.mode.sums
     for clear in (optimizer.step, optimizer.zero_grad):
         param.sum().backward()
         assert sum(x.nbytes for x in sums[param].tensors.values()) < 1.03 * param.numel()

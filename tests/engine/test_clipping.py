@@ -18,11 +18,11 @@ from table import (
 )
 
 import lowbit
-from lowbit.engine import reductions as passes
+from lowbit.engine import sums
 
 
 @over(formats=["fp32", "auto8"])
-def test_it_clips_over_all_groups_as_torch_does(setup):
+def test_max_grad_norm_clips_over_all_groups_as_torch_does(setup):
     ours = weights((16, 512), (70, 101), (1, 9))
     theirs, start = twins(ours), twins(ours)
     groups = [[{"params": x[:1]}, {"params": x[1:]}] for x in (ours, theirs)]
@@ -42,7 +42,7 @@ def test_it_clips_over_all_groups_as_torch_does(setup):
 
 @pytest.mark.parametrize("backend", EVERY_BACKEND)
 def test_the_norm_of_every_kind_of_gradient(backend, monkeypatch):
-    monkeypatch.setattr(passes, "_MOST_BLOCKS", 20)
+    monkeypatch.setattr(sums, "_MOST_BLOCKS", 20)
     params = weights((), (0,), (9, 301), (40, 3), (9, 301), (7, 5))
     for dtype in (torch.bfloat16, torch.float16, torch.float64, torch.complex64):
         params += weights((9, 301), dtype=dtype)
@@ -68,7 +68,7 @@ def test_a_broken_gradient_spreads_as_in_torch(value):
     assert torch.equal(ours[0].isnan(), theirs[0].isnan())
 
 
-def test_it_belongs_to_the_optimizer_and_is_not_saved():
+def test_max_grad_norm_belongs_to_the_optimizer_and_is_not_saved():
     plain, clipped = lowbit.SGD(weights((4,))), lowbit.SGD(weights((4,)), max_grad_norm=1e-3)
     assert "max_grad_norm" not in clipped.state_dict()["param_groups"][0]
     clipped.load_state_dict(plain.state_dict())

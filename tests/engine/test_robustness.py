@@ -140,7 +140,7 @@ class OutOfMemoryAt(TorchDispatchMode):
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("steps", [0, 1])
-def test_so_does_a_failed_allocation(case, steps, small_pieces, monkeypatch):
+def test_a_failed_allocation_leaves_every_tensor_whole(case, steps, small_pieces, monkeypatch):
     monkeypatch.setattr(gc, "collect", lambda: 0)  # slow, with so many modules loaded
     assert_whole_wherever_it_fails(case, steps, OutOfMemoryAt, torch.OutOfMemoryError)
 

@@ -239,7 +239,7 @@ def test_a_steps_extra_memory_is_bounded(setup, shape, strided, monkeypatch):
 
 
 @over(["adamw", "sgd", "lars"], ["auto8"], ["torch"])
-def test_so_is_that_of_one_scale_for_the_tensor(setup, monkeypatch):
+def test_extra_memory_is_bounded_with_one_scale_for_the_tensor(setup, monkeypatch):
     assert_bounded_memory(setup, (2048, 2048), False, monkeypatch, block_size="tensor")
 
 

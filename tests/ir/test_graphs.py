@@ -17,7 +17,8 @@ OUT = Buffer("out", torch.int32)
 
 
 def run(graph, backend, *tensors, key=0, first=0):
-    job = Job(tensors, Layout.of(tensors[0].shape), {}, key, first)
+    named = {buffer.name: tensor for buffer, tensor in zip(graph.buffers, tensors, strict=True)}
+    job = Job(named, Layout.of(tensors[0].shape), {}, key, first)
     kernel_for(graph, tensors[0].device, backend, job.layout.row_length).run([job])
 
 
@@ -153,7 +154,7 @@ def test_the_index_skips_the_gap_between_rows(backend, block_size, shape):
         torch.zeros(shape, dtype=torch.int32),
         Graph({OUT: expr.element_index()}, block_size),
     )
-    job = Job([out], Layout.of(shape), {}, 0, first_element=2**32 + 7, row_gap=11)
+    job = Job({"out": out}, Layout.of(shape), {}, 0, first_element=2**32 + 7, row_gap=11)
     kernel_for(graph, out.device, backend, length).run([job])
     assert torch.equal(out, torch.arange(rows * (length + 11)).view(rows, -1)[:, :length].int() + 7)
 

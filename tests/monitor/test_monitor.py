@@ -34,7 +34,7 @@ def large_samples(monkeypatch):
 
 
 @over(OPTIMIZERS, ["auto8", "auto4", "auto16", "dynamic"], NATIVE)
-def test_its_figures_are_those_of_the_whole_tensor_and_training_is_unchanged(setup, large_samples):
+def test_monitor_gives_the_whole_tensors_figures_and_changes_nothing(setup, large_samples):
     params = weights((37, 301))
     ours, unwatched = setup.ours(params), setup.ours(twins(params))
     train(ours, unwatched)  # it starts from state that is under way
@@ -96,7 +96,7 @@ def test_loading_restarts_the_fp32_state_too():
     }
 
 
-def test_it_counts_lost_updates_and_suggests_master_weights():
+def test_monitor_counts_lost_updates_and_suggests_master_weights():
     param = nn.Parameter(torch.ones(256, 512, dtype=torch.bfloat16))
     optimizer = lowbit.AdamW([param], lr=1e-5)
     monitor = watch(optimizer)
@@ -144,7 +144,7 @@ def language_model(steps=60, damage=None, **options):
 
 @needs_llvm
 @pytest.mark.parametrize("bits", [8, 4])
-def test_it_is_quiet_on_a_healthy_run(bits):
+def test_monitor_is_quiet_on_a_healthy_run(bits):
     assert language_model(bits=bits).suggestions() == {}
 
 
@@ -158,13 +158,13 @@ def test_it_is_quiet_on_a_healthy_run(bits):
     ],
     ids=str,
 )
-def test_it_singles_out_a_damaged_layer_and_its_suggestion_mends_it(damage):
+def test_monitor_singles_out_a_damaged_layer_and_its_suggestion_mends_it(damage):
     [(name, remedy)] = language_model(damage=damage).suggestions().items()
     assert name == "layers.0.up.weight"
     assert language_model(damage=damage | remedy).suggestions() == {}
 
 
-def test_its_memory_is_under_a_hundredth_of_fp32_state():
+def test_a_monitors_memory_is_under_a_hundredth_of_fp32_state():
     for make, slots in ((lowbit.AdamW, 2), (lowbit.Lion, 1)):
         optimizer = make(params := weights((512, 512), (512, 2048), (512,), (2048,)))
         monitor = watch(optimizer)

@@ -39,7 +39,7 @@ def trained(make=lowbit.AdamW, dtype=torch.float32, **options):
 
 
 @over(formats=EVERY_FORMAT)
-def test_it_shows_torchs_keys_and_reading_changes_no_bit(setup):
+def test_dense_state_shows_torchs_keys_and_reading_changes_no_bit(setup):
     optimizer = trained(setup.ours, torch.bfloat16, master_bits=24)
     before, dense = snapshot(optimizer), optimizer.dense_state_dict()["state"]
     with optimizer.dense_state():

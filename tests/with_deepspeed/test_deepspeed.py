@@ -91,7 +91,7 @@ def test_zero_follows_torch_and_resumes(stage, tmp_path):
     ranks.run(2, _follows_torch_and_resumes, STAGES[stage], {}, tmp_path)
 
 
-def test_so_does_it_in_bf16(tmp_path):
+def test_zero_follows_torch_in_bf16(tmp_path):
     ranks.run(2, _follows_torch_and_resumes, STAGES["2"], {"bf16": {"enabled": True}}, tmp_path)
 
 

@@ -1,0 +1,182 @@
+"""A program that is kept steps as a new one would, whatever changes in between."""
+
+from unittest import mock
+
+import pytest
+import torch
+from table import (
+    EVERY_COMPILED,
+    NATIVE,
+    OPTIMIZERS,
+    assert_identical,
+    nothing_prepared,
+    over,
+    params_of,
+    raw_snapshot,
+    snapshot,
+    train,
+    weights,
+)
+
+import lowbit
+from lowbit.engine import guards, stepper
+from lowbit.state.options import pin
+
+CODES = "exp_avg:ratio8:128:codes"
+
+
+def rebind(tensor, change):
+    tensor.data = change(tensor.data)
+
+
+#: Each gets the optimizer, its first parameter with a gradient in place, and that one's state.
+CHANGES = {
+    "nothing": lambda o, p, s: None,
+    "lr": lambda o, p, s: o.param_groups[1].update(lr=torch.tensor(0.5)),
+    "seed": lambda o, p, s: o.param_groups[0].update(seed=5),
+    "format": lambda o, p, s: o.param_groups[0].update(bits=4),
+    "rule": lambda o, p, s: o.param_groups[0].update(amsgrad=True),
+    "clipping": lambda o, p, s: o.defaults.update(max_grad_norm=0.1),
+    "pin": lambda o, p, s: pin(p),
+    "order": lambda o, p, s: o.param_groups[0]["params"].reverse(),
+    "group": lambda o, p, s: o.param_groups[1]["params"].insert(
+        0, o.param_groups[0]["params"].pop()
+    ),
+    "listed twice": lambda o, p, s: (
+        o.state.pop(o.param_groups[0]["params"].pop()) and o.param_groups[0]["params"].append(p)
+    ),
+    "tied": lambda o, p, s: rebind(p, lambda _: params_of(o)[1].data),
+    "new memory": lambda o, p, s: rebind(p, torch.clone),
+    "strides": lambda o, p, s: rebind(p, torch.t),
+    "dtype": lambda o, p, s: [rebind(x, torch.Tensor.bfloat16) for x in (p, p.grad)],
+    "no gradient": lambda o, p, s: setattr(p, "grad", None),
+    "gradient's strides": lambda o, p, s: setattr(p, "grad", p.grad.t()),
+    "negated gradient": lambda o, p, s: setattr(p, "grad", p.grad._neg_view()),
+    "sparse gradient": lambda o, p, s: setattr(p, "grad", p.grad.to_sparse()),
+    "freed gradient": lambda o, p, s: p.grad.untyped_storage().resize_(0),
+    "counter": lambda o, p, s: s["step"].add_(7),
+    "float counter": lambda o, p, s: s.update(step=s["step"].float()),
+    "number": lambda o, p, s: s.update(number=9),
+    "no state": lambda o, p, s: s.clear(),
+    "cast codes": lambda o, p, s: rebind(s[CODES], torch.Tensor.float),
+    "short codes": lambda o, p, s: s[CODES].resize_(3),
+    "renamed codes": lambda o, p, s: s.update(other=s.pop(CODES)),
+    "assigned slot": lambda o, p, s: s.update(exp_avg=torch.ones_like(p)),
+    "counter set back": lambda o, p, s: s["step"].zero_(),
+    "residual": lambda o, p, s: s.update({"residual:8": s[CODES]}),
+}
+
+
+def nothing_kept():
+    """Without guards no check passes, so every step prepares all its parameters again."""
+    return mock.patch.object(guards, "_TensorGuards", None)
+
+
+def outcome(make, change):
+    torch.manual_seed(0)
+    params = weights((128, 128), (128, 128), (128, 128), (9,))
+    optimizer = make([{"params": params[:2]}, {"params": params[2:], "lr": 0.1}])
+    train(optimizer, steps=3)
+    change(optimizer, params[0], optimizer.state[params[0]])
+    try:
+        optimizer.step(), optimizer.step()
+    except (RuntimeError, ValueError) as error:
+        return str(error), raw_snapshot(optimizer)
+    return raw_snapshot(optimizer), [param._version for param in params]
+
+
+@pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.parametrize("make", [lowbit.AdamW, lowbit.LAMB], ids=["AdamW", "LAMB"])
+def test_a_change_between_steps_acts_as_it_does_on_a_new_program(make, name):
+    kept = outcome(make, CHANGES[name])
+    with nothing_kept():
+        assert_identical(kept, outcome(make, CHANGES[name]))
+
+
+def test_without_guards_every_step_prepares_again():
+    """Else the comparisons in this file would be of a thing with itself."""
+    with nothing_kept():
+        train(optimizer := lowbit.AdamW(weights((128, 128))), steps=3)
+        with nothing_prepared(), pytest.raises(AssertionError, match="prepared again"):
+            optimizer.step()
+
+
+@over(OPTIMIZERS, ["auto8", "fp32"], EVERY_COMPILED)
+def test_a_kept_program_equals_new_ones_with_clipping_and_rows_of_many_widths(setup):
+    def start():
+        torch.manual_seed(0)
+        params = weights((1, 8), (1, 1024), (20, 16), (2, 300))
+        train(optimizer := setup.ours(params, max_grad_norm=1.0, min_size=300), steps=2)
+        return optimizer
+
+    kept = start()
+    with nothing_prepared():
+        train(kept, steps=1)
+    with nothing_kept():
+        train(new := start(), steps=1)
+    assert_identical((snapshot(kept), kept.grad_norm), (snapshot(new), new.grad_norm))
+
+
+def test_a_step_follows_a_rule_that_the_step_itself_has_changed():
+    class Switching(lowbit.SGD):
+        def rule(self, group):
+            return super().rule(group | {"nesterov": bool(self.state)})
+
+    param = torch.nn.Parameter(torch.zeros(1))
+    optimizer, param.grad = Switching([param], lr=1.0, momentum=0.5), torch.ones(1)
+    optimizer.step(), optimizer.step()
+    assert param.item() == -1 - (1 + 0.5 * 1.5)
+
+
+@over(OPTIMIZERS, ["auto8"], NATIVE)
+@pytest.mark.parametrize("limit", [None, 1.0])
+def test_new_gradients_and_hyperparameters_build_no_new_program(setup, limit, monkeypatch):
+    optimizer = setup.ours(weights((128, 128), (1, 9)), max_grad_norm=limit)
+    train(optimizer, steps=2)
+    monkeypatch.delattr(stepper, "Program")
+    optimizer.param_groups[0]["lr"] /= 2
+    train(optimizer, steps=2)
+    assert [state["step"] for state in optimizer.state.values()] == [4, 4]
+
+
+@pytest.mark.parametrize("mode", [lowbit.step_in_backward, lowbit.quantize_gradients])
+def test_a_gradient_mode_keeps_its_programs(mode, monkeypatch):
+    params = weights((128, 128), (9,))
+    mode(optimizer := lowbit.AdamW(params))
+    for step in range(4):
+        if step == 2:
+            monkeypatch.delattr(stepper, "Program")
+        sum(param.square().sum() for param in params).backward()
+        optimizer.step()
+    assert [optimizer.state[param]["step"] for param in params] == [4, 4]
+
+
+def test_a_monitor_keeps_the_program(monkeypatch):
+    model = torch.nn.Linear(128, 128)
+    optimizer = lowbit.AdamW(model.parameters())
+    with lowbit.Monitor(optimizer, model):
+        train(optimizer, steps=2)
+        monkeypatch.delattr(stepper, "Program")
+        train(optimizer, steps=2)
+    assert optimizer.state[model.weight]["step"] == 4
+
+
+@pytest.mark.parametrize("make", [lowbit.AdamW, lowbit.LAMB], ids=["AdamW", "LAMB"])
+def test_gradients_that_come_and_go_prepare_no_parameter_again(make):
+    def start():
+        torch.manual_seed(0)
+        train(optimizer := make(weights(*[(2, 128)] * 8), min_size=0, max_grad_norm=1.0), steps=2)
+        return optimizer
+
+    def step_random_halves(optimizer):
+        for _ in range(6):
+            for param in params_of(optimizer):
+                param.grad = torch.randn_like(param) if torch.rand(()) < 0.5 else None
+            optimizer.step()
+        return snapshot(optimizer)
+
+    kept = start()
+    with nothing_prepared():
+        found = step_random_halves(kept)
+    with nothing_kept():
+        assert_identical(found, step_random_halves(start()))
