@@ -15,11 +15,13 @@ from table import (
     raw_snapshot,
     snapshot,
     train,
+    twins,
     weights,
 )
+from torch.testing._internal.two_tensor import TwoTensor
 
 import lowbit
-from lowbit.engine import guards, stepper
+from lowbit.engine import preparation, stepper
 from lowbit.state.options import pin
 
 CODES = "exp_avg:ratio8:128:codes"
@@ -27,6 +29,10 @@ CODES = "exp_avg:ratio8:128:codes"
 
 def rebind(tensor, change):
     tensor.data = change(tensor.data)
+
+
+def free(tensor):
+    tensor.untyped_storage().resize_(0)
 
 
 #: Each gets the optimizer, its first parameter with a gradient in place, and that one's state.
@@ -53,7 +59,16 @@ CHANGES = {
     "gradient's strides": lambda o, p, s: setattr(p, "grad", p.grad.t()),
     "negated gradient": lambda o, p, s: setattr(p, "grad", p.grad._neg_view()),
     "sparse gradient": lambda o, p, s: setattr(p, "grad", p.grad.to_sparse()),
-    "freed gradient": lambda o, p, s: p.grad.untyped_storage().resize_(0),
+    "freed gradient": lambda o, p, s: free(p.grad),
+    "freed gradient with an offset": lambda o, p, s: free(
+        setattr(p, "grad", torch.ones(129, 128)[1:]) or p.grad
+    ),
+    "gradient of another type": lambda o, p, s: setattr(p, "grad", TwoTensor(p.grad, p.grad * 2)),
+    "new counter": lambda o, p, s: s.update(step=s["step"] + 5),
+    "wrapper's key": lambda o, p, s: s.update(slow=torch.ones(3)),
+    "keys in another order": lambda o, p, s: s.update(step=s.pop("step")),
+    "moved codes": lambda o, p, s: rebind(s[CODES], torch.clone),
+    "transposed codes": lambda o, p, s: s[CODES].t_(),
     "counter": lambda o, p, s: s["step"].add_(7),
     "float counter": lambda o, p, s: s.update(step=s["step"].float()),
     "number": lambda o, p, s: s.update(number=9),
@@ -68,8 +83,8 @@ CHANGES = {
 
 
 def nothing_kept():
-    """Without guards no check passes, so every step prepares all its parameters again."""
-    return mock.patch.object(guards, "_TensorGuards", None)
+    """Without fingerprints no check passes, so every step prepares all its parameters again."""
+    return mock.patch.object(preparation, "fingerprints", return_value=None)
 
 
 def outcome(make, change):
@@ -93,7 +108,32 @@ def test_a_change_between_steps_acts_as_it_does_on_a_new_program(make, name):
         assert_identical(kept, outcome(make, CHANGES[name]))
 
 
-def test_without_guards_every_step_prepares_again():
+@pytest.mark.parametrize("key", [CODES, "exp_avg_sq:log8:128:grids"])
+def test_state_whose_memory_has_been_freed_is_refused_before_any_weight_changes(key):
+    train(optimizer := lowbit.AdamW(params := weights((9,), (128, 128))), steps=3)
+    before = twins(params)
+    free(optimizer.state[params[1]][key])
+    for attempt in (optimizer.step, optimizer.state_dict):
+        with pytest.raises(ValueError, match=f"the memory of '{key}' has been freed"):
+            attempt()
+    assert_identical(params, before)
+
+
+@pytest.mark.parametrize("conjugated", ["gradient", "momentum"])
+def test_a_lazily_conjugated_view_at_the_same_address_counts_as_its_values(conjugated):
+    params = weights((9,), dtype=torch.complex64)
+    optimizers = lowbit.AdamW(params), torch.optim.AdamW(twins(params))
+    train(*optimizers, steps=3)
+    for optimizer, conjugate in zip(optimizers, (torch.conj, torch.conj_physical), strict=True):
+        [param] = params_of(optimizer)
+        rebind(
+            param.grad if conjugated == "gradient" else optimizer.state[param]["exp_avg"], conjugate
+        )
+        optimizer.step()
+    torch.testing.assert_close(*map(params_of, optimizers))
+
+
+def test_without_fingerprints_every_step_prepares_again():
     """Else the comparisons in this file would be of a thing with itself."""
     with nothing_kept():
         train(optimizer := lowbit.AdamW(weights((128, 128))), steps=3)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import compress, repeat
-from operator import add, mul
+from array import array
+from collections.abc import Mapping, Sequence
+from itertools import compress
 from types import MappingProxyType
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -69,19 +69,29 @@ class Slices:
     def only(self, jobs: Choice) -> Slices:
         return Slices(self._tensor, _only(self._starts, jobs), _only(self._sizes, jobs))
 
-    def addresses(self) -> Iterator[int]:
-        offsets = map(mul, self._starts, repeat(self._tensor.itemsize))
-        return map(add, offsets, repeat(self._tensor.data_ptr()))
+    @property
+    def addresses(self) -> array[int]:
+        first, size = self._tensor.data_ptr(), self._tensor.itemsize
+        return array("Q", [first + size * start for start in self._starts])
+
+
+class Located(list[torch.Tensor]):
+    """A column whose addresses have been read and checked already."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor], addresses: array[int]) -> None:
+        super().__init__(tensors)
+        self.addresses = addresses
 
 
 #: One buffer's tensor for each job.
 Column: TypeAlias = Sequence[torch.Tensor] | Slices
 
 
-def addresses(column: Column) -> list[int]:
-    return list(
-        column.addresses() if isinstance(column, Slices) else map(torch.Tensor.data_ptr, column)
-    )
+def addresses(column: Column) -> array[int]:
+    """They are unsigned, since those on Intel's GPUs have bit 63 set."""
+    if isinstance(column, Slices | Located):
+        return column.addresses
+    return array("Q", list(map(torch.Tensor.data_ptr, column)))
 
 
 class Inputs(NamedTuple):

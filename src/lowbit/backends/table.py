@@ -15,12 +15,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lowbit.backends.jobs import Inputs, Region, addresses
+from lowbit.backends.jobs import Inputs, Located, Region, addresses
 from lowbit.ir.expr import Graph
 from lowbit.ir.layout import ceil_div
 
-# Addresses on Intel's GPUs have bit 63 set, so they need an unsigned word.
-_WORD = "Q"
+_WORD = "Q"  # as `addresses` gives them
 
 
 class Field(IntEnum):
@@ -76,14 +75,15 @@ def filled(graph: Graph, blank: Table, inputs: Inputs) -> Table:
     floats_per_word = words.itemsize // graph.float_dtype.itemsize
     first_float, set_size = len(words) * floats_per_word, len(graph.scalars)
     set_starts = [first_float + i * set_size for i in range(len(inputs.scalar_sets))]
-    columns = [inputs.noise_keys, list(map(set_starts.__getitem__, inputs.scalar_set_of_job))]
+    job_starts = list(map(set_starts.__getitem__, inputs.scalar_set_of_job))
+    columns = [array(_WORD, inputs.noise_keys), array(_WORD, job_starts)]
     for buffer in graph.buffers:
-        columns.append(found := addresses(inputs.tensors[buffer.name]))
-        if not all(found):
+        columns.append(addresses(tensors := inputs.tensors[buffer.name]))
+        if not isinstance(tensors, Located) and 0 in columns[-1]:
             raise RuntimeError(f"{buffer.name!r} has no memory")
     first = len(words) - size * len(inputs.noise_keys) + Field.KEY
     for i, column in enumerate(columns):
-        words[first + i :: size] = array(_WORD, column)
+        words[first + i :: size] = column
 
     floats: list[Any] = [scalars[name] for scalars in inputs.scalar_sets for name in graph.scalars]
     pending = {}

@@ -18,6 +18,11 @@ def is_readable(value: Any) -> bool:
     return dense and not value.is_meta and not value.is_complex()
 
 
+def has_memory(tensor: torch.Tensor) -> bool:
+    """A framework can free a tensor's memory and leave its shape."""
+    return bool(tensor.untyped_storage().nbytes()) or not tensor.numel()
+
+
 def bytes_spanned(tensor: torch.Tensor) -> int:
     """From its first element's address to the end of its last element."""
     if tensor.is_contiguous():

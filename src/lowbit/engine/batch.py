@@ -1,45 +1,29 @@
-"""Parameters that share their launches, and their check at every step."""
+"""Parameters that share their launches."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping
 from functools import cached_property
-from itertools import chain, repeat
-from operator import add, itemgetter
-from typing import Any, NamedTuple
+from itertools import repeat
+from operator import add, sub
 
 import torch
 from torch import Tensor
 
 from lowbit.backends.base import Kernel, Launcher
 from lowbit.backends.jobs import Inputs, Job, Region
-from lowbit.engine.frameworks import has_any_fsdp1
-from lowbit.engine.groups import ScalarSets, StepGroups
-from lowbit.engine.guards import all_pass
-from lowbit.engine.noise_number import needs_mixing
+from lowbit.engine.groups import ScalarSets, StepGroups, distinct
 from lowbit.engine.preparation import Prepared
+from lowbit.engine.reader import Found, Reader
 from lowbit.engine.sharded_jobs import with_global_indices
 from lowbit.engine.sums import BlockSums
 from lowbit.engine.survey import Survey
 from lowbit.formats.weights import WEIGHT
 from lowbit.ir.layout import real_view
-from lowbit.state import dtensors
-from lowbit.state.options import which_are_pinned
-
-
-class Found(NamedTuple):
-    """A batch's tensors in one step. Each column has an entry for each of its parameters."""
-
-    survey: Survey
-    counters: Sequence[Tensor]
-    steps_taken: list[int]
-    tensors: dict[str, Sequence[Tensor]]  # this rank's parts, by the names of the buffers
 
 
 class Batch:
     """Parameters with the same kernels. One that cannot share a launch is a batch by itself.
-
-    It holds no tensor of theirs, since frameworks rebind weights and move state to free memory.
 
     Attributes:
         positions: of its parameters in the survey.
@@ -47,92 +31,43 @@ class Batch:
         first: what is prepared for its first parameter. All but the shapes hold for the others.
     """
 
-    def __init__(self, members: Mapping[int, Prepared]) -> None:
+    def __init__(self, members: Mapping[int, Prepared], groups: StepGroups) -> None:
         self.positions, self._members = list(members), list(members.values())
-        self.first = first = self._members[0]
+        self.first = self._members[0]
         self.plans = [x.plan for x in self._members]
-        self._state_names = [spec.key for spec in first.plan.specs]
-        self._read_state = itemgetter("number", "step", *self._state_names)
-        self._guards = [x.guard for x in self._members]
-        self._state_keys = [key for x in self._members for key in x.state_keys]
-        self._numbers = tuple(x.noise_number for x in self._members)
+        self._reader = Reader(self._members)
+        self._group_indices = list(map(groups.index_of_param.__getitem__, self.positions))
         self._first_noise_keys = [x.first_noise_key for x in self._members]
-        self._pins = [x.is_pinned for x in self._members]
-        self._descriptions = [x.dtensor_descriptions for x in self._members]
+        # Parameters share a set of scalars if they have the same group and step number. Which
+        # of them do stays the same for as long as the differences between their steps do.
+        self._step_differences: list[int] = []
+        self._job_of_set: list[int] = []
+        self._set_of_job: list[int] = []
 
     def read(self, everything: Survey) -> Found | None:
         """Its tensors, or None unless all is as it was when its parameters were prepared."""
-        survey = everything.only(self.positions)
-        try:
-            if list(chain.from_iterable(survey.states)) != self._state_keys:
-                return None
-            numbers, counters, tensors = self._columns(survey)
-            if self.first.dtensor_descriptions and not self._is_placed_as_before(survey):
-                return None
-        except (AttributeError, KeyError, TypeError):  # its state or gradient is of another kind
-            return None
-        if not (
-            all_pass(self._guards, counters, *tensors.values())
-            and numbers == self._numbers
-            and set(map(type, numbers)) == {int}
-            and which_are_pinned(survey.params) == self._pins
-            and not has_any_fsdp1(survey.params)
-            and self._gradients_have_memory(tensors)
-        ):
-            return None
-        steps_taken: list[Any] = list(map(Tensor.item, counters))
-        found = Found(survey, counters, steps_taken, tensors)
-        draws_noise = self.first.plan.kernels.update.graph.draws_noise
-        return None if draws_noise and needs_mixing(min(numbers), min(found.steps_taken)) else found
+        return self._reader.read(everything.only(self.positions))
 
     def read_unchecked(self, everything: Survey) -> Found:
         """Its tensors, straight after its parameters have been prepared."""
-        survey = everything.only(self.positions)
-        _, counters, tensors = self._columns(survey)
-        return Found(survey, counters, list(map(int, counters)), tensors)
+        return self._reader.read_unchecked(everything.only(self.positions))
 
-    def _columns(
-        self, survey: Survey
-    ) -> tuple[tuple[int, ...], Sequence[Tensor], dict[str, Sequence[Tensor]]]:
-        """The numbers in the noise, the step counters, and the kernels' tensors."""
-        numbers, counters, *of_state = zip(*map(self._read_state, survey.states), strict=True)
-        stored = self.first.plan.operands.gradient
-        tensors: dict[str, Sequence[Tensor]] = {WEIGHT: survey.params}
-        for buffer in stored.buffers:
-            tensors[buffer.name] = (
-                [gradient.tensors[buffer.name] for gradient in survey.gradients]
-                if stored.encoding
-                else survey.gradients
-            )
-        tensors.update(zip(self._state_names, of_state, strict=True))
-        if self.first.dtensor_descriptions:
-            tensors = {name: list(map(dtensors.local, x)) for name, x in tensors.items()}
-        return numbers, counters, tensors
-
-    def _is_placed_as_before(self, survey: Survey) -> bool:
-        small = self.first.plan.storage.small_slots
-        of_state = [map(itemgetter(x), survey.states) for x in self._state_names if x not in small]
-        columns = (map(dtensors.description_of, x) for x in (survey.params, *of_state))
-        return list(zip(*columns, strict=True)) == self._descriptions
-
-    def _gradients_have_memory(self, tensors: Mapping[str, Sequence[Tensor]]) -> bool:
-        """A framework can free a tensor's memory and leave its shape. `Program` checks weights."""
-        gradients = tensors[self.first.plan.operands.gradient.buffers[0].name]
-        return not self.first.plan.layout.size or have_memory(gradients)
-
-    def inputs(self, found: Found, groups: StepGroups, scalars: ScalarSets) -> Inputs:
+    def inputs(self, found: Found, scalars: ScalarSets) -> Inputs:
         """What its kernels get in this step, before the values from any earlier phase."""
-        group_indices = map(groups.index_of_param.__getitem__, self.positions)
-        moments = list(zip(group_indices, found.steps_taken, strict=True))
-        distinct = dict.fromkeys(moments)
+        steps, groups, tensors = found.steps, self._group_indices, found.tensors
+        self._share_scalars(steps)
         is_new, needed = self.first.has_new_slot, self._needed_scalars
-        sets = [scalars.get(group, taken + 1, is_new, needed) for group, taken in distinct]
-        index = dict(zip(distinct, range(len(sets)), strict=True))
-        keys = list(map(add, self._first_noise_keys, map(add, found.steps_taken, repeat(1))))
-        tensors = found.tensors
+        sets = [scalars.get(groups[i], steps[i], is_new, needed) for i in self._job_of_set]
         if self.first.plan.storage.dtype.is_complex:
             tensors = {name: list(map(real_view, column)) for name, column in tensors.items()}
-        return Inputs(tensors, sets, list(map(index.__getitem__, moments)), keys)
+        noise_keys = list(map(add, self._first_noise_keys, steps))
+        return Inputs(tensors, sets, self._set_of_job, noise_keys)
+
+    def _share_scalars(self, steps: list[int]) -> None:
+        if (differences := list(map(sub, steps, repeat(steps[0])))) != self._step_differences:
+            pairs = list(zip(self._group_indices, steps, strict=True))
+            self._step_differences = differences
+            self._job_of_set, self._set_of_job = distinct(pairs)
 
     def jobs(self, inputs: Inputs) -> list[Job]:
         """One for each parameter, on all of this rank's part."""
@@ -150,7 +85,7 @@ class Batch:
             kernel.run(with_global_indices(kernel.graph, job, params[0]))
         if self.first.dtensor_descriptions:
             torch.autograd.graph.increment_version(params)
-        torch._foreach_add_(list(found.counters), _ONE, alpha=1)
+        found.counters.write(found.steps)
 
     @cached_property
     def _needed_scalars(self) -> frozenset[str]:
@@ -182,18 +117,12 @@ class Batch:
         return BlockSums(kernel, layouts, share_launch=self.first.region is not None)
 
 
-def batches_of(prepared: Mapping[int, Prepared], apart: Collection[int] = ()) -> list[Batch]:
+def batches_of(
+    prepared: Mapping[int, Prepared], groups: StepGroups, apart: Collection[int] = ()
+) -> list[Batch]:
     """In the order of their first parameters. The positions in `apart` share with no other."""
     alike: dict[Hashable, dict[int, Prepared]] = {}
     for position, member in prepared.items():
         shares = member.region is not None and position not in apart
         alike.setdefault(member.batch_key if shares else position, {})[position] = member
-    return list(map(Batch, alike.values()))
-
-
-def have_memory(tensors: Iterable[Tensor]) -> bool:
-    return all(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors)))
-
-
-# A plain 1 would be wrapped in a new tensor for each counter.
-_ONE = torch.ones((), dtype=torch.int64, device="cpu")
+    return [Batch(members, groups) for members in alike.values()]

@@ -2,7 +2,7 @@
 
 import torch
 
-from lowbit.backends.tensors import is_plain
+from lowbit.backends.tensors import has_memory, is_plain
 from lowbit.engine.frameworks import check_not_fsdp1
 from lowbit.state.dtensors import local
 from lowbit.state.storage import full_precision
@@ -39,7 +39,7 @@ def _check_memory(tensor: torch.Tensor, whose: str) -> None:
         raise ValueError(f"a {type(tensor).__name__} is not supported, only plain tensors")
     if tensor.layout is not torch.strided:
         raise ValueError(f"{whose} layout is {tensor.layout}, and only dense tensors are supported")
-    if not tensor.untyped_storage().nbytes() and tensor.numel():
+    if not has_memory(tensor):
         raise ValueError(f"{whose} memory has been freed")
 
 

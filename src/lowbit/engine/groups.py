@@ -1,6 +1,6 @@
 """What a step reads from the groups: how each one steps, and the values of its scalars."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -32,18 +32,33 @@ class GroupReader:
     """Reads the groups at each step, and works their plans out again only after a change."""
 
     def __init__(self) -> None:
+        self._identities: list[int] = []  # of each parameter's group
+        self._param_of_group: list[int] = []
+        self._index_of_param: list[int] = []
         self._outline: tuple[Any, ...] = ()
         self._plans: list[GroupPlan] = []
 
     def read(self, contents: Contents, group_of_param: Sequence[Group]) -> StepGroups:
-        identities = list(map(id, group_of_param))
-        distinct = dict(zip(identities, group_of_param, strict=True))
-        groups, index = list(distinct.values()), dict(zip(distinct, range(len(distinct))))  # noqa: B905
+        if (identities := list(map(id, group_of_param))) != self._identities:
+            self._identities = identities
+            self._param_of_group, self._index_of_param = distinct(identities)
+        groups = list(map(group_of_param.__getitem__, self._param_of_group))
         rules = list(map(contents.algorithm.rule, groups))
         if _outline(contents, groups, rules) != self._outline:
             self._plans = [_plan(contents, *pair) for pair in zip(groups, rules, strict=True)]
             self._outline = _outline(contents, groups, rules)
-        return StepGroups(groups, self._plans, list(map(index.__getitem__, identities)))
+        return StepGroups(groups, self._plans, self._index_of_param)
+
+
+def distinct(values: Sequence[Hashable]) -> tuple[list[int], list[int]]:
+    """A position of each distinct value, and for each of the values its index in that list.
+
+    >>> distinct("abaac")
+    ([3, 1, 4], [0, 1, 0, 0, 2])
+    """
+    positions = dict(zip(values, range(len(values)), strict=True))
+    index = dict(zip(positions, range(len(positions)), strict=True))
+    return list(positions.values()), list(map(index.__getitem__, values))
 
 
 def _outline(contents: Contents, groups: list[Group], rules: list[Rule]) -> tuple[Any, ...]:

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from lowbit.backends.jobs import Column, Inputs, Scalars, Slices
-from lowbit.engine.batch import Batch, Found
+from lowbit.engine.batch import Batch
+from lowbit.engine.reader import Found
 from lowbit.engine.rule import TwoPassRule
 from lowbit.engine.sums import widest_float
 from lowbit.engine.tracing import CLIP, sums_of

@@ -4,18 +4,19 @@ Everything that can go wrong with a parameter does so here, before any weight ch
 slow, so the result is kept for as long as `Batch.read` finds that nothing about it has changed.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lowbit.backends.fingerprints import fingerprints
 from lowbit.backends.jobs import Job, Region
-from lowbit.backends.tensors import bytes_spanned
+from lowbit.backends.tensors import bytes_spanned, has_memory
 from lowbit.engine.checks import check_parameter, usable_gradient
 from lowbit.engine.groups import GroupPlan
-from lowbit.engine.guards import Guard, guard_for
 from lowbit.engine.noise_number import may_stand_still, mixed_number, needs_mixing
 from lowbit.engine.plan import Plan
 from lowbit.engine.sharded_jobs import with_global_indices
@@ -49,9 +50,9 @@ class Prepared(NamedTuple):
     has_pending_state: bool
 
     # The rest is what a later step compares, to see whether this still holds.
-    #: For the counter, the weight, the gradient's parts and the state's. None if it is used once.
-    guard: Guard | None
-    state_keys: tuple[Any, ...]
+    #: Of the counter, the weight, the gradient's parts and the state's. None if it is used once.
+    kinds: Sequence[int] | None
+    state_keys: tuple[Any, ...]  # in order
     is_pinned: bool
     dtensor_descriptions: tuple[Any, ...]
 
@@ -73,23 +74,31 @@ def prepare(contents: Contents, survey: Survey, position: int, group_plan: Group
     survey.gradients[position], survey.states[position] = gradient, state
 
     is_for_once = is_pending or gradient is not given
+    seen = None if is_for_once else fingerprints([state["step"], *tensors.values()])
+    state_keys = tuple(dict.keys(state))
     sharded = [x for x in (param, *(state[key] for key in of_state)) if dtensors.is_dtensor(x)]
     kind = (dtensors.is_dtensor(param), dtensors.sharding_key(param), param.is_complex())
     return Prepared(
         plan=plan,
         group_plan=group_plan,
-        batch_key=(plan.kernels, *kind, has_new_slot, is_pending),
+        batch_key=_token_for((plan.kernels, *kind, has_new_slot, is_pending, state_keys)),
         region=_shared_region(plan, job, param),
         weight_bytes=bytes_spanned(tensors[WEIGHT]),
         noise_number=state["number"],
         first_noise_key=key_for(group_plan.seed, state["number"], 0),
         has_new_slot=has_new_slot,
         has_pending_state=is_pending,
-        guard=None if is_for_once else guard_for(state["step"], *tensors.values()),
-        state_keys=tuple(state),
+        kinds=seen.kinds if seen else None,
+        state_keys=state_keys,
         is_pinned=is_pinned(param),
         dtensor_descriptions=tuple(map(dtensors.description_of, sharded)),
     )
+
+
+@lru_cache(maxsize=1024)
+def _token_for(key: Hashable) -> object:
+    """An object that stands for the key, and is quicker to hash."""
+    return object()
 
 
 def _checked(
@@ -151,7 +160,9 @@ def _fits(state: Mapping[Any, Any], plan: Plan, param: Tensor) -> bool:
             type(tensor) is not Tensor
             or (tensor.dtype, tensor.shape, tensor.device) != (dtype, shape, plan.state_device)
             or tensor.layout is not torch.strided
-            or not tensor.is_contiguous()
+            or not (tensor.is_contiguous() and has_memory(tensor))
+            or tensor.is_conj()
+            or tensor.is_neg()
         ):
             return False
     # A slot may have been assigned beside its codes, and an unused residual would go stale.

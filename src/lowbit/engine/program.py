@@ -8,15 +8,17 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from lowbit.backends.atomic import interrupt_held_back
-from lowbit.backends.jobs import Job
+from lowbit.backends.jobs import Job, addresses
 from lowbit.backends.tensors import overlapping_spans
 from lowbit.engine import phases
-from lowbit.engine.batch import Found, batches_of, have_memory
+from lowbit.engine.batch import batches_of
 from lowbit.engine.groups import ScalarSets, StepGroups
 from lowbit.engine.phases import Work
 from lowbit.engine.plan import Plan
 from lowbit.engine.preparation import Prepared
+from lowbit.engine.reader import Found
 from lowbit.engine.survey import Survey
+from lowbit.formats.weights import WEIGHT
 from lowbit.state import dtensors, live
 from lowbit.state.contents import Contents, Group
 from lowbit.state.options import clip_limit
@@ -50,10 +52,10 @@ class Program:
     def __init__(self, survey: Survey, groups: StepGroups, prepared: Sequence[Prepared]) -> None:
         self._is_for = (survey.numbers, groups.index_of_param, groups.plans)
         self._weight_bytes = [member.weight_bytes for member in prepared]
-        self._addresses = _weight_addresses(survey)
-        self._tied = overlapping_spans(self._addresses, self._weight_bytes)
+        self._tied = self._tied_positions(survey)
+        self._weight_addresses: list[Sequence[int]] | None = None  # by batch, at the last read
         tied = set(self._tied)
-        self._batches = batches_of(dict(enumerate(prepared)), apart=tied)
+        self._batches = batches_of(dict(enumerate(prepared)), groups, apart=tied)
         late = [x.first.plan.steps_alone or x.positions[0] in tied for x in self._batches]
         first_stage = [i for i, is_late in enumerate(late) if not is_late]
         self._stages = [first_stage, *([i] for i, is_late in enumerate(late) if is_late)]
@@ -68,11 +70,17 @@ class Program:
             if (tensors := batch.read(survey)) is None:
                 return None
             found.append(tensors)
-        if (addresses := _weight_addresses(survey)) != self._addresses:
-            if not weights_have_memory(survey) or overlapping_spans(addresses, self._weight_bytes):
+        weights: list[Sequence[int]] = [addresses(x.tensors[WEIGHT]) for x in found]
+        if weights != self._weight_addresses:
+            if self._tied_positions(survey):
                 return None
-            self._addresses = addresses
+            self._weight_addresses = weights
         return found
+
+    def _tied_positions(self, survey: Survey) -> list[int]:
+        params = survey.params
+        weights = list(map(dtensors.local, params)) if dtensors.has_any(params) else params
+        return overlapping_spans(addresses(weights), self._weight_bytes)
 
     def read_unchecked(self, survey: Survey) -> list[Found]:
         """The same, straight after the program has been built from that survey."""
@@ -89,7 +97,7 @@ class Program:
         """Take the step. If it clips, return the gradients' norm, which may also be given."""
         scalars, count = ScalarSets(contents, groups), len(self._weight_bytes)
         works = [
-            Work(batch, tensors, batch.inputs(tensors, groups, scalars))
+            Work(batch, tensors, batch.inputs(tensors, scalars))
             for batch, tensors in zip(self._batches, found, strict=True)
         ]
         if (limit := clip_limit(contents.defaults)) is not None:
@@ -107,7 +115,8 @@ def _update(contents: Contents, work: Work, watcher: Watcher | None) -> None:
     batch, found, survey = work.batch, work.found, work.found.survey
     updates = []
     if watcher:
-        columns = survey.params, survey.groups, batch.plans, batch.jobs(work.inputs), found.counters
+        counters = [state["step"] for state in survey.states]
+        columns = survey.params, survey.groups, batch.plans, batch.jobs(work.inputs), counters
         watcher.before(contents, updates := list(map(Update, *columns)))
     with interrupt_held_back():  # until each weight, its state and its counter belong together
         batch.update(found, work.inputs)
@@ -118,15 +127,3 @@ def _update(contents: Contents, work: Work, watcher: Watcher | None) -> None:
                 live.put(contents, survey.member(position), state)
     if watcher:
         watcher.after(updates)
-
-
-def _weight_addresses(survey: Survey) -> list[int]:
-    params = survey.params
-    return list(
-        map(Tensor.data_ptr, map(dtensors.local, params) if dtensors.has_any(params) else params)
-    )
-
-
-def weights_have_memory(survey: Survey) -> bool:
-    """A framework can free a tensor's memory and leave its shape."""
-    return have_memory(filter(Tensor.numel, map(dtensors.local, survey.params)))

@@ -8,7 +8,8 @@ from lowbit.engine import frameworks
 from lowbit.engine.batch import batches_of
 from lowbit.engine.groups import GroupReader, StepGroups
 from lowbit.engine.preparation import Prepared, prepare
-from lowbit.engine.program import Program, Watcher, weights_have_memory
+from lowbit.engine.program import Program, Watcher
+from lowbit.engine.reader import Found
 from lowbit.engine.survey import Survey
 from lowbit.state.contents import Contents
 
@@ -32,11 +33,13 @@ class Stepper:
         norm, self._program = None, None
         for round_ in survey.rounds(contents):
             groups = groups if round_ is survey else self._groups.read(contents, round_.groups)
-            program = self._program = self._build(contents, round_, groups)
-            norm = program.run(contents, groups, program.read_unchecked(round_), watcher, norm)
+            self._program, found = self._build(contents, round_, groups)
+            norm = self._program.run(contents, groups, found, watcher, norm)
         return norm
 
-    def _build(self, contents: Contents, survey: Survey, groups: StepGroups) -> Program:
+    def _build(
+        self, contents: Contents, survey: Survey, groups: StepGroups
+    ) -> tuple[Program, list[Found]]:
         """Only those parameters are prepared that have not been, or have changed since."""
         frameworks.check_step(contents, groups.groups)
         plans = [groups.plans[i] for i in groups.index_of_param]
@@ -45,7 +48,11 @@ class Stepper:
             for position, (number, plan) in enumerate(zip(survey.numbers, plans, strict=True))
             if (member := self._prepared.get(number)) and member.group_plan == plan
         }
-        for position in list(_changed(survey, known)):
+        if len(known) == len(plans):  # perhaps all that is new is which ones have gradients
+            program = Program(survey, groups, list(known.values()))
+            if found := program.read(survey, groups):
+                return program, found
+        for position in list(_changed(survey, groups, known)):
             del known[position]
         prepared = []
         for position, (number, plan) in enumerate(zip(survey.numbers, plans, strict=True)):
@@ -53,15 +60,15 @@ class Stepper:
             if member is None:
                 self._prepared.pop(number, None)
                 member = prepare(contents, survey, position, plan)
-                if member.guard:
+                if member.kinds:
                     self._prepared[number] = member
             prepared.append(member)
-        return Program(survey, groups, prepared)
+        program = Program(survey, groups, prepared)
+        return program, program.read_unchecked(survey)
 
 
-def _changed(survey: Survey, known: dict[int, Prepared]) -> Iterable[int]:
+def _changed(survey: Survey, groups: StepGroups, known: dict[int, Prepared]) -> Iterable[int]:
     """The positions of every batch in which something is not as it was."""
-    for batch in batches_of(known):
-        found = batch.read(survey)
-        if found is None or not weights_have_memory(found.survey):
+    for batch in batches_of(known, groups):
+        if batch.read(survey) is None:
             yield from batch.positions

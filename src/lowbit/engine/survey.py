@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import compress, repeat
-from operator import attrgetter, is_not
+from operator import attrgetter, is_, is_not
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -57,7 +57,7 @@ class Survey(NamedTuple):
         if gradients is None and dtensors.has_any(params):
             found = list(map(_local_gradient, repeat(contents), numbers, params, found))
         settings = list(contents.algorithm.settings_of_each(params, groups))
-        return Survey(params, numbers, settings, found, list(map(contents.state.get, params)))
+        return Survey(params, numbers, settings, found, _states_of(contents, params))
 
     def member(self, position: int) -> Member:
         return Member(self.params[position], self.numbers[position], self.groups[position])
@@ -82,6 +82,14 @@ class Survey(NamedTuple):
 
 
 _gradient_of = attrgetter("grad")
+
+
+def _states_of(contents: Contents, params: list[Tensor]) -> list[Any]:
+    """Hashing a tensor runs Python code, and the state is usually in this very order."""
+    state = contents.state
+    if len(state) == len(params) and all(map(is_, state, params)):
+        return list(state.values())
+    return list(map(state.get, params))
 
 
 def _local_gradient(contents: Contents, number: int, param: Tensor, grad: Tensor) -> Tensor:

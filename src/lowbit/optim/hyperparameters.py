@@ -50,6 +50,8 @@ def warn_of_long_memory(group: Group, name: str, decay: Number) -> None:
 
 def number_of(value: Number) -> Number:
     """A hyperparameter as a float, unless reading it would mean waiting for a device."""
+    if type(value) is float:  # asking whether it is a tensor takes longer
+        return value
     if isinstance(value, torch.Tensor):
         return value.item() if value.is_cpu else value.detach()
     return float(value)

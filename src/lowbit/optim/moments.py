@@ -2,8 +2,6 @@
 
 import warnings
 
-from torch import Tensor
-
 from lowbit.engine.rule import State
 from lowbit.formats.base import Slot
 from lowbit.formats.ratio import Ratio
@@ -13,7 +11,6 @@ from lowbit.optim.hyperparameters import (
     check_betas,
     check_sizes,
     number_of,
-    numbers_of,
     warn_of_long_memory,
 )
 from lowbit.state.contents import Group
@@ -38,7 +35,7 @@ def moment_scalars(group: Group, step: int) -> dict[str, Number]:
     v's bias correction is moved out of the division, which the state then shares. A part of
     that ratio moves the weight by `later_steps` times itself, in units of lr, after this step.
     """
-    lr, eps, decay = numbers_of(group, "lr", "eps", "weight_decay").values()
+    lr, eps, decay = map(number_of, (group["lr"], group["eps"], group["weight_decay"]))
     beta1, beta2 = map(number_of, group["betas"][:2])
     root_bias = (1 - beta2**step) ** 0.5
     return {
@@ -57,7 +54,7 @@ def moment_scalars(group: Group, step: int) -> dict[str, Number]:
 
 
 def _at_most(value: Number, limit: float) -> Number:
-    return value.clamp(max=limit) if isinstance(value, Tensor) else min(value, limit)
+    return min(value, limit) if isinstance(value, float) else value.clamp(max=limit)
 
 
 def check_moments(group: Group, betas: int = 2) -> None:

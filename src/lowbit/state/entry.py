@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lowbit.backends.tensors import is_plain, is_readable
+from lowbit.backends.tensors import has_memory, is_plain, is_readable
 from lowbit.formats.base import Slot
 from lowbit.state import dtensors
 from lowbit.state.keys import (
@@ -194,6 +194,8 @@ def _check_tensor(
         )
     if not is_plain(dtensors.local(tensor)) or tensor.is_meta:
         raise ValueError(f"{key!r} has no data of its own ({type(tensor).__name__})")
+    if tensor.layout is torch.strided and not has_memory(dtensors.local(tensor)):
+        raise ValueError(f"the memory of {key!r} has been freed")
     if tensor.shape != shape:
         raise ValueError(f"{key!r} has shape {tuple(tensor.shape)}, not {shape}")
     castable = tensor.is_complex() if dtype.is_complex else tensor.is_floating_point()
