@@ -62,7 +62,7 @@ def what_the_examples_assume(folder):
     }
 
 
-# tests/engines runs DeepSpeed's.
+# tests/with_deepspeed runs DeepSpeed's.
 @pytest.mark.parametrize("name", [k for k, code in EXAMPLES.items() if "deepspeed" not in code])
 def test_the_example_runs(name, tmp_path, monkeypatch, one_rank):
     if ".plot(" in EXAMPLES[name]:

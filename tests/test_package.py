@@ -1,7 +1,6 @@
 """What the package promises to programs, and how its modules depend on each other."""
 
 import ast
-import graphlib
 import importlib
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import pytest
 
 import lowbit
 
+ROOT = Path(lowbit.__file__).parent
 #: A release's names stay for good: this list only grows.
 PUBLIC = {
     "lowbit": """AdamW Adam SGD RMSprop Adagrad Lion AdEMAMix LAMB LARS Muon Monitor fit_codebook
@@ -31,15 +31,13 @@ def test_a_module_exports_its_listed_names_and_no_others(name):
     assert all(hasattr(module, x) for x in module.__all__)
 
 
-def test_imports_run_one_way():
-    """Between the package's lower layers, and leaving out annotations' own."""
-    root, needs = Path(lowbit.__file__).parent, {}
-    for path in set(root.rglob("*.py")) - {root / "__init__.py"}:
-        part = path.relative_to(root).parts[0].removesuffix(".py")
-        for node in ast.parse(path.read_text("utf-8")).body:
-            if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "lowbit":
-                found = node.module.split(".")[1:2] or [x.name for x in node.names]
-                needs.setdefault(part, set()).update(set(found) - {part, "optim", "engine"})
-    order = list(graphlib.TopologicalSorter(needs).static_order())  # raises on a cycle
-    layers = ["ir", "backends", "cli"]
-    assert sorted(layers, key=order.index) == layers
+def test_no_module_imports_anothers_private_name():
+    """ruff finds `module._name`, and import-linter checks the layers."""
+    for path in ROOT.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("lowbit."):
+                assert not [x.name for x in node.names if x.name.startswith("_")], path
+
+
+def test_few_files_stand_outside_the_layers_folders():
+    assert 0 < len(list(ROOT.glob("[!_]*.py"))) <= 12

@@ -122,7 +122,7 @@ class Reader:
         return list(zip(*columns, strict=True)) == self._expected.dtensor_descriptions
 
     def _has_lazy_view(self, columns: Columns) -> bool:
-        """A fingerprint does not show that a tensor's values are yet to be conjugated or negated."""
+        """A fingerprint does not show that values are yet to be conjugated or negated."""
         if self._first.plan.storage.dtype.is_complex:
             return any(x.is_conj() or x.is_neg() for x in chain.from_iterable(columns.values()))
         return any(map(Tensor.is_neg, chain(columns[WEIGHT], columns.get(GRADIENT, ()))))
