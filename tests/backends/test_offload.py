@@ -112,7 +112,8 @@ def test_the_streams_wait_for_each_other_and_the_buffers_are_bounded(queue, monk
     LateQueue.launches.clear()
     optimizer = assert_no_difference(lowbit.AdamW, weights((300, 1000), (1, 200000)), steps=2)
     assert len(LateQueue.launches) > 2 * state_bytes(optimizer) / staging.BATCH_BYTES
-    staged = [job.tensors[1].untyped_storage() for jobs in LateQueue.launches for job in jobs]
+    codes = "exp_avg:ratio8:128:codes"
+    staged = [job.tensors[codes].untyped_storage() for jobs in LateQueue.launches for job in jobs]
     assert max(storage.nbytes() for storage in staged) <= 3 * staging.BATCH_BYTES
 
 
