@@ -2,23 +2,24 @@
 
 For each target this prints the registers, the spilled bytes, the widest loads, and the
 instructions in the kernel divided by the elements that one thread handles. That is a static
-count: it includes the search for the tensor and, on NVIDIA, the rare slow paths of sqrt and
-division.
+count: it includes finding the tile and, on NVIDIA, the rare slow paths of exact roots and
+divisions. It exits with 1 if a target for sm_90 is missed.
 """
 
 import argparse
 import json
 import re
 import subprocess
+import sys
 import tempfile
 
+import report
 import torch
 import triton
-from report import print_table
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from lowbit.backends.triton.program import Program
+from lowbit.backends.triton.program import Program, Variant
 from lowbit.engine.tracing import Operands, first_pass_graph, gradient_storage, step_graph
 from lowbit.optim.adam import AdamRule
 from lowbit.optim.lamb import LAMBRule
@@ -31,6 +32,8 @@ TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
+MOST_INSTRUCTIONS = {"fp32": 70, "bf16": 80, "bf16, 4-bit": 88}
+MOST_REGISTERS = 96
 ADAMW = AdamRule()
 AUTO = Encoding("auto", 8, 128)
 
@@ -40,7 +43,7 @@ def variant(
     encoding=AUTO,
     dtype=torch.float32,
     width=None,
-    wide=True,
+    kind=Variant.FULL_BLOCKS,
     master_bits=None,
     gradient=None,
 ):
@@ -50,20 +53,22 @@ def variant(
     operands = Operands(Weight.of(dtype, master_bits), stored, storage)
     two_pass = isinstance(rule, LAMBRule)
     graph = first_pass_graph(rule, operands) if two_pass else step_graph(rule, operands, rounding)
-    return Program(graph, width or graph.block_size or 128), graph, wide
+    return graph, width or graph.block_size or 128, kind
 
 
 VARIANTS = {
     "fp32": {},
     "bf16": {"dtype": torch.bfloat16},
     **{f"rows of {width}": {"width": width} for width in (8, 16, 64)},
-    "unaligned": {"wide": False},
+    "bf16, 4-bit": {"dtype": torch.bfloat16, "encoding": Encoding("auto", 4, 128)},
+    "any rows": {"kind": Variant.ALIGNED},
+    "unaligned": {"kind": Variant.UNALIGNED},
     "fp16, 16-bit": {"dtype": torch.float16, "encoding": Encoding("auto", 16, 128)},
     "32-bit": {"encoding": None},
     "bf16, 32-bit": {"encoding": None, "dtype": torch.bfloat16},
     "float64": {"encoding": None, "dtype": torch.float64},
     "4-bit": {"encoding": Encoding("auto", 4, 128)},
-    "4-bit, unaligned": {"encoding": Encoding("auto", 4, 128), "wide": False},
+    "4-bit, unaligned": {"encoding": Encoding("auto", 4, 128), "kind": Variant.UNALIGNED},
     "4-bit, rows of 8": {"encoding": Encoding("auto", 4, 128), "width": 8},
     "affine 4-bit": {"encoding": Encoding("affine", 4, 256)},
     "dynamic": {"encoding": Encoding("dynamic", 8, 256)},
@@ -104,18 +109,18 @@ def read_amd(kernel):
     }
 
 
-def compile_for(target, program, graph, wide):
-    constants = program.constants(wide)
+def compile_for(target, program, graph, kind):
+    constants = program.constants(kind)
     levels = "*fp64" if graph.float_dtype == torch.float64 else "*fp32"
-    signature = {"table": "*i64", "jobs": "i32", "levels": levels}
-    source = ASTSource(
-        program.function, signature | dict.fromkeys(constants, "constexpr"), constants
-    )
+    signature = {"table": "*i64", "job_of_task": "*i32", "first_changing": "i32"}
+    signature |= {"skip": "*fp32", "levels": levels} | dict.fromkeys(constants, "constexpr")
+    source = ASTSource(program.functions[kind], signature, constants)
     return triton.compile(source, target=target, options=program.options(target.warp_size))
 
 
-def measure(target, program, graph, wide):
-    kernel = compile_for(target, program, graph, wide)
+def measure(target, graph, width, kind):
+    program = Program(graph, width, for_nvidia=target.backend == "cuda")
+    kernel = compile_for(target, program, graph, kind)
     found = (read_nvidia if target.backend == "cuda" else read_amd)(kernel)
     per_thread = (
         program.tile_blocks * program.width / (kernel.metadata.num_warps * target.warp_size)
@@ -135,6 +140,13 @@ def traffic(graph, width):
     return sum(b.dtype.itemsize / b.span(width) for b in moved)
 
 
+def targets(row):
+    if row["target"] == "sm_90" and row["kernel"] in MOST_INSTRUCTIONS:
+        limits = {"instructions": MOST_INSTRUCTIONS[row["kernel"]], "registers": MOST_REGISTERS}
+        for name, most in limits.items():
+            yield f"{row['kernel']}, at most {most} {name}: {row[name]}", row[name] <= most
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--targets", nargs="+", choices=TARGETS, default=list(TARGETS))
@@ -149,7 +161,11 @@ def main():
     if args.json:
         print(json.dumps(rows))
     else:
-        print_table(list(rows[0]), [row.values() for row in rows])
+        report.print_table(list(rows[0]), [row.values() for row in rows])
+    checks = [check for row in rows for check in targets(row)]
+    if args.json:
+        sys.exit(not all(met for _, met in checks))
+    report.finish(checks)
 
 
 if __name__ == "__main__":

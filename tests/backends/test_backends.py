@@ -90,15 +90,15 @@ def test_offsets_beyond_32_bits(backend, monkeypatch):
     layout = Layout((2**20 + 5,), (4100,))
     tensors = [torch.empty(layout.shape_of(b.span(4096)), dtype=b.dtype) for b in (codes, tops)]
     tensors[0][-1] = 1
-    kernel, outline = backends.kernel_for(graph, tensors[0].device, backend, 4100), tables.outline
+    kernel = backends.kernel_for(graph, tensors[0].device, backend, 4100)
+    lay_out = tables.Table.__init__
 
-    def last_task(graph, regions, block_size, task_blocks, header_size=0):
-        whole = outline(graph, regions, block_size, task_blocks, header_size)
-        whole.words[header_size + tables.Field.FIRST_TASK] = (1 - whole.tasks) % 2**64
-        whole.words[header_size + tables.Field.STOP_TASK] = 1
-        return whole._replace(tasks=1)
+    def last_task(table, graph, regions, block_size, task_blocks, header_size=0):
+        lay_out(table, graph, regions, block_size, task_blocks, header_size)
+        table.blank[header_size + tables.Field.FIRST_TASK] = (1 - table.tasks) % 2**64
+        table.blank[header_size + tables.Field.STOP_TASK] = table.tasks = table.stop_tasks[0] = 1
 
-    monkeypatch.setattr(tables, "outline", last_task)
+    monkeypatch.setattr(tables.Table, "__init__", last_task)
     kernel.run([Job(dict(zip(("codes", "tops"), tensors, strict=True)), layout)])
     assert layout.size > 2**32
     assert tensors[0][-1, -1] == layout.size % 256
@@ -156,6 +156,28 @@ def test_a_faulty_kernel_never_sees_a_weight(backend, fault, cause, fresh_kernel
         train(lowbit.AdamW(params), lowbit.AdamW(before, backend="torch"), steps=2)
     assert len(caught) == 1
     assert_identical(params, before)
+
+
+@pytest.mark.parametrize("backend", EVERY_COMPILED)
+def test_estimates_that_fail_the_self_check_give_way_to_exact_forms(
+    backend, fresh_kernels, monkeypatch
+):
+    module = importlib.import_module(f"lowbit.backends.{backend}")
+    build, built = module.build, []
+
+    def build_with_rough_estimates(graph, device, width):
+        kernel = build(graph, device, width)
+        if graph.estimable:
+            launch, fault = kernel.launch, damage(0, lambda t: t[-2].add_(1e-3))
+            kernel.launch = lambda jobs: (launch(jobs), fault(graph, jobs))
+        built.append(bool(graph.estimable))
+        return kernel
+
+    monkeypatch.setattr(module, "build", build_with_rough_estimates)
+    ours = lowbit.AdamW(weights((16, 512)), backend=backend)
+    train(ours, eager := lowbit.AdamW(twins(params_of(ours)), backend="torch"), steps=1)
+    assert built[:2] == [True, False]
+    torch.testing.assert_close(params_of(ours), params_of(eager))
 
 
 @pytest.mark.parametrize("backend", EVERY_COMPILED)

@@ -17,6 +17,7 @@ from table import (
     over,
     params_of,
     snapshot,
+    train,
     weights,
 )
 
@@ -132,6 +133,20 @@ def test_kernels_stay_inside_their_tensors(setup, shape, kind, strides, one_byte
     for at_end in (False, True):
         with between_guards(at_end):
             assert_identical(run(), expected)
+
+
+@pytest.mark.parametrize(("length", "bits"), [(1, 8), (3, 4)])
+@pytest.mark.parametrize("at_end", [False, True])
+def test_kernels_for_short_rows_stay_inside_their_tensors(length, bits, at_end):
+    def run():
+        torch.manual_seed(0)
+        params = weights(*[(rows, length) for rows in (256, 257, 271)])
+        train(optimizer := lowbit.AdamW(params, bits=bits, min_size=0), steps=2)
+        return snapshot(optimizer)
+
+    expected = run()
+    with between_guards(at_end):
+        assert_identical(run(), expected)
 
 
 def test_the_guards_catch_a_kernel_that_writes_too_far():

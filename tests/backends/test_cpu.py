@@ -1,15 +1,19 @@
 """The cpu back end's threads, code and failures."""
 
+import functools
+import math
 import os
 import re
 import sys
 from types import SimpleNamespace
 
+import papers
 import pytest
 import torch
 from table import (
     ANY_SHAPE,
     HANG_SECONDS,
+    Setup,
     assert_identical,
     needs_llvm,
     over,
@@ -21,6 +25,7 @@ from table import (
     weights,
 )
 
+import lowbit
 from lowbit.engine.plan import Planner
 from lowbit.optim.adam import AdamRule
 from lowbit.state.options import DEFAULTS, Precision
@@ -46,6 +51,59 @@ def test_threads_do_not_change_results(setup, pool, set_threads, monkeypatch, fl
         optimizer.step()
         results.append(snapshot(optimizer))
     assert_identical(*results)
+
+
+#: Each length of row, with one of the things that a kernel has to handle.
+SHORT_ROWS = [
+    (1, "adamw", "auto8", torch.float32),
+    (1, "adamw", "auto4", torch.bfloat16),
+    (2, "sgd", "auto8", torch.float16),
+    (3, "adamw", "auto4", torch.float32),
+    (3, "adamw", "auto8", torch.complex64),
+    (4, "rmsprop", "auto8", torch.bfloat16),
+    (5, "adamw", "dynamic", torch.float32),
+    (7, "lion", "affine4", torch.float32),
+    (12, "adamw", "auto16", torch.float32),
+]
+
+
+@pytest.mark.parametrize(("length", "name", "form", "dtype"), SHORT_ROWS, ids=str)
+def test_a_lane_for_each_row_gives_the_bits_of_the_general_kernel(
+    length, name, form, dtype, monkeypatch
+):
+    def run():
+        torch.manual_seed(0)
+        params = weights((70_001, length), (256, length), (301, length), dtype=dtype)
+        train(optimizer := Setup(name, form, "cpu").ours(params, min_size=0), steps=2)
+        params[2].grad[300, 0], params[2].grad[5], params[2].grad[7, -1] = math.inf, 0, 1e4
+        optimizer.step()
+        plan = planner_of(optimizer).plan_for(params[0], dtype)
+        # A code beside an infinite gradient is arbitrary.
+        results = [x.detach().nan_to_num() for x in params], snapshot(optimizer)[1]["state"][0]
+        return plan.kernels.update.only_row_length, results
+
+    own_length, found = run()
+    monkeypatch.setattr("lowbit.backends.SHORT_ROW", 0)
+    monkeypatch.setattr("lowbit.engine.groups.planner_for", functools.cache(Planner))
+    no_length, expected = run()
+    assert (own_length, no_length) == (length * (1 + dtype.is_complex), None)
+    assert_identical(found, expected)
+
+
+def planner_of(optimizer):
+    [group] = optimizer.param_groups
+    return Planner(optimizer.rule(group), Precision.of(group), "cpu", False, False, False)
+
+
+def test_norms_of_short_rows_are_torchs():
+    ours, theirs = (
+        make(twins(start), **options)
+        for start in [weights((1001, 3))]
+        for make, options in [(lowbit.LAMB, {"max_grad_norm": 1e9}), (papers.LAMB, {})]
+    )
+    train(ours, theirs, steps=3)
+    torch.testing.assert_close(params_of(ours), params_of(theirs))
+    torch.testing.assert_close(ours.grad_norm, params_of(ours)[0].grad.double().norm())
 
 
 def test_torchs_own_threads_are_found():

@@ -193,10 +193,9 @@ def test_the_launch_table_holds_addresses_with_bit_63_set(monkeypatch):
     job = scaling_job(torch.ones(8), torch.ones(8))
     address_of = torch.Tensor.data_ptr
     monkeypatch.setattr(torch.Tensor, "data_ptr", lambda x: address_of(x) | 0xFF << 56)
-    blank = tables.outline(SCALING, [job.region], 128, 1)
-    words = tables.filled(SCALING, blank, Inputs.of([job])).words
+    words = tables.Table(SCALING, [job.region], 128, 1).filled(Inputs.of([job])).words
     unsigned = memoryview(words).cast("B").cast("Q")
-    assert list(unsigned[len(tables.Field) :][:2]) == [x.data_ptr() for x in job.tensors.values()]
+    assert {x.data_ptr() for x in job.tensors.values()} <= set(unsigned)
 
 
 class LacksFloat64(TorchDispatchMode):
@@ -234,4 +233,6 @@ def test_a_triton_kernel_for_fp32_weights_uses_no_float64(setup):
         clip=True,
     )
     for kernel in filter(None, planner.plan_for(params_of(optimizer)[0], torch.float32).kernels):
-        assert "float64" not in source.print_kernel(kernel.graph, 128, blocks_first=True).text
+        for full_blocks in (False, True):
+            style = source.Style(blocks_first=True, for_nvidia=False, full_blocks=full_blocks)
+            assert "float64" not in source.print_kernel(kernel.graph, 128, style).text

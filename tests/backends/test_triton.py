@@ -1,4 +1,4 @@
-"""The Triton back end: its launches, its compiled code, and what only a GPU can show."""
+"""The Triton back end: its launches and its compiled code."""
 
 import json
 import os
@@ -12,7 +12,6 @@ import pytest
 import torch
 from table import (
     BASIC,
-    DEVICE,
     assert_identical,
     error,
     over,
@@ -30,10 +29,16 @@ from lowbit.backends.base import Kernel
 
 pytest.importorskip("triton")
 
-from lowbit.backends import table as tables
+from lowbit.backends.triton import TritonKernel, device_table
+from lowbit.backends.triton.program import Variant
+from lowbit.backends.triton.source import Style, print_kernel
 
-needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs LOWBIT_TEST_DEVICE=cuda")
 triton_only = {"backends": ["triton"]}
+
+
+def spy_on(method):
+    original = getattr(TritonKernel, method)
+    return mock.patch.object(TritonKernel, method, autospec=True, side_effect=original)
 
 
 @over(**triton_only)
@@ -49,7 +54,7 @@ def test_follows_torch_and_resumes(setup):
 
 
 @over(BASIC, formats=["auto8", "fp32"], **triton_only)
-@pytest.mark.parametrize("length", [8, 24, 260])
+@pytest.mark.parametrize("length", [8, 24, 256, 260])
 def test_wide_narrow_and_staged_launches_give_the_same_bits(setup, length, monkeypatch):
     monkeypatch.setattr(Kernel, "piece_size", 2048)
     [aligned] = weights((2500 // length, length), dtype=torch.bfloat16)
@@ -71,9 +76,40 @@ def test_many_tensors_share_a_launch(setup):
     eager = replace(setup, backend="torch").ours(twins(params), min_size=0)
     train(together, eager, steps=1)
     torch.testing.assert_close(params, params_of(eager))
-    with mock.patch.object(tables, "filled", wraps=tables.filled) as filled:
+    with spy_on("_run") as run:
         together.step()
-    assert [len(call.args[2].noise_keys) for call in filled.call_args_list] == [11]
+    jobs = {call.args[1]: len(call.args[2].table.stop_tasks) for call in run.call_args_list}
+    assert (jobs, run.call_count) == ({Variant.FULL_BLOCKS: 1, Variant.ALIGNED: 10}, 2)
+
+
+def test_a_step_uploads_only_what_has_changed():
+    params = weights(*[(1, 128)] * 10)
+    train(optimizer := lowbit.AdamW(params, min_size=0, backend="triton"), steps=2)
+
+    def words_uploaded():
+        with mock.patch.object(device_table, "upload", wraps=device_table.upload) as upload:
+            train(optimizer, reference, steps=1)
+        torch.testing.assert_close(params, params_of(reference))
+        [call] = upload.call_args_list
+        return len(call.args[0])
+
+    reference = lowbit.AdamW(twins(params), min_size=0, backend="torch")
+    reference.load_state_dict(optimizer.state_dict())
+    keys_and_gradients = 2 * len(params)
+    assert keys_and_gradients < words_uploaded() < keys_and_gradients + 8
+    params[3].data = params[3].data.clone()
+    assert words_uploaded() > 6 * keys_and_gradients
+    assert words_uploaded() < keys_and_gradients + 8
+
+
+@pytest.mark.parametrize(("bits", "is_estimated"), [(32, False), (8, True)])
+def test_only_quantized_state_gets_estimates(bits, is_estimated):
+    with spy_on("launcher") as launcher:
+        train(lowbit.AdamW(weights((16, 512)), bits=bits, backend="triton"), steps=1)
+    graph = launcher.call_args.args[0].graph
+    text = print_kernel(graph, 128, Style(False, for_nvidia=True, full_blocks=True)).text
+    assert ("rcp.approx" in text, "tl.sqrt(" in text) == (is_estimated, is_estimated)
+    assert ("div_rn" in text, "sqrt_rn" in text) == (not is_estimated, not is_estimated)
 
 
 def test_importing_lowbit_does_not_import_triton():
@@ -101,6 +137,7 @@ def test_a_named_backend_that_cannot_run_raises(script, cause):
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
 def test_kernels_compile_ahead_of_time_with_wide_loads_and_no_spills(target, tmp_path):
+    """The script's exit code says whether the counts of instructions and registers are met."""
     script = Path(__file__).parents[2] / "benchmarks" / "compiled.py"
     done = subprocess.run(
         [sys.executable, script, "--json", "--targets", target],
@@ -108,7 +145,7 @@ def test_kernels_compile_ahead_of_time_with_wide_loads_and_no_spills(target, tmp
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stderr + done.stdout
     kernels = {row["kernel"]: row for row in json.loads(done.stdout)}
     assert {name: row["spilled bytes"] for name, row in kernels.items()} == dict.fromkeys(
         kernels, 0
@@ -117,60 +154,6 @@ def test_kernels_compile_ahead_of_time_with_wide_loads_and_no_spills(target, tmp
     for name, size in {"fp32": 8, "bf16": 4, "rows of 16": 8, "dynamic": 8, "SGD": 8}.items():
         assert kernels[name]["bytes in wide loads"] >= size
     assert kernels["unaligned"]["bytes in wide loads"] <= 1  # at most one, from the table
-    assert kernels["fp32"]["instructions"] < 125  # the wrong order of axes takes 140
-
-
-@needs_gpu
-@over(formats=["auto8", "dynamic", "fp32"])
-@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-def test_a_step_never_waits_for_the_device(setup):
-    lr = torch.tensor(1e-3)
-    params = weights((64, 512), (300, 16), (67, 101), (1, 7))
-    params.append(torch.nn.Parameter(torch.randn(300, 70).t()))
-    optimizer, plain = setup.ours(params, lr=lr), setup.ours(twins(params), lr=1e-3)
-    train(optimizer, plain, steps=1)
-    lr.mul_(4)
-    plain.param_groups[0]["lr"] *= 4
-    try:
-        torch.cuda.set_sync_debug_mode("error")
-        optimizer.step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    plain.step()
-    torch.testing.assert_close(params, params_of(plain))
-
-
-@needs_gpu
-@over(formats=["auto8"])
-def test_a_step_runs_on_the_current_stream(setup):
-    side, plain = setup.ours(weights((64, 512))), setup.ours(weights((64, 512)))
-    [a], [b] = params_of(side), params_of(plain)
-    b.data.copy_(a.data)
-    train(side, plain, steps=1)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(10**8)  # a step on another stream would overtake the new gradient
-        a.grad.neg_()
-        side.step()
-    torch.cuda.synchronize()
-    b.grad.neg_()
-    plain.step()
-    assert_identical(a, b)
-
-
-@needs_gpu
-@pytest.mark.filterwarnings("ignore:.*back end is not available")  # the CPU may lack llvmlite
-def test_every_gpu_and_the_cpu_in_one_optimizer():
-    devices = ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
-    start, grad = torch.randn(2, 64, 512)
-    params = [torch.nn.Parameter(start.to(device, copy=True)) for device in devices]
-    for param in params:
-        param.grad = grad.to(param.device)
-    lowbit.AdamW(params, lr=torch.tensor(0.1)).step()
-    for param in params:
-        torch.testing.assert_close(
-            param.to(start.device), start * 0.999 - 0.1 * grad.sign(), atol=1e-3, rtol=0
-        )
 
 
 def test_a_step_refuses_to_be_captured(monkeypatch):

@@ -21,7 +21,7 @@ from table import (
 from torch.testing._internal.two_tensor import TwoTensor
 
 import lowbit
-from lowbit.engine import preparation, stepper
+from lowbit.engine import groups, preparation, stepper
 from lowbit.state.options import pin
 
 CODES = "exp_avg:ratio8:128:codes"
@@ -63,6 +63,7 @@ CHANGES = {
     "freed gradient with an offset": lambda o, p, s: free(
         setattr(p, "grad", torch.ones(129, 128)[1:]) or p.grad
     ),
+    "autograd's zeros": lambda o, p, s: setattr(p, "grad", torch._efficientzerotensor(p.shape)),
     "gradient of another type": lambda o, p, s: setattr(p, "grad", TwoTensor(p.grad, p.grad * 2)),
     "new counter": lambda o, p, s: s.update(step=s["step"] + 5),
     "wrapper's key": lambda o, p, s: s.update(slow=torch.ones(3)),
@@ -108,13 +109,13 @@ def test_a_change_between_steps_acts_as_it_does_on_a_new_program(make, name):
         assert_identical(kept, outcome(make, CHANGES[name]))
 
 
-@pytest.mark.parametrize("key", [CODES, "exp_avg_sq:log8:128:grids"])
+@pytest.mark.parametrize("key", [CODES, "exp_avg_sq:log8:128:grids", "step"])
 def test_state_whose_memory_has_been_freed_is_refused_before_any_weight_changes(key):
     train(optimizer := lowbit.AdamW(params := weights((9,), (128, 128))), steps=3)
     before = twins(params)
     free(optimizer.state[params[1]][key])
     for attempt in (optimizer.step, optimizer.state_dict):
-        with pytest.raises(ValueError, match=f"the memory of '{key}' has been freed"):
+        with pytest.raises(RuntimeError, match=f"the memory of '{key}' has been freed"):
             attempt()
     assert_identical(params, before)
 
@@ -131,6 +132,21 @@ def test_a_lazily_conjugated_view_at_the_same_address_counts_as_its_values(conju
         )
         optimizer.step()
     torch.testing.assert_close(*map(params_of, optimizers))
+
+
+def test_an_interrupt_while_the_groups_are_read_leaves_nothing_stale():
+    params = [torch.nn.Parameter(torch.zeros(1)) for _ in range(3)]
+    optimizer = lowbit.SGD([{"params": params[:2], "lr": 1.0}, {"params": params[2:], "lr": 100.0}])
+    for param in params:
+        param.grad = torch.ones(1)
+    optimizer.step(), optimizer.step()
+    first, second = (group["params"] for group in optimizer.param_groups)
+    second.insert(0, first.pop())
+    interrupted = mock.patch.object(groups.Distinct, "of", side_effect=KeyboardInterrupt)
+    with interrupted, pytest.raises(KeyboardInterrupt):
+        optimizer.step()
+    optimizer.step()
+    assert [param.item() for param in params] == [-3, -102, -300]
 
 
 def test_without_fingerprints_every_step_prepares_again():

@@ -19,7 +19,7 @@ OUT = Buffer("out", torch.int32)
 def run(graph, backend, *tensors, key=0, first=0):
     named = {buffer.name: tensor for buffer, tensor in zip(graph.buffers, tensors, strict=True)}
     job = Job(named, Layout.of(tensors[0].shape), {}, key, first)
-    kernel_for(graph, tensors[0].device, backend, job.layout.row_length).run([job])
+    kernel_for(graph, tensors[0].device, backend, job.layout.row_length, rows=1000).run([job])
 
 
 @pytest.mark.parametrize("backend", EVERY_BACKEND)
@@ -46,7 +46,7 @@ def test_integer_operations(backend, traced, plain):
 
 
 @pytest.mark.parametrize("backend", EVERY_BACKEND)
-@pytest.mark.parametrize("length", [1, 15, 32, 47, 200])
+@pytest.mark.parametrize("length", [1, 6, 15, 32, 47, 200])
 def test_chained_reductions_in_place_over_ragged_rows(backend, length):
     a, sums = load(A), Buffer("sums", torch.int32, Level.BLOCK)
     shifted = a - expr.block_min(a)
@@ -65,7 +65,7 @@ def test_chained_reductions_in_place_over_ragged_rows(backend, length):
 
 
 @pytest.mark.parametrize("backend", EVERY_BACKEND)
-@pytest.mark.parametrize("length", [1, 2, 15, 32, 33, 47, 200])
+@pytest.mark.parametrize("length", [1, 2, 5, 15, 32, 33, 47, 200])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8], ids=str)
 def test_packed_buffers_of_two_widths(backend, length, dtype):
     def packed(rows, bits):
@@ -155,7 +155,7 @@ def test_the_index_skips_the_gap_between_rows(backend, block_size, shape):
         Graph({OUT: expr.element_index()}, block_size),
     )
     job = Job({"out": out}, Layout.of(shape), {}, 0, first_element=2**32 + 7, row_gap=11)
-    kernel_for(graph, out.device, backend, length).run([job])
+    kernel_for(graph, out.device, backend, length, rows).run([job])
     assert torch.equal(out, torch.arange(rows * (length + 11)).view(rows, -1)[:, :length].int() + 7)
 
 

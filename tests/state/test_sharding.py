@@ -131,6 +131,40 @@ def test_norms_and_muons_matrix_are_global_and_count_a_replica_once():
     ranks.run(4, _global_norms)
 
 
+def _ranks_that_differ():
+    """One rank holds no row of the first tensor, and each has an expert of its own."""
+    mesh, rank = mesh_of(), torch.distributed.get_rank()
+    for name in ("adamw", "lamb"):
+        setup = Setup(name, "fp32", "cpu")
+        params = weights((1, 128), (6, 128), (4, 128), (2, 128), dtype=torch.float64)
+        params[1].data *= 50
+        parts = [nn.Parameter(spread(p, mesh, [Shard(0)])) for p in params]
+        experts, limit = weights((3, 128), (3, 128)), 1.0 if name == "adamw" else None
+        sharded = setup.ours([experts[0], *parts, experts[1]], max_grad_norm=limit)
+        single = setup.ours(params, max_grad_norm=limit)
+        for step in range(12):
+            for param, part in zip(params, parts, strict=True):
+                param.grad = torch.randn_like(param)
+                part.grad = spread(param.grad, mesh, [Shard(0)])
+            experts[rank].grad = torch.zeros(3, 128) if rank or step % 2 else None
+            sharded.step(), single.step()
+            if limit:
+                norms = [torch.empty((), dtype=torch.float64) for _ in range(2)]
+                torch.distributed.all_gather(norms, sharded.grad_norm)
+                assert_identical(*norms)
+        torch.testing.assert_close(whole(parts), params)
+
+    first = nn.Parameter(spread(torch.randn(1, 128), mesh, [Shard(0)]))
+    tied = [first, nn.Parameter(first.data), nn.Parameter(spread(params[1], mesh, [Shard(0)]))]
+    optimizers = lowbit.LAMB(tied), lowbit.LAMB([*weights((1, 128), (1, 128)), params[1]])
+    step_alike(*optimizers)
+    torch.testing.assert_close(whole(tied[2]), params[1])
+
+
+def test_sums_over_shards_are_right_where_ranks_have_other_batches_gradients_or_ties():
+    ranks.run(2, _ranks_that_differ)
+
+
 def _mlp():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(256, 512), nn.Tanh(), nn.Linear(512, 33))

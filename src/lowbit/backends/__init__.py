@@ -7,7 +7,7 @@ from importlib import import_module
 import torch
 
 from lowbit.backends import selfcheck
-from lowbit.backends.base import Kernel
+from lowbit.backends.base import SHORT_ROW, Kernel
 from lowbit.backends.host import HostKernel
 from lowbit.backends.whole import torch_kernel
 from lowbit.ir.expr import WHOLE_TENSOR, Graph
@@ -24,6 +24,7 @@ _UNCHECKED_DEVICES = ("cpu", "meta")
 
 _NARROWEST = 8
 _WITHOUT_BLOCKS = 128
+_MANY_ROWS = 256  # fewer short ones are not worth compiling a kernel for
 
 _warned_about: set[str] = set()
 
@@ -32,17 +33,19 @@ class BackendError(RuntimeError):
     """A back end is missing, broken, or not for this device."""
 
 
-def kernel_for(graph: Graph, device: torch.device, backend: str, row_length: int) -> Kernel:
-    """A named back end works or raises. "auto" takes the fastest one that works."""
+def kernel_for(
+    graph: Graph, device: torch.device, backend: str, row_length: int, rows: int = 1
+) -> Kernel:
+    """A named back end works or raises. "auto" takes the fastest one that works.
+
+    The kernel runs rows of that length. Give their number too if it will run them many times.
+    """
     name = COMPILED.get(device.type, "torch") if backend == "auto" else backend
     if graph.block_size == WHOLE_TENSOR:
         if backend not in FOR_WHOLE_TENSORS:
             raise BackendError(f"the {backend!r} back end cannot run block_size='tensor'")
         name = "torch"
-    width = graph.block_size or _WITHOUT_BLOCKS
-    if name == "triton" and graph.block_size:
-        # A GPU gives each block a fixed number of lanes, so short rows need narrower kernels.
-        width = min(width, max(1 << (row_length - 1).bit_length(), _NARROWEST))
+    width = _width(graph, name, row_length, rows)
     while not isinstance(kernel := _build(graph, device, name, width), Kernel):
         message = f"lowbit's '{name}' back end is not available ({kernel})"
         if backend != "auto":
@@ -51,8 +54,18 @@ def kernel_for(graph: Graph, device: torch.device, backend: str, row_length: int
             _warn_once(name, f"{message}. Stepping on the CPU instead of {device}, which is slow.")
             return _host_kernel(graph, device)
         _warn_once(name, f"{message}. Using the slower 'torch' back end.")
-        name, width = "torch", graph.block_size or _WITHOUT_BLOCKS
+        name, width = "torch", _width(graph, "torch", row_length, rows)
     return kernel
+
+
+def _width(graph: Graph, backend: str, row_length: int, rows: int) -> int:
+    """The most elements that a block can have, in the kernel that rows of this length get."""
+    if graph.block_size and backend == "triton":
+        # A GPU gives each block a fixed number of lanes, so short rows need narrower kernels.
+        return min(graph.block_size, max(1 << (row_length - 1).bit_length(), _NARROWEST))
+    if graph.block_size and backend == "cpu" and 0 < row_length <= SHORT_ROW and rows >= _MANY_ROWS:
+        return row_length
+    return graph.block_size or _WITHOUT_BLOCKS
 
 
 def _warn_once(backend: str, message: str) -> None:
@@ -79,6 +92,9 @@ def _build(graph: Graph, device: torch.device, name: str, width: int) -> Kernel 
     except Exception as error:  # a broken install can fail in any way at all
         if isinstance(error, MemoryError) or "out of memory" in str(error):
             raise  # no fault of the back end, and worth another try
+        if graph.estimable and isinstance(error, selfcheck.MismatchError):
+            # One last bit can turn a code or a sign, so estimates can fail through no fault.
+            return _build(graph.without_estimates(), device, name, width)
         # Only text is kept: the error's frames would keep the caller's tensors alive for good.
         worded = [line.strip() for line in str(error).splitlines() if line.strip(" ^")]
         return f"{type(error).__name__}: {worded[-1] if worded else ''}"

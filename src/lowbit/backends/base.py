@@ -14,10 +14,17 @@ from lowbit.ir.expr import WHOLE_TENSOR, Graph
 from lowbit.ir.layout import Layout, Piece
 
 Launcher: TypeAlias = Callable[[Inputs], None]
+#: On the CPU, each row length up to this has a kernel of its own. Longer rows gain nothing by it.
+SHORT_ROW = 12
 
 
 class Kernel(ABC):
     """A graph, ready to run on one device."""
+
+    #: If it can run rows of one length only, that length.
+    only_row_length: int | None = None
+    #: Does its launcher heed `Inputs.skip`?
+    can_skip = False
 
     def __init__(self, graph: Graph, device: torch.device) -> None:
         self.graph = graph

@@ -82,6 +82,9 @@ class Located(list[torch.Tensor]):
         super().__init__(tensors)
         self.addresses = addresses
 
+    def only(self, jobs: Choice) -> Located:
+        return Located(_only(self, jobs), array("Q", _only(self.addresses, jobs)))
+
 
 #: One buffer's tensor for each job.
 Column: TypeAlias = Sequence[torch.Tensor] | Slices
@@ -101,6 +104,8 @@ class Inputs(NamedTuple):
     scalar_sets: Sequence[Scalars]  # many jobs share each of these
     scalar_set_of_job: Sequence[int]
     noise_keys: Sequence[int]
+    #: For a kernel that `can_skip`, one float32. Unless it is 0, the launch writes nothing.
+    skip: torch.Tensor | None = None
 
     @staticmethod
     def of(jobs: Sequence[Job]) -> Inputs:
@@ -123,11 +128,11 @@ class Inputs(NamedTuple):
 
     def only(self, jobs: Choice) -> Inputs:
         tensors: dict[str, Column] = {
-            name: column.only(jobs) if isinstance(column, Slices) else _only(column, jobs)
+            name: column.only(jobs) if isinstance(column, Slices | Located) else _only(column, jobs)
             for name, column in self.tensors.items()
         }
         sets, keys = _only(self.scalar_set_of_job, jobs), _only(self.noise_keys, jobs)
-        return Inputs(tensors, self.scalar_sets, sets, keys)
+        return Inputs(tensors, self.scalar_sets, sets, keys, self.skip)
 
     def with_tensors(self, more: Mapping[str, Column]) -> Inputs:
         return self._replace(tensors={**self.tensors, **more})

@@ -22,6 +22,10 @@ _WHOLE_TENSOR_WIDTH = 128  # any row length will do where the block is the whole
 _Memory: TypeAlias = list[dict[str, torch.Tensor]]  # each job's tensors
 
 
+class MismatchError(RuntimeError):
+    """A kernel runs, and gives other values than it should."""
+
+
 class _Reference(EagerKernel):
     """Rounds fp32 exactly as a processor with, or without, a fused multiply-add does.
 
@@ -63,17 +67,20 @@ def check(kernel: Kernel, width: int) -> None:
     reference: type[_Reference] = _Reference
     if graph.block_size == WHOLE_TENSOR:
         reference, width = _WholeTensorReference, _WHOLE_TENSOR_WIDTH
-    # Aligned rows of whole and short blocks, then ragged rows at an odd address.
-    cases = [(2 * width + 16 if whole else width, _MARGIN), (width - 3, _MARGIN + 1)]
-    layouts = [Layout((_SIZE // length + 2,), (length,)) for length, _ in cases]
+    # Each case's row length, margin and gap: aligned rows of whole and short blocks, ragged rows
+    # at an odd address, and full blocks with no gap.
+    cases = [(2 * width + 16 if whole else width, _MARGIN, 5), (width - 3, _MARGIN + 1, 5)]
+    cases.append((width, _MARGIN, 0))
+    lengths = [kernel.only_row_length or length for length, _, _ in cases]
+    layouts = [Layout((_SIZE // length + 2,), (length,)) for length in lengths]
     scalars = defaultdict(float, {n: 2.0 ** -(1 + i % 8) for i, n in enumerate(graph.scalars)})
 
     def run(runner: Kernel, before: _Memory) -> _Memory:
         memory = [{name: t.to(runner.device, copy=True) for name, t in x.items()} for x in before]
         jobs = []
-        for tensors, layout, (_, margin) in zip(memory, layouts, cases, strict=True):
+        for tensors, layout, (_, margin, gap) in zip(memory, layouts, cases, strict=True):
             inside = {name: tensor[margin:-margin] for name, tensor in tensors.items()}
-            jobs.append(Job(inside, layout, scalars, 0xC0FFEE42 + margin, 77, 5))
+            jobs.append(Job(inside, layout, scalars, 0xC0FFEE42 + margin, 77, gap))
         runner.run(jobs)
         return memory
 
@@ -81,7 +88,7 @@ def check(kernel: Kernel, width: int) -> None:
         generator = torch.Generator(_CPU).manual_seed(0)
         start = [
             {b.name: _scratch(graph, b, layout, margin, generator) for b in graph.buffers}
-            for layout, (_, margin) in zip(layouts, cases, strict=True)
+            for layout, (_, margin, _) in zip(layouts, cases, strict=True)
         ]
         if graph.samples:
             start = run(
@@ -90,7 +97,7 @@ def check(kernel: Kernel, width: int) -> None:
         found = run(kernel, start)
         faults = (_fault(graph, found, run(reference(kernel, x), start)) for x in (True, False))
         if (fault := next(faults)) and next(faults):
-            raise RuntimeError(f"self-check failed: {fault} differ from torch's on the CPU")
+            raise MismatchError(f"self-check failed: {fault} differ from torch's on the CPU")
 
 
 def _fault(graph: Graph, found: _Memory, expected: _Memory) -> str | None:

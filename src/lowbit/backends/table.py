@@ -1,9 +1,13 @@
 """The table through which one launch of a compiled kernel serves many tensors.
 
 Each job is cut into *tasks* of a fixed number of blocks, numbered through all the jobs. The
-table is 64-bit words: a header that belongs to the back end, then for each job its `Field`s
-and its pointers, then each distinct set of scalars. Those have the graph's float dtype, so an
-fp32 kernel runs on a GPU that has no float64.
+table is 64-bit words, with what changes most often at the end, so that a GPU needs only that again:
+
+1. A header, which belongs to the back end.
+2. A *steady record* for each job: its `Field`s, then its pointers to the buffers that are written.
+3. A *changing record* for each job: its noise key, then its pointers to the other buffers.
+4. Each distinct set of scalars. Those have the graph's float dtype, so an fp32 kernel runs on a
+   GPU that has no float64.
 """
 
 from __future__ import annotations
@@ -16,7 +20,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lowbit.backends.jobs import Inputs, Located, Region, addresses
-from lowbit.ir.expr import Graph
+from lowbit.ir.expr import Buffer, Graph
 from lowbit.ir.layout import ceil_div
 
 _WORD = "Q"  # as `addresses` gives them
@@ -29,19 +33,104 @@ class Field(IntEnum):
     ROW_LENGTH = 3
     FIRST_ELEMENT = 4
     ROW_GAP = 5
-    KEY = 6
-    SCALARS = 7  # the position of the job's first scalar, with the table seen as floats
+    SCALARS = 6  # the position of the job's first scalar, with the table seen as floats
 
 
-class Table(NamedTuple):
+#: The noise key's place in a changing record.
+KEY = 0
+
+
+class Records(NamedTuple):
+    """The place of each buffer's pointer in its record."""
+
+    steady: dict[Buffer, int]
+    changing: dict[Buffer, int]
+
+    @staticmethod
+    def of(graph: Graph) -> Records:
+        written = [buffer for buffer in graph.buffers if buffer in graph.stores]
+        others = [buffer for buffer in graph.buffers if buffer not in graph.stores]
+        return Records(
+            {buffer: i for i, buffer in enumerate(written, len(Field))},
+            {buffer: i for i, buffer in enumerate(others, KEY + 1)},
+        )
+
+    @property
+    def steady_size(self) -> int:
+        return len(Field) + len(self.steady)
+
+    @property
+    def changing_size(self) -> int:
+        return KEY + 1 + len(self.changing)
+
+
+class Filled(NamedTuple):
     words: array[int]
-    tasks: int
     #: Scalars that are tensors, by position. They are left at zero: reading one could wait.
     pending: dict[int, torch.Tensor]
 
 
-def record_size(graph: Graph) -> int:
-    return len(Field) + len(graph.buffers)
+class Table:
+    """What follows from the jobs' shapes is laid out once, and the rest for each launch.
+
+    Attributes:
+        stop_tasks: each job's `Field.STOP_TASK`.
+        first_changing: where the changing records start.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        regions: Sequence[Region],
+        block_size: int,
+        task_blocks: int,
+        header_size: int = 0,
+    ) -> None:
+        self._graph, self._records, self._header_size = graph, Records.of(graph), header_size
+        words, rest = [0] * header_size, [0] * (self._records.steady_size - Field.SCALARS)
+        self.tasks, self.stop_tasks = 0, []
+        for region in regions:
+            rows, length = rows_of(graph, region)
+            blocks = rows * ceil_div(length, block_size)
+            first, self.tasks = self.tasks, self.tasks + ceil_div(blocks, task_blocks)
+            self.stop_tasks.append(self.tasks)
+            words += (first, self.tasks, blocks, length, region.first_element, region.row_gap)
+            words += rest
+        self.first_changing = len(words)
+        self.blank = array(_WORD, words + [0] * (len(regions) * self._records.changing_size))
+
+    def filled(self, inputs: Inputs) -> Filled:
+        graph, records, words = self._graph, self._records, self.blank[:]
+        floats_per_word = words.itemsize // graph.float_dtype.itemsize
+        first_float, set_size = len(words) * floats_per_word, len(graph.scalars)
+        set_starts = [first_float + i * set_size for i in range(len(inputs.scalar_sets))]
+        job_starts = list(map(set_starts.__getitem__, inputs.scalar_set_of_job))
+
+        steady = {place: _pointers(x, inputs) for x, place in records.steady.items()}
+        steady[Field.SCALARS] = array(_WORD, job_starts)
+        for place, column in steady.items():
+            words[self._header_size + place : self.first_changing : records.steady_size] = column
+        changing = {place: _pointers(x, inputs) for x, place in records.changing.items()}
+        changing[KEY] = array(_WORD, inputs.noise_keys)
+        for place, column in changing.items():
+            words[self.first_changing + place :: records.changing_size] = column
+
+        floats: list[Any] = [x[name] for x in inputs.scalar_sets for name in graph.scalars]
+        pending = {}
+        if any(issubclass(kind, torch.Tensor) for kind in set(map(type, floats))):
+            for i, value in enumerate(floats):
+                if isinstance(value, torch.Tensor):
+                    pending[first_float + i], floats[i] = value, 0.0
+        floats += [0.0] * (-len(floats) % floats_per_word)
+        words.frombytes(as_floats(graph, floats).tobytes())
+        return Filled(words, pending)
+
+
+def _pointers(buffer: Buffer, inputs: Inputs) -> array[int]:
+    found = addresses(tensors := inputs.tensors[buffer.name])
+    if not isinstance(tensors, Located) and 0 in found:
+        raise RuntimeError(f"{buffer.name!r} has no memory")
+    return found
 
 
 def as_floats(graph: Graph, values: Sequence[float]) -> array[float]:
@@ -54,43 +143,3 @@ def rows_of(graph: Graph, region: Region) -> tuple[int, int]:
     layout = region.layout
     has_rows = graph.block_size or region.row_gap
     return (layout.rows, layout.row_length) if has_rows else (1, layout.size)
-
-
-def outline(
-    graph: Graph, regions: Sequence[Region], block_size: int, task_blocks: int, header_size: int = 0
-) -> Table:
-    """What follows from the jobs' shapes alone."""
-    words, tasks, rest = [0] * header_size, 0, [0] * (record_size(graph) - Field.KEY)
-    for region in regions:
-        rows, length = rows_of(graph, region)
-        blocks = rows * ceil_div(length, block_size)
-        first, tasks = tasks, tasks + ceil_div(blocks, task_blocks)
-        words += (first, tasks, blocks, length, region.first_element, region.row_gap, *rest)
-    return Table(array(_WORD, words), tasks, {})
-
-
-def filled(graph: Graph, blank: Table, inputs: Inputs) -> Table:
-    """A copy of an `outline`, ready to run."""
-    words, size = blank.words[:], record_size(graph)
-    floats_per_word = words.itemsize // graph.float_dtype.itemsize
-    first_float, set_size = len(words) * floats_per_word, len(graph.scalars)
-    set_starts = [first_float + i * set_size for i in range(len(inputs.scalar_sets))]
-    job_starts = list(map(set_starts.__getitem__, inputs.scalar_set_of_job))
-    columns = [array(_WORD, inputs.noise_keys), array(_WORD, job_starts)]
-    for buffer in graph.buffers:
-        columns.append(addresses(tensors := inputs.tensors[buffer.name]))
-        if not isinstance(tensors, Located) and 0 in columns[-1]:
-            raise RuntimeError(f"{buffer.name!r} has no memory")
-    first = len(words) - size * len(inputs.noise_keys) + Field.KEY
-    for i, column in enumerate(columns):
-        words[first + i :: size] = column
-
-    floats: list[Any] = [scalars[name] for scalars in inputs.scalar_sets for name in graph.scalars]
-    pending = {}
-    if any(issubclass(kind, torch.Tensor) for kind in set(map(type, floats))):
-        for i, value in enumerate(floats):
-            if isinstance(value, torch.Tensor):
-                pending[first_float + i], floats[i] = value, 0.0
-    floats += [0.0] * (-len(floats) % floats_per_word)
-    words.frombytes(as_floats(graph, floats).tobytes())
-    return Table(words, blank.tasks, pending)

@@ -23,6 +23,14 @@ def has_memory(tensor: torch.Tensor) -> bool:
     return bool(tensor.untyped_storage().nbytes()) or not tensor.numel()
 
 
+def ints_on(device: torch.device, values: Sequence[int]) -> torch.Tensor:
+    """`torch.tensor(values, device=device)` would wait for the device."""
+    on_host = torch.tensor(values, dtype=torch.int64, device="cpu")
+    if device.type in ("cuda", "xpu"):
+        return on_host.pin_memory().to(device, non_blocking=True)
+    return on_host.to(device)
+
+
 def bytes_spanned(tensor: torch.Tensor) -> int:
     """From its first element's address to the end of its last element."""
     if tensor.is_contiguous():

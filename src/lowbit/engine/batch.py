@@ -12,7 +12,8 @@ from torch import Tensor
 
 from lowbit.backends.base import Kernel, Launcher
 from lowbit.backends.jobs import Inputs, Job, Region
-from lowbit.engine.groups import ScalarSets, StepGroups, distinct
+from lowbit.backends.tensors import ints_on
+from lowbit.engine.groups import Distinct, ScalarSets, StepGroups
 from lowbit.engine.preparation import Prepared
 from lowbit.engine.reader import Found, Reader
 from lowbit.engine.sharded_jobs import with_global_indices
@@ -38,11 +39,14 @@ class Batch:
         self._reader = Reader(self._members)
         self._group_indices = list(map(groups.index_of_param.__getitem__, self.positions))
         self._first_noise_keys = [x.first_noise_key for x in self._members]
-        # Parameters share a set of scalars if they have the same group and step number. Which
-        # of them do stays the same for as long as the differences between their steps do.
-        self._step_differences: list[int] = []
-        self._job_of_set: list[int] = []
-        self._set_of_job: list[int] = []
+        self._by_step_differences: tuple[list[int], Distinct] = [], Distinct.of([])
+
+    @property
+    def can_skip(self) -> bool:
+        """Never for DTensors: a rank that skips on the host would miss the others' collectives."""
+        first = self.first
+        shares_launch = first.region is not None and not first.dtensor_descriptions
+        return shares_launch and first.plan.kernels.update.can_skip
 
     def read(self, everything: Survey) -> Found | None:
         """Its tensors, or None unless all is as it was when its parameters were prepared."""
@@ -52,22 +56,24 @@ class Batch:
         """Its tensors, straight after its parameters have been prepared."""
         return self._reader.read_unchecked(everything.only(self.positions))
 
-    def inputs(self, found: Found, scalars: ScalarSets) -> Inputs:
+    def inputs(self, found: Found, scalars: ScalarSets, skip: Tensor | None) -> Inputs:
         """What its kernels get in this step, before the values from any earlier phase."""
         steps, groups, tensors = found.steps, self._group_indices, found.tensors
-        self._share_scalars(steps)
+        job_of_set, set_of_job = self._scalar_sharing(steps)
         is_new, needed = self.first.has_new_slot, self._needed_scalars
-        sets = [scalars.get(groups[i], steps[i], is_new, needed) for i in self._job_of_set]
+        sets = [scalars.get(groups[i], steps[i], is_new, needed) for i in job_of_set]
         if self.first.plan.storage.dtype.is_complex:
             tensors = {name: list(map(real_view, column)) for name, column in tensors.items()}
         noise_keys = list(map(add, self._first_noise_keys, steps))
-        return Inputs(tensors, sets, self._set_of_job, noise_keys)
+        return Inputs(tensors, sets, set_of_job, noise_keys, skip)
 
-    def _share_scalars(self, steps: list[int]) -> None:
-        if (differences := list(map(sub, steps, repeat(steps[0])))) != self._step_differences:
+    def _scalar_sharing(self, steps: list[int]) -> Distinct:
+        """Parameters share their scalars if they have the same group and the same step number."""
+        differences = list(map(sub, steps, repeat(steps[0])))
+        if differences != self._by_step_differences[0]:
             pairs = list(zip(self._group_indices, steps, strict=True))
-            self._step_differences = differences
-            self._job_of_set, self._set_of_job = distinct(pairs)
+            self._by_step_differences = differences, Distinct.of(pairs)
+        return self._by_step_differences[1]
 
     def jobs(self, inputs: Inputs) -> list[Job]:
         """One for each parameter, on all of this rank's part."""
@@ -109,7 +115,7 @@ class Batch:
 
     @cached_property
     def position_tensor(self) -> Tensor:
-        return torch.tensor(self.positions, device=self.first.plan.kernels.update.device)
+        return ints_on(self.first.plan.kernels.update.device, self.positions)
 
     def _block_sums(self, kernel: Kernel | None) -> BlockSums:
         assert kernel is not None

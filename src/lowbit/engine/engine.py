@@ -1,9 +1,11 @@
 """All that an optimizer keeps between steps, beside its groups and its state."""
 
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import torch
 
+from lowbit.engine.grad_scaler import Verdict
 from lowbit.engine.program import Watcher
 from lowbit.engine.stepper import Stepper
 from lowbit.engine.survey import Survey
@@ -40,15 +42,25 @@ class Engine:
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, ()
 
-    def step(self, contents: Contents) -> torch.Tensor | None:
+    @property
+    def can_skip_on_device(self) -> bool:
+        return self._stepper.can_skip_on_device and not self.mode and not self.watcher
+
+    def settle(self, state: Mapping[Any, Any]) -> None:
+        """Call this before the state is used: see `grad_scaler.UnsettledStep`."""
+        self._stepper.settle(state)
+
+    def step(self, contents: Contents, verdict: Verdict | None) -> torch.Tensor | None:
         """Returns the gradients' norm, if they were clipped."""
         if self.mode:
             contents.algorithm.complete_groups()
             self._eps_watch.check(contents)
             return self.mode.step(contents)
-        survey = Survey.of(contents)
+        if verdict:
+            verdict.unscale(contents.params())
+        survey, skip = Survey.of(contents), verdict.overflowed if verdict else None
         self._eps_watch.check(contents)
-        return self._stepper.step(contents, survey, self.watcher)
+        return self._stepper.step(contents, survey, self.watcher, skip)
 
     def note_loaded_state(self, contents: Contents) -> None:
         """Call this after a state dict has been loaded."""

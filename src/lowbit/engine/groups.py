@@ -28,37 +28,41 @@ class StepGroups(NamedTuple):
     index_of_param: list[int]  # into those two
 
 
+class Distinct(NamedTuple):
+    """The distinct ones among some values.
+
+    >>> Distinct.of("abaac")
+    Distinct(positions=[3, 1, 4], indices=[0, 1, 0, 0, 2])
+    """
+
+    positions: list[int]  # of one example of each
+    indices: list[int]  # into those, for each of the values
+
+    @staticmethod
+    def of(values: Sequence[Hashable]) -> "Distinct":
+        positions = dict(zip(values, range(len(values)), strict=True))
+        index = dict(zip(positions, range(len(positions)), strict=True))
+        return Distinct(list(positions.values()), list(map(index.__getitem__, values)))
+
+
 class GroupReader:
     """Reads the groups at each step, and works their plans out again only after a change."""
 
     def __init__(self) -> None:
-        self._identities: list[int] = []  # of each parameter's group
-        self._param_of_group: list[int] = []
-        self._index_of_param: list[int] = []
-        self._outline: tuple[Any, ...] = ()
-        self._plans: list[GroupPlan] = []
+        # Each result is stored in one tuple with what it follows from. Ctrl-C cannot part them.
+        self._by_identities: tuple[list[int], Distinct] = [], Distinct.of([])
+        self._by_outline: tuple[tuple[Any, ...], list[GroupPlan]] = (), []
 
     def read(self, contents: Contents, group_of_param: Sequence[Group]) -> StepGroups:
-        if (identities := list(map(id, group_of_param))) != self._identities:
-            self._identities = identities
-            self._param_of_group, self._index_of_param = distinct(identities)
-        groups = list(map(group_of_param.__getitem__, self._param_of_group))
+        if (identities := list(map(id, group_of_param))) != self._by_identities[0]:
+            self._by_identities = identities, Distinct.of(identities)
+        positions, indices = self._by_identities[1]
+        groups = list(map(group_of_param.__getitem__, positions))
         rules = list(map(contents.algorithm.rule, groups))
-        if _outline(contents, groups, rules) != self._outline:
-            self._plans = [_plan(contents, *pair) for pair in zip(groups, rules, strict=True)]
-            self._outline = _outline(contents, groups, rules)
-        return StepGroups(groups, self._plans, self._index_of_param)
-
-
-def distinct(values: Sequence[Hashable]) -> tuple[list[int], list[int]]:
-    """A position of each distinct value, and for each of the values its index in that list.
-
-    >>> distinct("abaac")
-    ([3, 1, 4], [0, 1, 0, 0, 2])
-    """
-    positions = dict(zip(values, range(len(values)), strict=True))
-    index = dict(zip(positions, range(len(positions)), strict=True))
-    return list(positions.values()), list(map(index.__getitem__, values))
+        if _outline(contents, groups, rules) != self._by_outline[0]:
+            plans = [_plan(contents, *pair) for pair in zip(groups, rules, strict=True)]
+            self._by_outline = _outline(contents, groups, rules), plans
+        return StepGroups(groups, self._by_outline[1], indices)
 
 
 def _outline(contents: Contents, groups: list[Group], rules: list[Rule]) -> tuple[Any, ...]:

@@ -1,6 +1,7 @@
 """The phases that only read, and give the update its values: clipping, and rules' first passes.
 
-Every rank runs them in the same order, because it follows from the order of the parameters.
+Every rank runs the same collectives, because those follow from the order of the sharded
+parameters alone.
 """
 
 from __future__ import annotations
@@ -34,10 +35,11 @@ class Work:
     small_slots: dict[str, Tensor] = field(default_factory=dict)
 
 
-def gradient_norm(works: Sequence[Work], param_count: int) -> Tensor:
+def gradient_norm(works: Sequence[Work]) -> Tensor:
     """The L2 norm of all the gradients, over all ranks."""
     squares = [work.batch.gradient_squares.per_tensor(work.inputs) for work in works]
-    totals = [x.sum() for x in _added_over_ranks(works, squares, param_count)]
+    totals = [own.sum() for work, own in zip(works, squares, strict=True) if not _sharding(work)]
+    totals += [sums.sum() for _, _, sums in _over_ranks(works, squares)]
     return torch.stack([total.to(totals[0]) for total in totals]).sum().sqrt()
 
 
@@ -51,41 +53,49 @@ def clip(works: Sequence[Work], norm: Tensor, limit: float) -> None:
         work.inputs = work.inputs.with_tensors({CLIP: column})
 
 
-def first_passes(works: Sequence[Work], param_count: int) -> None:
+def first_passes(works: Sequence[Work]) -> None:
     """Run those of the two-pass rules, and hand what each makes of its sums to its update."""
     works = [work for work in works if work.batch.first.plan.kernels.first_pass]
     for work in works:
         if work.batch.first.plan.steps_alone:
             _between(work, _sums_of_one(work))
     shared = [work for work in works if not work.batch.first.plan.steps_alone]
-    own = [work.batch.first_pass_sums.per_tensor(work.inputs) for work in shared]
-    for work, sums in zip(shared, _added_over_ranks(shared, own, param_count), strict=True):
+    of_batch = [work.batch.first_pass_sums.per_tensor(work.inputs) for work in shared]
+    for indices, order, added in _over_ranks(shared, of_batch):
+        in_batch_order = torch.empty_like(added).index_copy_(1, order, added)
+        parts = in_batch_order.split([len(shared[i].batch.positions) for i in indices], 1)
+        for i, part in zip(indices, parts, strict=True):
+            of_batch[i] = part.to(of_batch[i])
+    for work, sums in zip(shared, of_batch, strict=True):
         kernel = work.batch.first.plan.kernels.first_pass
         assert kernel is not None
         _between(work, dict(zip(kernel.graph.written, sums.unbind(), strict=True)))
 
 
-def _added_over_ranks(works: Sequence[Work], own: list[Tensor], param_count: int) -> list[Tensor]:
-    """Each batch's sums per tensor, over all the shards of those tensors.
+def _over_ranks(
+    works: Sequence[Work], own: Sequence[Tensor]
+) -> Iterator[tuple[list[int], Tensor, Tensor]]:
+    """Add up the sums per tensor over all shards, in one collective for all that are cut alike.
 
-    Ranks can batch differently, as when one of them holds no row of a tensor. So sums travel
-    at their parameters' positions, in one collective for all that are sharded alike.
+    Ranks can batch differently, as when one of them holds no row of a tensor. So the sums travel
+    in the order of their parameters.
+
+    Yields:
+        The indices of some works, where each result belongs among their sums, and the results.
     """
     alike: dict[Hashable, list[int]] = {}
     for i, work in enumerate(works):
-        if (sharding := dtensors.sharding_key(work.found.survey.params[0])) is not None:
+        if sharding := _sharding(work):
             alike.setdefault((sharding, len(own[i])), []).append(i)
-    added = list(own)
     for indices in alike.values():
-        first = indices[0]
-        table = own[first].new_zeros(len(own[first]), param_count)
-        places = {i: works[i].batch.position_tensor.to(table.device) for i in indices}
-        for i, positions in places.items():
-            table[:, positions] = own[i].to(table)
-        table = dtensors.sum_over_parts(table, works[first].found.survey.params[0])
-        for i, positions in places.items():
-            added[i] = table[:, positions].to(own[i])
-    return added
+        sums = torch.cat([own[i].to(own[indices[0]]) for i in indices], 1)
+        positions = [works[i].batch.position_tensor.to(sums.device) for i in indices]
+        order, param = torch.cat(positions).argsort(), works[indices[0]].found.survey.params[0]
+        yield indices, order, dtensors.sum_over_parts(sums[:, order], param)
+
+
+def _sharding(work: Work) -> Hashable:
+    return dtensors.sharding_key(work.found.survey.params[0])
 
 
 def _sums_of_one(work: Work) -> dict[str, Tensor]:
@@ -160,7 +170,8 @@ class _ScalarsOfEach(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         dtype, device = widest_float(self._device), self._device
-        values = [torch.as_tensor(x[name], dtype=dtype, device=device) for x in self._sets]
+        zero = torch.zeros((), dtype=dtype, device=device)  # copying a float there would wait
+        values = [zero + scalars[name] for scalars in self._sets]
         return torch.stack([values[i].reshape(()) for i in self._set_of_job])
 
     def __iter__(self) -> Iterator[str]:

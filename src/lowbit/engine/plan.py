@@ -105,7 +105,7 @@ class Planner:
         staged = frozenset(buffer.name for buffer in in_state)
 
         def build(graph: Graph, reads_state: bool = True) -> Kernel:
-            kernel = kernel_for(graph, device, self._backend, layout.row_length)
+            kernel = kernel_for(graph, device, self._backend, layout.row_length, layout.rows)
             if reads_state and staged and is_offloaded(device, self._offload):
                 return staged_kernel(kernel, staged)
             return kernel

@@ -151,6 +151,8 @@ def _fits(state: Mapping[Any, Any], plan: Plan, param: Tensor) -> bool:
     step = state.get("step")
     if type(step) is not Tensor or (step.dtype, step.dim(), step.is_cpu) != (torch.int64, 0, True):
         return False
+    if not has_memory(step):
+        return False
     small = plan.storage.small_slots
     for key, dtype, shape in plan.specs:
         tensor = state.get(key)

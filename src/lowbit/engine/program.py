@@ -11,7 +11,7 @@ from lowbit.backends.atomic import interrupt_held_back
 from lowbit.backends.jobs import Job, addresses
 from lowbit.backends.tensors import overlapping_spans
 from lowbit.engine import phases
-from lowbit.engine.batch import batches_of
+from lowbit.engine.batch import Batch, batches_of
 from lowbit.engine.groups import ScalarSets, StepGroups
 from lowbit.engine.phases import Work
 from lowbit.engine.plan import Plan
@@ -56,20 +56,19 @@ class Program:
         self._weight_addresses: list[Sequence[int]] | None = None  # by batch, at the last read
         tied = set(self._tied)
         self._batches = batches_of(dict(enumerate(prepared)), groups, apart=tied)
-        late = [x.first.plan.steps_alone or x.positions[0] in tied for x in self._batches]
+        late = [_takes_own_stage(batch, tied) for batch in self._batches]
         first_stage = [i for i, is_late in enumerate(late) if not is_late]
         self._stages = [first_stage, *([i] for i, is_late in enumerate(late) if is_late)]
+        #: Can a value on the device call off all that it writes?
+        self.can_skip = all(batch.can_skip for batch in self._batches)
 
-    def read(self, survey: Survey, groups: StepGroups) -> list[Found] | None:
+    def read_if_current(self, survey: Survey, groups: StepGroups) -> list[Found] | None:
         """Each batch's tensors, or None unless this is still the right program for the survey."""
         # Tied parameters might now be one that is listed twice, which only building finds out.
         if self._tied or (survey.numbers, groups.index_of_param, groups.plans) != self._is_for:
             return None
-        found = []
-        for batch in self._batches:
-            if (tensors := batch.read(survey)) is None:
-                return None
-            found.append(tensors)
+        if (found := self.read(survey)) is None:
+            return None
         weights: list[Sequence[int]] = [addresses(x.tensors[WEIGHT]) for x in found]
         if weights != self._weight_addresses:
             if self._tied_positions(survey):
@@ -77,14 +76,23 @@ class Program:
             self._weight_addresses = weights
         return found
 
+    def read(self, survey: Survey) -> list[Found] | None:
+        """The same, for the survey that the program has just been built from."""
+        found = []
+        for batch in self._batches:
+            if (tensors := batch.read(survey)) is None:
+                return None
+            found.append(tensors)
+        return found
+
+    def read_unchecked(self, survey: Survey) -> list[Found]:
+        """The same, if all its parameters have just been prepared or checked too."""
+        return [batch.read_unchecked(survey) for batch in self._batches]
+
     def _tied_positions(self, survey: Survey) -> list[int]:
         params = survey.params
         weights = list(map(dtensors.local, params)) if dtensors.has_any(params) else params
         return overlapping_spans(addresses(weights), self._weight_bytes)
-
-    def read_unchecked(self, survey: Survey) -> list[Found]:
-        """The same, straight after the program has been built from that survey."""
-        return [batch.read_unchecked(survey) for batch in self._batches]
 
     def run(
         self,
@@ -93,22 +101,32 @@ class Program:
         found: Sequence[Found],
         watcher: Watcher | None,
         norm: Tensor | None = None,
+        skip: Tensor | None = None,
     ) -> Tensor | None:
-        """Take the step. If it clips, return the gradients' norm, which may also be given."""
-        scalars, count = ScalarSets(contents, groups), len(self._weight_bytes)
+        """Take the step. If it clips, return the gradients' norm, which may also be given.
+
+        For `skip`, see `Inputs`. The step is counted whatever its value.
+        """
+        scalars = ScalarSets(contents, groups)
         works = [
-            Work(batch, tensors, batch.inputs(tensors, scalars))
+            Work(batch, tensors, batch.inputs(tensors, scalars, skip))
             for batch, tensors in zip(self._batches, found, strict=True)
         ]
         if (limit := clip_limit(contents.defaults)) is not None:
-            norm = phases.gradient_norm(works, count) if norm is None else norm
+            norm = phases.gradient_norm(works) if norm is None else norm
             phases.clip(works, norm, limit)
         for stage in self._stages:
-            phases.first_passes([works[i] for i in stage], count)
+            phases.first_passes([works[i] for i in stage])
             for i in stage:
                 _update(contents, works[i], watcher)
                 works[i].inputs = works[i].inputs._replace(tensors={})  # free its scratch memory
         return norm
+
+
+def _takes_own_stage(batch: Batch, tied: set[int]) -> bool:
+    """Stages hold collectives, and ranks need not agree on whether their shards overlap."""
+    takes_turns = batch.positions[0] in tied and not batch.first.dtensor_descriptions
+    return batch.first.plan.steps_alone or takes_turns
 
 
 def _update(contents: Contents, work: Work, watcher: Watcher | None) -> None:

@@ -17,7 +17,6 @@ from torch import Tensor
 
 from lowbit.backends.fingerprints import fingerprints
 from lowbit.backends.jobs import Located, addresses
-from lowbit.backends.tensors import has_memory
 from lowbit.engine.counters import Counters
 from lowbit.engine.frameworks import has_any_fsdp1
 from lowbit.engine.noise_number import needs_mixing
@@ -151,7 +150,11 @@ class _Expected(NamedTuple):
 
 
 def _have_memory(column: Located) -> bool:
-    """A tensor whose memory has been freed has its offset as its address, which is usually 0."""
-    if 0 in column.addresses or any(map(Tensor.storage_offset, column)):
-        return all(map(has_memory, column))
-    return True
+    """Without memory, a tensor has its offset as its address.
+
+    That is so once a framework has freed it, and for autograd's stand-in for zeros.
+    """
+    if 0 not in column.addresses and not any(map(Tensor.storage_offset, column)):
+        return True
+    pairs = zip(column, column.addresses, strict=True)
+    return all(address != x.storage_offset() * x.itemsize or not x.numel() for x, address in pairs)

@@ -1,11 +1,13 @@
 """The one way in which parameters step: keep the program if it is current, and run it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from torch import Tensor
 
 from lowbit.engine import frameworks
 from lowbit.engine.batch import batches_of
+from lowbit.engine.grad_scaler import UnsettledStep
 from lowbit.engine.groups import GroupReader, StepGroups
 from lowbit.engine.preparation import Prepared, prepare
 from lowbit.engine.program import Program, Watcher
@@ -21,15 +23,40 @@ class Stepper:
         self._groups = GroupReader()
         self._program: Program | None = None
         self._prepared: dict[int, Prepared] = {}  # by the parameter's number
+        self._unsettled: UnsettledStep | None = None
 
-    def step(self, contents: Contents, survey: Survey, watcher: Watcher | None) -> Tensor | None:
-        """Returns the gradients' norm, if they were clipped."""
+    @property
+    def can_skip_on_device(self) -> bool:
+        """Could the last step have been skipped without waiting for the device?"""
+        return self._program is not None and self._program.can_skip
+
+    def settle(self, state: Mapping[Any, Any]) -> None:
+        """Make the step counters right, if the last step was given `skip`."""
+        if self._unsettled:
+            self._unsettled.settle(state)
+            self._unsettled = None
+
+    def step(
+        self,
+        contents: Contents,
+        survey: Survey,
+        watcher: Watcher | None,
+        skip: Tensor | None = None,
+    ) -> Tensor | None:
+        """Step, unless `skip` holds other than 0. Returns the gradients' norm, if it clips."""
         contents.refuse_inside_dense_state("a step")
         if not survey.params:
             return None
         groups = self._groups.read(contents, survey.groups)
-        if self._program and (found := self._program.read(survey, groups)):
-            return self._program.run(contents, groups, found, watcher)
+        found = self._program.read_if_current(survey, groups) if self._program else None
+        if skip is not None and found and self.can_skip_on_device and not watcher:
+            self._unsettled = UnsettledStep(skip, found)
+        elif skip is not None:
+            if skip.item():
+                return None
+            skip = None
+        if self._program and found:
+            return self._program.run(contents, groups, found, watcher, skip=skip)
         norm, self._program = None, None
         for round_ in survey.rounds(contents):
             groups = groups if round_ is survey else self._groups.read(contents, round_.groups)
@@ -40,7 +67,7 @@ class Stepper:
     def _build(
         self, contents: Contents, survey: Survey, groups: StepGroups
     ) -> tuple[Program, list[Found]]:
-        """Only those parameters are prepared that have not been, or have changed since."""
+        """Parameters that have been prepared stay so, unless one in their batch has changed."""
         frameworks.check_step(contents, groups.groups)
         plans = [groups.plans[i] for i in groups.index_of_param]
         known = {
@@ -50,7 +77,7 @@ class Stepper:
         }
         if len(known) == len(plans):  # perhaps all that is new is which ones have gradients
             program = Program(survey, groups, list(known.values()))
-            if found := program.read(survey, groups):
+            if found := program.read(survey):
                 return program, found
         for position in list(_changed(survey, groups, known)):
             del known[position]

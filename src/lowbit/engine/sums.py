@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lowbit.backends.base import Kernel
 from lowbit.backends.jobs import Inputs, Region, Slices
+from lowbit.backends.tensors import ints_on
 from lowbit.ir.layout import Layout
 
 _MOST_BLOCKS = 1 << 18  # in one launch, unless one tensor has more
@@ -63,7 +64,7 @@ class _Launch:
         self._lengths = None
         if len(self._sizes) > 1:
             lengths = [*self._sizes] * len(kernel.graph.written)
-            self._lengths = torch.tensor(lengths, device=kernel.device)
+            self._lengths = ints_on(kernel.device, lengths)
 
     def per_tensor(self, inputs: Inputs) -> Tensor:
         graph, device = self._kernel.graph, self._kernel.device
@@ -73,6 +74,7 @@ class _Launch:
         own = inputs if self._is_for_all else inputs.only(self._tensors)
         outputs = (Slices(row, self._starts, self._sizes) for row in scratch.unbind())
         own = own.with_tensors(dict(zip(graph.written, outputs, strict=True)))
+        own = own._replace(skip=None)  # a skipped step's norm must not look like zero
         if self._launcher:
             self._launcher(own)
         else:

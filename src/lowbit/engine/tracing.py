@@ -1,6 +1,6 @@
 """Decode, rule and encode, traced as graphs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -9,7 +9,7 @@ import torch
 
 from lowbit.engine.rule import Rule, State, Sum, TwoPassRule
 from lowbit.formats.base import GradientSlot, Per
-from lowbit.ir.expr import Buffer, Expr, Graph, Level, block_sum, load
+from lowbit.ir.expr import Buffer, Expr, Graph, Level, block_sum, in_order, load
 from lowbit.ir.noise import WEIGHT_STREAM, hashed_with_index, uniform
 from lowbit.state.recode import recode
 from lowbit.state.shard import Shard
@@ -77,7 +77,25 @@ def step_graph(rule: Rule, operands: Operands, rounding: str) -> Graph:
         updated = rule.compensate(updated, lost, state)
     stores = operands.weight.encode(updated, uniform(WEIGHT_STREAM))
     stores |= operands.state.encode(state, grad, rounding)
-    return Graph(stores, operands.block_size, operands.buffers, operands.samples())
+    estimable = _estimable(stores, operands.state)
+    return Graph(stores, operands.block_size, operands.buffers, operands.samples(), estimable)
+
+
+def _estimable(stores: Mapping[Buffer, Expr], state: Storage) -> Iterator[Expr]:
+    """Where state is quantized, a few last bits are far less than one code.
+
+    That frees the root and the division in each `x / (v.sqrt() + eps)`, where eps is never under
+    2**-58, and the reciprocals of blocks' scales.
+    """
+    nodes = in_order(stores.values()) if state.encoding else []
+    for node in (node for node in nodes if node.op == "div"):
+        dividend, divisor = node.args
+        if node.level == Level.BLOCK and dividend.op == "const":
+            yield node
+        elif (
+            divisor.op == "add" and divisor.args[0].op == "sqrt" and divisor.args[1] is state.eps()
+        ):
+            yield from (divisor.args[0], node)
 
 
 def _check_result(rule: Rule, weight: object, state: State) -> None:
@@ -103,7 +121,8 @@ def first_pass_graph(rule: TwoPassRule, operands: Operands) -> Graph:
     for name, (value, per) in sums_of(rule, operands).items():
         value = block_sum(value) if per is Per.TENSOR else value
         stores[Buffer(name, dtype, value.level)] = value
-    return Graph(stores, operands.block_size or DEFAULT_BLOCK_SIZE, (), operands.samples())
+    size = operands.block_size or DEFAULT_BLOCK_SIZE
+    return Graph(stores, size, (), operands.samples(), _estimable(stores, operands.state))
 
 
 @cache

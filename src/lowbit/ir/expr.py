@@ -269,6 +269,10 @@ class Graph:
     `block_size` is None for a graph that treats every element on its own. Floats are fp32,
     or float64 if any buffer is. `samples` are valid contents, for the self-check, of buffers
     in which random bytes would mean nothing.
+
+    A back end may get the last two bits of the `estimable` nodes wrong, if that is faster. They
+    are fp32 square roots, whose argument may count as zero if it is subnormal, and divisions. In
+    one per element, the divisor is at least 2**-100, and from 2**100 on may count as any as large.
     """
 
     def __init__(
@@ -277,9 +281,10 @@ class Graph:
         block_size: int | None = None,
         buffers: Sequence[Buffer] = (),
         samples: Mapping[Buffer, Expr] | None = None,
+        estimable: Iterable[Expr] = (),
     ) -> None:
         self.stores = dict(stores)
-        self.block_size = block_size
+        self.block_size, self.estimable = block_size, frozenset(estimable)
         self.nodes = in_order(self.stores.values())
         loaded = [node.detail for node in self.nodes if node.op == "load"]
         self.buffers: tuple[Buffer, ...] = tuple(dict.fromkeys([*buffers, *loaded, *stores]))
@@ -301,3 +306,6 @@ class Graph:
             raise TypeError("a graph with values per block needs a block size")
         if block_size is None and self.packed_widths:
             raise TypeError("a graph with packed buffers needs a block size, to have rows")
+
+    def without_estimates(self) -> Graph:
+        return Graph(self.stores, self.block_size, self.buffers, self.samples)

@@ -16,7 +16,7 @@ from lowbit.backends import fork
 from lowbit.backends.jobs import Scalars
 from lowbit.checkpoint import VERSION, VERSION_KEY, exporter
 from lowbit.checkpoint.importer import read_checkpoint
-from lowbit.engine import frameworks
+from lowbit.engine import frameworks, grad_scaler
 from lowbit.engine.checks import check_parameter
 from lowbit.engine.engine import Engine
 from lowbit.engine.modes.base import check_no_rival
@@ -72,6 +72,7 @@ class Optimizer(torch.optim.Optimizer):
     name_in_bitsandbytes: ClassVar[str | None] = None
 
     defaults = frameworks.GuardedDefaults()
+    _step_supports_amp_scaling = grad_scaler.TakesVerdicts()
     _own_defaults: tuple[str, ...] = ()  # the keys of `defaults`, before a wrapper adds its own
 
     def __init__(self, params: ParamsT, hyperparameters: Group, chosen: Mapping[str, Any]) -> None:
@@ -175,6 +176,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def current_contents(self) -> Contents:
         """What the lower layers get in place of the optimizer."""
+        self.step_engine.settle(self.state)
         dense_params = self.step_engine.dense_params
         return Contents(self, self.param_groups, self.state, self.defaults, dense_params)
 
@@ -195,10 +197,10 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.no_grad(), fork.serial_in_child():
+        with torch.no_grad(), fork.serial_in_child(), grad_scaler.verdict_for(self) as verdict:
             contents = self.current_contents()
             check_no_rival(contents, self.step_engine.mode)
-            if (norm := self.step_engine.step(contents)) is not None:
+            if (norm := self.step_engine.step(contents, verdict)) is not None:
                 self.grad_norm = norm
         return loss
 

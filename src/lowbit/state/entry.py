@@ -195,7 +195,7 @@ def _check_tensor(
     if not is_plain(dtensors.local(tensor)) or tensor.is_meta:
         raise ValueError(f"{key!r} has no data of its own ({type(tensor).__name__})")
     if tensor.layout is torch.strided and not has_memory(dtensors.local(tensor)):
-        raise ValueError(f"the memory of {key!r} has been freed")
+        raise RuntimeError(f"the memory of {key!r} has been freed")
     if tensor.shape != shape:
         raise ValueError(f"{key!r} has shape {tuple(tensor.shape)}, not {shape}")
     castable = tensor.is_complex() if dtype.is_complex else tensor.is_floating_point()
@@ -205,6 +205,8 @@ def _check_tensor(
 
 def _whole(state: Mapping[str, Any], key: str) -> int:
     value = state[key]
+    if is_readable(value) and not has_memory(dtensors.local(value)):
+        raise RuntimeError(f"the memory of {key!r} has been freed")
     if is_readable(value) and value.numel() == 1:
         value = value.item()
     if not isinstance(value, int | float) or not 0 <= value < 2**62 or value % 1:

@@ -1,7 +1,7 @@
 """The `cpu` back end: explicit LLVM vectors, compiled for the host through llvmlite.
 
-`tiles` writes the loops over blocks and `vectors` the arithmetic inside them. `tasks` shares
-the work of many tensors between `threads`, and `jit` turns it all into machine code.
+`tiles` or `short_rows` writes the loops over blocks, and `vectors` the arithmetic inside them.
+`tasks` shares the work of many tensors between `threads`, and `jit` turns it into machine code.
 """
 
 import ctypes
@@ -9,36 +9,41 @@ from collections.abc import Sequence
 
 import torch
 
-from lowbit.backends.base import CompiledKernel, Kernel, Launcher
+from lowbit.backends.base import SHORT_ROW, CompiledKernel, Kernel, Launcher
 from lowbit.backends.cpu import jit, tasks, threads
 from lowbit.backends.jobs import Inputs, Region
 from lowbit.ir.expr import Graph
 
 
 class CpuKernel(CompiledKernel):
-    def __init__(self, graph: Graph, device: torch.device, target: jit.Target) -> None:
+    def __init__(
+        self, graph: Graph, device: torch.device, target: jit.Target, only_row_length: int | None
+    ) -> None:
         super().__init__(graph, device)
+        self.only_row_length = only_row_length
         if not target.has_fp16 and any(b.dtype == torch.float16 for b in graph.buffers):
             raise RuntimeError("this processor cannot convert fp16")
-        self._engine = jit.load(tasks.write_module(graph, target), target)
+        self._engine = jit.load(tasks.write_module(graph, target, only_row_length), target)
         self._work = threads.Worker(self._engine.get_function_address("work"))
         mode_address = self._engine.get_function_address("float_mode")
         self._float_mode = ctypes.CFUNCTYPE(ctypes.c_int64)(mode_address)
 
     def launcher(self, regions: Sequence[Region]) -> Launcher:
-        blank = tasks.outline(self.graph, regions)
+        length = self.only_row_length
+        if length and any(region.layout.row_length != length for region in regions):
+            raise ValueError(f"this kernel is for rows of {length}")
+        table = tasks.table_for(self.graph, length, regions)
         # Waking a thread costs more than a small step does.
         worthwhile = 1 + sum(region.layout.size for region in regions) // tasks.TASK_SIZE
 
         def launch(inputs: Inputs) -> None:
-            table = tasks.filled(self.graph, blank, inputs, self._float_mode())
-            threads.run(self._work, table.buffer_info()[0], worthwhile)
+            words = tasks.filled(self.graph, table, inputs, self._float_mode())
+            threads.run(self._work, words.buffer_info()[0], worthwhile)
 
         return launch
 
 
 def build(graph: Graph, device: torch.device, width: int) -> Kernel:
-    """One kernel serves rows of every width."""
     if device.type != "cpu":
         raise ValueError(f"it runs on the CPU, and this tensor is on {device}")
-    return CpuKernel(graph, device, jit.host())
+    return CpuKernel(graph, device, jit.host(), width if width <= SHORT_ROW else None)

@@ -1,6 +1,6 @@
 """llvmlite's IR builder, with loops, variables and vector memory access added."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -72,14 +72,12 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
             return self.math(_REDUCTIONS[reduction], a, b)
         return self.add(a, b) if a.type.element == I32 else self.fadd(a, b)
 
-    def across_lanes(self, reduction: str, vector: Value) -> Value:
-        if vector.type.element == I32:
-            name = f"vector.reduce.{_REDUCTIONS[reduction]}"
-            return self.intrinsic(name, [vector.type], I32, vector)
-        while half := vector.type.count // 2:  # LLVM's own would add floats one by one
-            halves = (self.shuffle_vector(vector, vector, self.iota(half, i)) for i in (0, half))
-            vector = self.combine(reduction, *halves)
-        return self.extract_element(vector, I32(0))
+    def combine_neighbours(self, reduction: str, vector: Value, count: int) -> Value:
+        """Reduce each of `count` runs of lanes. That shares the shuffles between the runs."""
+        while (lanes := vector.type.count) > count:
+            even, odd = (self.pick(vector, range(i, lanes, 2)) for i in (0, 1))
+            vector = self.combine(reduction, even, odd)
+        return vector
 
     def freeze(self, value: Value) -> Value:
         """The same value, or an arbitrary one where it is poison."""
@@ -125,6 +123,19 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
 
     def iota(self, lanes: int, start: int = 0) -> Value:
         return ir.VectorType(I32, lanes)([I32(start + i) for i in range(lanes)])
+
+    def pick(self, vector: Value, lanes: Iterable[int], second: Value = None) -> Value:
+        """A vector of those lanes. Those of a second vector are numbered after the first's."""
+        chosen = [I32(lane) for lane in lanes]
+        second = vector if second is None else second
+        return self.shuffle_vector(vector, second, ir.VectorType(I32, len(chosen))(chosen))
+
+    def joined(self, vectors: Sequence[Value]) -> Value:
+        """Equally long vectors end to end, with the last repeated until they are a power of two."""
+        while len(vectors) > 1:
+            pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+            vectors = [self.pick(x, range(2 * x.type.count), y) for x, y in pairs]
+        return vectors[0]
 
     def first_lanes(self, count: Value, lanes: int) -> Value:
         """A mask of the first `count` lanes."""

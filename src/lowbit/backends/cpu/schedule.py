@@ -4,7 +4,8 @@ A reduction splits a graph into *phases*: nothing that needs a block's maximum c
 every element has been seen. A square root ends a phase too. One loop from decoding through
 root and division is a chain of dependent instructions too long for the processor to overlap
 with its next turn, and two short loops measure about a tenth faster. The exception is fp32
-weights with AVX-512, which are close to waiting on memory: one loop draws on it more evenly.
+weights with AVX-512 and whole bytes of state, which are close to waiting on memory: one loop
+draws on it more evenly.
 """
 
 from collections import defaultdict
@@ -24,7 +25,8 @@ class Schedule:
     def __init__(self, graph: Graph, register_lanes: int) -> None:
         self._graph = graph
         written = (buffer for buffer in graph.stores if buffer.level == Level.ELEMENT)
-        near_memory = register_lanes == 16 and any(x.dtype.itemsize >= 4 for x in written)
+        is_fp32 = any(x.dtype.itemsize >= 4 for x in written)
+        near_memory = register_lanes == 16 and is_fp32 and not graph.packed_widths
         has_roots = any(node.op == "sqrt" for node in graph.nodes)
         self._has_long_first_loop = near_memory and has_roots
         # Without blocks there is little arithmetic, and the one loop waits on memory anyway.

@@ -9,37 +9,45 @@ from enum import IntEnum
 
 from llvmlite import ir
 
-from lowbit.backends import table as tables
 from lowbit.backends.cpu.builder import I32, I64, POINTER, VOID, Builder, Value
 from lowbit.backends.cpu.jit import Target
+from lowbit.backends.cpu.short_rows import ShortRowWriter
 from lowbit.backends.cpu.tiles import Run, TileWriter, loop_size
 from lowbit.backends.cpu.vectors import STORED, scalar_type
 from lowbit.backends.jobs import Inputs, Region
-from lowbit.backends.table import Field
+from lowbit.backends.table import KEY, Field, Records, Table, as_floats
 from lowbit.ir.expr import Graph, Level
 
 TASK_SIZE = 1 << 16  # elements
 
-_Header = IntEnum("_Header", "NEXT_TASK TASKS FLOAT_MODE", start=0)
+_Header = IntEnum("_Header", "NEXT_TASK TASKS FIRST_CHANGING FLOAT_MODE", start=0)
 
 
-def outline(graph: Graph, regions: Sequence[Region]) -> tables.Table:
-    size = loop_size(graph)
-    return tables.outline(graph, regions, size, TASK_SIZE // size, len(_Header))
+def table_for(graph: Graph, row_length: int | None, regions: Sequence[Region]) -> Table:
+    return Table(graph, regions, loop_size(graph), _task_blocks(graph, row_length), len(_Header))
 
 
-def filled(graph: Graph, blank: tables.Table, inputs: Inputs, float_mode: int) -> "array[int]":
-    words, tasks, pending = tables.filled(graph, blank, inputs)
-    words[_Header.TASKS], words[_Header.FLOAT_MODE] = tasks, float_mode
+def _task_blocks(graph: Graph, row_length: int | None) -> int:
+    """A power of two, so that only a tensor's last task leaves lanes empty."""
+    return TASK_SIZE >> ((row_length or loop_size(graph)) - 1).bit_length()
+
+
+def filled(graph: Graph, table: Table, inputs: Inputs, float_mode: int) -> "array[int]":
+    words, pending = table.filled(inputs)
+    words[_Header.TASKS], words[_Header.FIRST_CHANGING] = table.tasks, table.first_changing
+    words[_Header.FLOAT_MODE] = float_mode
     for position, value in pending.items():
-        number = tables.as_floats(graph, [value.item()]).tobytes()
+        number = as_floats(graph, [value.item()]).tobytes()
         start = position * len(number)
         memoryview(words).cast("B")[start : start + len(number)] = number
     return words
 
 
-def write_module(graph: Graph, target: Target) -> ir.Module:
-    """A module with `work`, a `threads.Worker`, and `float_mode`, which `filled` needs."""
+def write_module(graph: Graph, target: Target, row_length: int | None = None) -> ir.Module:
+    """A module with `work`, a `threads.Worker`, and `float_mode`, which `filled` needs.
+
+    With a `row_length` it is for `short_rows` of just that length, and else for any rows.
+    """
     module = ir.Module()
     b = Builder(module, "float_mode", I64)
     b.ret(_float_mode(b, target))
@@ -49,39 +57,47 @@ def write_module(graph: Graph, target: Target) -> ir.Module:
     # Flush-to-zero is set per thread. Use the caller's, or results would depend on who ran what.
     own_mode = _float_mode(b, target)
     _set_float_mode(b, target, b.get(table, I64, _Header.FLOAT_MODE))
-    current = b.variable(b.at(table, I64, len(_Header)))
+    records = Records.of(graph)
+    steady = b.variable(b.at(table, I64, len(_Header)))
+    changing = b.variable(b.at(table, I64, b.get(table, I64, _Header.FIRST_CHANGING)))
     with b.forever() as only_while:
         task = b.atomic_rmw("add", b.at(table, I64, _Header.NEXT_TASK), I64(1), "monotonic")
         only_while(b.icmp_signed("<", task, b.get(table, I64, _Header.TASKS)))
         with b.forever() as searching:
-            record = b.get(current, POINTER)
+            record, other = b.get(steady, POINTER), b.get(changing, POINTER)
             searching(b.icmp_signed(">=", task, b.get(record, I64, Field.STOP_TASK)))
-            b.put(b.at(record, I64, tables.record_size(graph)), current)
-        run = _read_record(b, graph, table, record, task)
-        TileWriter(b, graph, run, target.register_lanes).write()
+            b.put(b.at(record, I64, records.steady_size), steady)
+            b.put(b.at(other, I64, records.changing_size), changing)
+        run = _read_records(b, graph, table, record, other, task, _task_blocks(graph, row_length))
+        if row_length:
+            ShortRowWriter(b, graph, run, target, row_length).write()
+        else:
+            TileWriter(b, graph, run, target).write()
     _set_float_mode(b, target, own_mode)
     b.ret_void()
     return module
 
 
-def _read_record(b: Builder, graph: Graph, table: Value, record: Value, task: Value) -> Run:
-    fields = {field.name: b.get(record, I64, field) for field in Field}
+def _read_records(
+    b: Builder, graph: Graph, table: Value, steady: Value, changing: Value, task: Value, blocks: int
+) -> Run:
+    fields = {field.name: b.get(steady, I64, field) for field in Field}
     pointers = {
-        buffer: b.inttoptr(b.get(record, I64, len(Field) + i), POINTER)
-        for i, buffer in enumerate(graph.buffers)
+        buffer: b.inttoptr(b.get(record, I64, place), POINTER)
+        for record, places in zip((steady, changing), Records.of(graph), strict=True)
+        for buffer, place in places.items()
     }
     inputs = {}
     for node in graph.nodes:
         if node.op == "key":
-            inputs[node] = b.trunc(fields["KEY"], I32)
+            inputs[node] = b.trunc(b.get(changing, I64, KEY), I32)
         elif node.op == "scalar":
             position = b.add(fields["SCALARS"], I64(graph.scalars.index(node.detail)))
             inputs[node] = b.get(table, scalar_type(graph, node), position)
         elif node.op == "load" and node.level == Level.TENSOR:
             inputs[node] = b.get(pointers[node.detail], STORED[node.detail.dtype])
-    task_blocks = I64(TASK_SIZE // loop_size(graph))
-    first = b.mul(b.sub(task, fields["FIRST_TASK"]), task_blocks)
-    stop = b.math("smin", b.add(first, task_blocks), fields["BLOCKS"])
+    first = b.mul(b.sub(task, fields["FIRST_TASK"]), I64(blocks))
+    stop = b.math("smin", b.add(first, I64(blocks)), fields["BLOCKS"])
     rows = fields["ROW_LENGTH"], fields["FIRST_ELEMENT"], fields["ROW_GAP"]
     return Run(pointers, inputs, *rows, first, stop)
 

@@ -4,7 +4,7 @@ The kernel takes a *tile* of a few blocks through all its phases (see `schedule`
 sits in the first-level cache, so memory is read and written once. In each phase it first
 computes what belongs to blocks, with one lane per block, and then loops over each block's
 elements. That shares the slow work on scales and reciprocals between the blocks of a tile,
-which is what keeps short rows fast.
+as it does the shuffles that finish their reductions.
 """
 
 from collections.abc import Iterator, Mapping
@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from lowbit.backends.cpu import packing
 from lowbit.backends.cpu.builder import I8, I32, I64, POINTER, VOID, Builder, Type, Value
+from lowbit.backends.cpu.jit import Target
 from lowbit.backends.cpu.schedule import Schedule
 from lowbit.backends.cpu.vectors import STORED, Vectors, scalar_type
 from lowbit.ir.expr import REDUCTIONS, Buffer, Expr, Graph, Level
@@ -51,15 +52,22 @@ class _Block(NamedTuple):
 
 
 class TileWriter:
-    def __init__(self, builder: Builder, graph: Graph, run: Run, register_lanes: int) -> None:
-        self.b, self.graph, self.run, self.register_lanes = builder, graph, run, register_lanes
-        self.schedule = Schedule(graph, register_lanes)
+    def __init__(self, builder: Builder, graph: Graph, run: Run, target: Target) -> None:
+        self.b, self.graph, self.run, self.target = builder, graph, run, target
+        self.register_lanes = target.register_lanes
+        self.schedule = Schedule(graph, target.register_lanes)
         self.block_size = loop_size(graph)
         self.tile_blocks = max(_TILE_SIZE // self.block_size, 1)
         sizes = {Level.BLOCK: self.tile_blocks, Level.ELEMENT: self.tile_blocks * self.block_size}
         self.scratch = {
             node: builder.stack(self._kept_type(node), sizes[node.level])
             for node in self.schedule.kept
+        }
+        #: For each reduction and block, a register's worth of values that are yet to be combined.
+        self.unfinished = {
+            node: builder.stack(self._kept_type(node), self.tile_blocks * self.register_lanes)
+            for node in self.schedule.kept
+            if node.op in REDUCTIONS
         }
         #: Where each of the tile's blocks starts, and where the last one ends.
         self.edges = builder.stack(I64, self.tile_blocks + 1)
@@ -112,7 +120,9 @@ class TileWriter:
 
         def source(node: Expr) -> Value:
             if node.op in REDUCTIONS:
-                return b.read(self.scratch[node], self._kept_type(node), lanes)
+                count = lanes * self.register_lanes
+                values = b.read(self.unfinished[node], self._kept_type(node), count)
+                return b.combine_neighbours(node.op, values, lanes)
             if node.op != "load" or node.level == Level.TENSOR:
                 return self._input(node, lanes)
             stored = STORED[node.detail.dtype]
@@ -121,7 +131,7 @@ class TileWriter:
                 b.put(b.read(self._address(node.detail, tile), stored, lanes, mask), result)
             return b.read(result, stored, lanes)
 
-        blocks = Vectors(b, self.graph, lanes, source)
+        blocks = Vectors(b, self.graph, self.target, lanes, source)
         for phase in range(self.schedule.phases):
             for node, scratch in self.scratch.items():
                 if node.level == Level.BLOCK and self.schedule.phase[node] == phase:
@@ -164,7 +174,7 @@ class TileWriter:
             self._vector(block, whole, b.first_lanes(b.sub(length, whole), LANES))
         for node, total in totals.items():
             vector = b.read(total, self._kept_type(node), self.register_lanes)
-            b.put(b.across_lanes(node.op, vector), self.scratch[node], position)
+            b.put(vector, self.unfinished[node], position)
 
     def _vector(self, block: _Block, offset: Value, mask: Value) -> None:
         b, phase_of = self.b, self.schedule.phase
@@ -188,7 +198,7 @@ class TileWriter:
                 return b.add(b.splat(first, LANES), b.iota(LANES))
             return self._input(node, LANES)
 
-        values = Vectors(b, self.graph, LANES, source, permutes=self.register_lanes == LANES)
+        values = Vectors(b, self.graph, self.target, LANES, source)
         for node in self.scratch:
             if node.level == Level.ELEMENT and phase_of[node] == block.phase:
                 self._keep(node, values[node], kept_at(node))

@@ -1,7 +1,8 @@
 """A graph's operations as LLVM vector instructions.
 
 There are no fast-math flags and no estimates, so an element's result never depends on which
-loop, lane or thread computed it.
+loop, lane or thread computed it. With AVX-512, a refined estimate of the reciprocal measured no
+faster than the division.
 """
 
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from llvmlite import ir
 
 from lowbit.backends.cpu import lookups
 from lowbit.backends.cpu.builder import F16, F32, F64, I1, I8, I16, I32, Builder, Type, Value
+from lowbit.backends.cpu.jit import Target
 from lowbit.ir.expr import Expr, Graph, Level
 
 #: How a buffer's values lie in memory.
@@ -53,19 +55,18 @@ class Vectors:
     """Computes nodes as vectors of `lanes` values, each node once.
 
     `source` supplies the nodes that are not to be computed here, and None for the others.
-    `permutes` says that a vector is one AVX-512 register.
     """
 
     def __init__(
         self,
         builder: Builder,
         graph: Graph,
+        target: Target,
         lanes: int,
         source: Callable[[Expr], Value],
-        permutes: bool = False,
     ) -> None:
         self._builder, self._graph, self._lanes, self._source = builder, graph, lanes, source
-        self._permutes = permutes
+        self._is_avx512_register = lanes == target.register_lanes == 16
         self._values: dict[Expr, Value] = {}
 
     def __getitem__(self, node: Expr) -> Value:
@@ -109,7 +110,7 @@ class Vectors:
         if op == "const":
             return b.splat(self._type(node)(node.detail), self._lanes)
         if op == "lookup":
-            permuted = self._permutes and self._type(node) == F32
+            permuted = self._is_avx512_register and self._type(node) == F32
             return (lookups.permuted if permuted else lookups.gathered)(
                 b, node.detail, self._type(node), args[0]
             )

@@ -2,12 +2,13 @@
 
 import hashlib
 import linecache
+from enum import Enum
 from typing import Any
 
 import triton
 import triton.language as tl
 
-from lowbit.backends.triton.source import NAME, print_kernel
+from lowbit.backends.triton.source import NAME, Style, print_kernel
 from lowbit.ir.expr import Graph, Level
 
 _TILE_SIZE = 2048  # elements, or one block if that is larger
@@ -20,22 +21,34 @@ _LOAD_BYTES = 16
 _BLOCKS_FIRST = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 7)
 
 
+class Variant(Enum):
+    """Each job runs with the first of these that it can."""
+
+    FULL_BLOCKS = "aligned, with no gaps, and with rows that are multiples of the tile's width"
+    ALIGNED = "with rows and addresses that are multiples of a 128-bit load of the weight"
+    UNALIGNED = "any other"
+
+
 class Program:
     """For rows of at most `width` elements, or any rows if that is a whole block.
 
     Attributes:
-        vector: the elements in one 128-bit load of the weight. The wide variant of the kernel
-            needs rows and addresses that are multiples of it.
+        vector: the elements in one 128-bit load of the weight.
+        functions: for each variant. Triton compiles one when it is first called.
     """
 
-    def __init__(self, graph: Graph, width: int) -> None:
+    def __init__(self, graph: Graph, width: int, for_nvidia: bool) -> None:
         self.width, self.block_size = width, graph.block_size or width
         self.tile_blocks = max(_TILE_SIZE // width, 1)
         first = next(buffer for buffer in graph.buffers if buffer.level == Level.ELEMENT)
         self.vector = min(_LOAD_BYTES // first.dtype.itemsize, 8)
-        source = print_kernel(graph, self.block_size, _BLOCKS_FIRST)
-        self.levels = source.levels
-        self.function = triton.jit(_define(source.text), do_not_specialize=["jobs"])
+        self.functions = {}
+        for variant in Variant:
+            style = Style(_BLOCKS_FIRST, for_nvidia, full_blocks=variant is Variant.FULL_BLOCKS)
+            text, self.levels = print_kernel(graph, self.block_size, style)
+            self.functions[variant] = triton.jit(
+                _define(text), do_not_specialize=["first_changing"]
+            )
 
     def options(self, warp_size: int) -> dict[str, Any]:
         return {
@@ -44,15 +57,16 @@ class Program:
             "enable_fp_fusion": False,
         }
 
-    @property
-    def is_interpreted(self) -> bool:
-        return not isinstance(self.function, triton.JITFunction)
-
-    def constants(self, wide: bool) -> dict[str, int]:
-        vector = self.vector if wide else 1
+    def constants(self, variant: Variant) -> dict[str, int]:
+        vector = 1 if variant is Variant.UNALIGNED else self.vector
         lanes = max(self.width * vector // _PER_THREAD, min(self.width, _FEWEST_LANES))
         shape = {"CHUNKS": self.width // lanes, "BLOCKS": self.tile_blocks, "LANES": lanes}
         return {**shape, "VECTOR": vector}
+
+
+def is_interpreted() -> bool:
+    """Does Triton run the functions that are made now in its interpreter?"""
+    return not isinstance(triton.jit(_define(f"def {NAME}(): pass\n")), triton.JITFunction)
 
 
 def _define(text: str) -> Any:

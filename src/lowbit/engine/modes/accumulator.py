@@ -50,7 +50,7 @@ class Accumulator:
         layout = self._shard.layout(param.is_complex())
         graph = accumulate_graph(self._storage.simplest(), grad.dtype.to_real())
         tensors = {name: real_view(x) for name, x in (self.tensors | {ADDED: grad}).items()}
-        kernel = kernel_for(graph, self._device, self._backend, layout.row_length)
+        kernel = kernel_for(graph, self._device, self._backend, layout.row_length, layout.rows)
         if not self._count:
             self._number = number
             if graph.draws_noise and needs_mixing(number, steps_taken):

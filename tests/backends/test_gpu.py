@@ -1,0 +1,101 @@
+"""What only a GPU can show: hidden waiting, streams and memory."""
+
+import contextlib
+
+import pytest
+import torch
+from table import DEVICE, NATIVE, assert_identical, over, params_of, train, twins, weights
+
+import lowbit
+
+pytestmark = [
+    pytest.mark.skipif(DEVICE != "cuda", reason="needs LOWBIT_TEST_DEVICE=cuda"),
+    pytest.mark.filterwarnings("ignore:Synchronization debug mode"),
+]
+
+
+@contextlib.contextmanager
+def never_waiting():
+    """torch reports the waits that it knows of. Any other would outlast the busy device."""
+    torch.cuda._sleep(10**9)
+    busy = torch.cuda.current_stream().record_event()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not busy.query()
+
+
+@over(["adamw", "sgd", "lamb"], ["auto8", "fp32"], NATIVE)
+@pytest.mark.parametrize("limit", [None, 1.0])
+def test_a_step_never_waits_for_the_device(setup, limit):
+    lr = torch.tensor(1e-3)
+    params = weights((64, 512), (300, 16), (67, 101), (1, 7))
+    params.append(torch.nn.Parameter(torch.randn(300, 70).t()))
+    optimizer = setup.ours(params, lr=lr, max_grad_norm=limit)
+    plain = setup.ours(twins(params), lr=1e-3, max_grad_norm=limit)
+    train(optimizer, plain, steps=3)
+    lr.mul_(4)
+    plain.param_groups[0]["lr"] *= 4
+    with never_waiting():
+        optimizer.step()
+    plain.step()
+    torch.testing.assert_close(params, params_of(plain))
+
+
+def test_a_step_under_a_grad_scaler_never_waits_for_its_gradients():
+    [param] = weights((64, 512))
+    optimizer, scaler = lowbit.AdamW([param], max_grad_norm=1.0), torch.amp.GradScaler()
+    for step in range(5):
+        optimizer.zero_grad()
+        scaler.scale(param.square().sum()).backward()
+        with never_waiting() if step == 4 else contextlib.nullcontext():
+            scaler.step(optimizer)
+            scaler.update()
+    assert optimizer.state_dict()["state"][0]["step"] == 5
+
+
+@pytest.mark.parametrize(("bits", "most_bytes"), [(8, 2.07), (4, 1.08)])
+def test_peak_memory_is_that_of_the_state(bits, most_bytes):
+    params = weights(*[(4096, 4096)] * 8)
+    for param in params:
+        param.grad = torch.randn_like(param)
+    optimizer = lowbit.AdamW(params, bits=bits, max_grad_norm=1.0)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    for _ in range(3):
+        optimizer.step()
+    peak = torch.cuda.max_memory_allocated() - before
+    assert 0 < peak < most_bytes * sum(param.numel() for param in params) + 16e6
+
+
+@over(["adamw", "lamb"], ["auto8"])
+def test_a_step_runs_on_the_current_stream(setup):
+    side, plain = setup.ours(weights((64, 512))), setup.ours(weights((64, 512)))
+    [a], [b] = params_of(side), params_of(plain)
+    b.data.copy_(a.data)
+    train(side, plain, steps=1)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)  # a step on another stream would overtake the new gradient
+        a.grad.neg_()
+        side.step()
+    torch.cuda.synchronize()
+    b.grad.neg_()
+    plain.step()
+    assert_identical(a, b)
+
+
+@pytest.mark.filterwarnings("ignore:.*back end is not available")  # the CPU may lack llvmlite
+def test_every_gpu_and_the_cpu_in_one_optimizer():
+    devices = ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
+    start, grad = torch.randn(2, 64, 512)
+    params = [torch.nn.Parameter(start.to(device, copy=True)) for device in devices]
+    for param in params:
+        param.grad = grad.to(param.device)
+    lowbit.AdamW(params, lr=torch.tensor(0.1)).step()
+    for param in params:
+        torch.testing.assert_close(
+            param.to(start.device), start * 0.999 - 0.1 * grad.sign(), atol=1e-3, rtol=0
+        )
