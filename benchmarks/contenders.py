@@ -12,6 +12,7 @@ _PEERS = {
     "bitsandbytes": ("bitsandbytes.optim", "AdamW8bit"),
     "torchao": ("torchao.optim", "AdamW8bit"),
     "torchao 4-bit": ("torchao.optim", "AdamW4bit"),
+    "FlashOptim": ("flashoptim", "FlashAdamW"),
     "DeepSpeedCPUAdam": ("deepspeed.ops.adam", "DeepSpeedCPUAdam"),
 }
 
@@ -32,8 +33,8 @@ def peers(names=("bitsandbytes", "torchao")):
         module, attribute = _PEERS[name]
         try:
             found[name] = getattr(importlib.import_module(module), attribute)
-        except ImportError:
-            print(f"{name} is not installed, and is left out", file=sys.stderr)
+        except Exception as error:  # one that is built for another torch can fail in any way
+            print(f"{name} is left out: {error!r}", file=sys.stderr)
     # torchao compiles once for each shape, and gives up at torch's default limit of eight.
     torch._dynamo.config.cache_size_limit = 1000
     return found

@@ -14,9 +14,10 @@ from typing import NamedTuple
 import command
 import report
 import torch
-from speed import describe, parameters, seconds
+from speed import describe
 
 import lowbit
+from lowbit.cli.timing import parameters, seconds
 
 CPU, TENSORS, SHAPE = torch.device("cpu"), 448, (2, 128)
 

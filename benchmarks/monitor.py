@@ -9,9 +9,10 @@ import statistics
 
 import report
 import torch
-from speed import describe, seconds
+from speed import describe
 
 import lowbit
+from lowbit.cli.timing import seconds
 from lowbit.cli.transformer import CONTEXT, Transformer
 
 

@@ -11,9 +11,10 @@ from functools import partial
 
 import report
 import torch
-from speed import WORKLOADS, describe, parameters, seconds
+from speed import WORKLOADS, describe
 
 import lowbit
+from lowbit.cli.timing import parameters, seconds
 
 
 def lion(w, g, m):

@@ -8,48 +8,37 @@ with nothing else running.
 
 import argparse
 import statistics
-import time
 from functools import partial
 
 import contenders
 import report
 import torch
 
+from lowbit.cli.timing import GPT2_SMALL, LORA, gpt2_shapes, parameters, seconds
 from lowbit.memory import state_bytes
 
 BASELINE = "torch fused"
 
 
-def gpt2_shapes(width, layers):
-    matrices = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
-    layer = [*matrices, *[(out,) for _, out in matrices], *[(width,)] * 4]
-    return [(50257, width), (1024, width), *layer * layers, (width,), (width,)]
+def resnet101_shapes():
+    shapes, before = [(64, 3, 7, 7)], 64
+    for width, count in ((64, 3), (128, 4), (256, 23), (512, 3)):
+        shapes.append((4 * width, before, 1, 1))  # the shortcut
+        for _ in range(count):
+            shapes += [(width, before, 1, 1), (width, width, 3, 3), (4 * width, width, 1, 1)]
+            before = 4 * width
+    norms = [shape[:1] for shape in shapes] * 2
+    return [*shapes, *norms, (1000, 2048), (1000,)]
 
 
 WORKLOADS = {
-    "gpt2": gpt2_shapes(768, 12),
+    "gpt2": GPT2_SMALL,
     "1b": gpt2_shapes(2048, 18),
-    "lora": [(16, 2048), (2048, 16)] * 112,
+    "lora": LORA,
+    "resnet101": resnet101_shapes(),
     "ragged": [(1001, 1001), (4096, 300), (256, 256, 3, 3), (512, 100)] * 16,
+    **{f"rows-of-{n}": [(3_000_000 // n, n)] * 8 for n in (1, 3, 4, 6)},
 }
-
-
-def seconds(work, device, repeats=1):
-    """Wall time per call. Repeats let a GPU's work overlap the host's, as it does in training."""
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        work()
-    synchronize()
-    return (time.perf_counter() - start) / repeats
-
-
-def parameters(shapes, dtype, device):
-    params = [torch.nn.Parameter(torch.randn(s, dtype=dtype, device=device)) for s in shapes]
-    for param in params:
-        param.grad = torch.randn_like(param) * 1e-3
-    return params
 
 
 def describe(device):

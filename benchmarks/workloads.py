@@ -13,10 +13,11 @@ from typing import NamedTuple
 
 import report
 import torch
-from speed import WORKLOADS, describe, gpt2_shapes, parameters, seconds
+from speed import WORKLOADS, describe
 
 import lowbit
 from lowbit.backends.cpu import jit, threads
+from lowbit.cli.timing import gpt2_shapes, parameters, seconds
 from lowbit.cli.transformer import CONTEXT, Transformer
 from lowbit.memory import state_bytes
 
@@ -40,6 +41,7 @@ ROWS = {
     "scheme='dynamic'": Row(0.7, options={"scheme": "dynamic"}),
     "LoRA": Row(1.2, "lora"),
     "ragged and convolutions": Row(1.1, "ragged"),
+    **{f"rows of {n}": Row(0.7, f"rows-of-{n}") for n in (1, 3, 4, 6)},
     "held to AVX2": Row(1.0, processor="haswell"),
 }
 SIZES = {
@@ -124,9 +126,9 @@ def main():
     headings = [
         "Fused torch, ms",
         "Ours, ms",
-        "In Python",
+        "Of that in Python",
         "GB/s",
-        "Of an add's",
+        "Share of memory bandwidth",
         "Speed (quartiles)",
     ]
     report.print_table(["Workload", *headings, "Target"], rows)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from table import needs_llvm
+from table import HANG_SECONDS, needs_llvm
 
 pytest.importorskip("matplotlib")
 pytest.importorskip("sacrebleu")
@@ -95,6 +95,34 @@ def test_a_language_model_benchmark_prints_its_table(
     assert_exit_code_follows_the_targets(code, table, targets)
     assert row in table
     assert not re.search("nan|inf", table)
+
+
+def test_the_gpu_script_notes_each_part_and_goes_on_after_a_failure_or_a_hang(
+    run, monkeypatch, tmp_path
+):
+    parts = {"fails": ("exit(1)",), "passes": ("print('the last line')",)}
+    monkeypatch.setattr("gpu.PYTEST", ("-c",))
+    monkeypatch.setattr("gpu.TESTS", parts)
+    code, printed, _ = run("gpu", "--rehearse", "--only", "tests", "--seconds", HANG_SECONDS)
+    assert code == 1
+    assert printed == "== test-fails: FAILED\n== test-passes: passed\nthe last line\n"
+    assert (tmp_path / "gpu-results" / "summary.txt").read_text() == printed
+    monkeypatch.setattr("gpu.TESTS", {"hangs": (f"import time; time.sleep({HANG_SECONDS})",)})
+    ended = run("gpu", "--rehearse", "--only", "tests", "--seconds", 0.1)
+    assert ended[:2] == (1, "== test-hangs: OUT OF TIME\n")
+
+
+def test_the_gpu_benchmarks_rehearse_on_the_cpu(run, benchmark, monkeypatch):
+    shapes = benchmark("speed").WORKLOADS["resnet101"]
+    assert sum(map(math.prod, shapes)) == 44_549_160  # torchvision's count
+    monkeypatch.setitem(benchmark("speed").WORKLOADS, "lora", [(64, 128)])
+    monkeypatch.setattr("gpu_speed.copy_rate", lambda device: 1e9)
+    code, table, _ = run("gpu_speed", "--device", "cpu", "--workload", "lora", "--rounds", 1)
+    assert (code, len(re.findall(r"^\| (torch|lowbit).*% \| \d", table, re.M))) == (0, 4)
+    small = ("--steps", 2, "--batch", 2, "--width", 64, "--layers", 1)
+    code, table, _ = run("gpu_training", "--device", "cpu", *small)
+    assert code == 0
+    assert re.search(r"^\| 2 \| \d\.\d{4}( \| [+-]0\.0\d{3}){2} \|$", table, re.M)
 
 
 def test_emulated_products_round_as_bf16_ones_do(benchmark):

@@ -23,6 +23,7 @@ def test_compare_prints_both_runs_and_saves_a_plot(command, tmp_path):
     assert float(our_loss) == pytest.approx(float(their_loss), abs=0.02)
     assert (their_bytes, our_bytes) == ("8.00", "2.05")
     assert "step 3" in progress
+    assert re.search(r"size of a real model.*\n\d+ ms with torch .* \d+ ms with lowbit", out)
     assert (tmp_path / "lowbit-compare.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -30,7 +31,7 @@ def test_compare_prints_both_runs_and_saves_a_plot(command, tmp_path):
     ("name", "start"), [("x.SVG", b"<?xml"), ("x.pdf", b"%PDF"), ("curves", b"\x89PNG")]
 )
 def test_the_plot_has_the_format_that_its_name_says(command, tmp_path, name, start):
-    assert command("compare", "--steps", "1", "--plot", name)[0] == 0
+    assert command("compare", "--steps", "1", "--plot", name, "--no-real-size")[0] == 0
     assert (tmp_path / name).read_bytes().startswith(start)
 
 
@@ -43,7 +44,9 @@ def test_an_absurd_number_of_steps_is_refused(command):
 def test_a_file_name_stays_text(command, tmp_path):
     name = "[bold]$x_{$ :smile: 日本語.txt"
     (tmp_path / name).write_text(TEXT, encoding="utf-8")
-    code, out, _ = command("compare", "--text", name, "--steps", "1", "--plot", "[red].png")
+    code, out, _ = command(
+        "compare", "--text", name, "--steps", "1", "--plot", "[red].png", "--no-real-size"
+    )
     assert code == 0
     assert name in out
     assert (tmp_path / "[red].png").exists()
@@ -90,6 +93,19 @@ def test_doctor(command):
     assert code == 0
     assert f"llvmlite {report['versions']['llvmlite']}" in " ".join(out.split())
     assert "passed" in out
+
+
+def test_doctor_prints_a_benchmark_as_markdown_and_goes_on_after_a_failure(command, monkeypatch):
+    workloads = {"unfit": ([(-1,)], torch.float32), "small": ([(64, 128)], torch.bfloat16)}
+    monkeypatch.setattr("lowbit.cli.doctor._WORKLOADS", workloads)
+    monkeypatch.setattr("lowbit.cli.doctor._SECONDS_FOR_EACH", 0.01)
+    code, out, _ = command("doctor", "--benchmark")
+    assert code == 0
+    assert re.search(r"^\| unfit \| failed \|  \| `RuntimeError: .*negative.*` \|$", out, re.M)
+    assert re.search(r"^\| small( \| \d+\.\d\d){3} \|$", out, re.M)
+    failed, timed = json.loads(command("doctor", "--benchmark", "--json")[1])["benchmark"]
+    assert "negative" in failed["error"]
+    assert min(timed["fused_seconds"], timed["our_seconds"], timed["speed"]) > 0
 
 
 def test_doctor_says_why_a_device_falls_back():

@@ -20,6 +20,7 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
+from lowbit.cli import timing
 from lowbit.cli.errors import UserError
 from lowbit.cli.text import built_in_text, read_text
 from lowbit.cli.transformer import Transformer, lr_factor, sample_windows
@@ -69,6 +70,9 @@ def compare(
     plot: Annotated[
         Path, typer.Option(metavar="FILE", help="Where to save the curves: a .png, .svg or .pdf.")
     ] = Path("lowbit-compare.png"),
+    real_size: Annotated[
+        bool, typer.Option(help="Also time the step at GPT-2 small's size, which takes 2.3 GB.")
+    ] = True,
 ) -> None:
     """Train one small transformer twice, with torch's AdamW and with lowbit's."""
     data = read_text(text) if text else built_in_text()
@@ -83,14 +87,23 @@ def compare(
     console.print(f"Training on {source!r} ({len(data):,} bytes) for {steps} steps")
     runs = _train(torch.frombuffer(bytearray(data), dtype=torch.uint8), steps)
     console.print(_table(runs, steps))
-    console.print(
-        "A model this small fits in the processor's cache, where fewer bytes save no time."
-    )
     if can_plot:
         _plot(runs, source, plot)
         console.print(f"Saved the curves to {printable(plot)}")
     else:
         console.print("No plot: it needs matplotlib, which lowbit's 'plot' extra installs.")
+    if real_size:
+        console.print(_time_at_real_size())
+
+
+def _time_at_real_size() -> str:
+    """A small model fits in the processor's cache, where fewer bytes save little time."""
+    found = timing.race(timing.GPT2_SMALL, torch.float32, torch.device("cpu"), limit=1.5)
+    return (
+        "At the size of a real model (GPT-2 small's 124M parameters, with random gradients), "
+        f"a step takes\n{1e3 * found.fused_seconds:.0f} ms with torch (fused) and "
+        f"{1e3 * found.our_seconds:.0f} ms with lowbit: {found.speed:.2f} times as fast."
+    )
 
 
 def _check_writable(path: Path) -> None:
