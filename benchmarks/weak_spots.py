@@ -69,8 +69,8 @@ SPOTS = {
     "SGD, bits=4, beside one gradient times 1e4": Spot(
         "SGD", {"momentum": 0.9, "bits": 4}, {"bits": 8}, one_outlier, 300, LIVE_COLUMNS
     ),
-    "eps=1e-30, gradients near 1e-17": Spot(
-        "Adam", {"eps": 1e-30}, {"bits": 32}, lambda _: ordinary() * 1e-17, 300
+    "eps=1e-19, gradients near 1e-17": Spot(
+        "Adam", {"eps": 1e-19}, {"bits": 32}, lambda _: ordinary() * 1e-17, 300
     ),
     "eps falls from 1e-3 to 1e-8, gradients near 1e-7": Spot(
         "Adam", {"eps": 1e-3}, {"bits": 32}, lambda _: ordinary() * 1e-7, 2100, last_eps=1e-8

@@ -105,6 +105,17 @@ def test_a_small_tensor_does_not_stand_still_for_good():
     assert (0.75 - param.float()).mean().item() == pytest.approx(truth.item(), rel=0.3)
 
 
+def test_small_gradients_beside_large_ones_move_without_bias_at_4_bits():
+    """Even noise would move them 11% too little."""
+    ours, theirs = (torch.nn.Parameter(torch.zeros(64, 512)) for _ in range(2))
+    optimizers = lowbit.SGD([ours], momentum=0.9, bits=4), torch.optim.SGD([theirs], momentum=0.9)
+    for _ in range(500):
+        ours.grad = theirs.grad = (torch.randn(64, 512) + 0.3) * torch.tensor([0.1, 1]).repeat(256)
+        for optimizer in optimizers:
+            optimizer.step()
+    assert (ours[:, ::2].mean() / theirs[:, ::2].mean()).item() == pytest.approx(1, abs=0.015)
+
+
 def test_one_byte_gradients_draw_new_noise_after_a_rebuild():
     [param], gradient = weights(SHAPE), torch.randn(SHAPE)
     errors = []

@@ -135,6 +135,11 @@ class Format(ABC):
         """The nearest eps that this format can work with. The rule then uses that one too."""
         return eps
 
+    @property
+    def takes_even_noise(self) -> bool:
+        """Even noise has less error, but biases values of much less than a level towards zero."""
+        return True
+
     def is_intact(self, part: str, tensor: torch.Tensor) -> bool:
         """Could `encode` have written this? Every code is valid; scales are finite and >= 0."""
         if not tensor.is_floating_point():

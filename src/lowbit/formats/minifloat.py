@@ -68,6 +68,11 @@ class Minifloat(Format):
             "exponent_bits": exponent_bits,
         }
 
+    @property
+    def takes_even_noise(self) -> bool:
+        """With seven levels, many values lie far under the first."""
+        return self.bits > 4
+
     def is_intact(self, part: str, tensor: torch.Tensor) -> bool:
         if part == "exponent_bits":
             return bool((tensor <= self._most_exponent_bits).all())

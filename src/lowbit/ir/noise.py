@@ -43,26 +43,32 @@ def key_for(seed: int, number: int, step: int, micro_batch: int = 0) -> int:
     return ((mixed >> 32) + step) & 0xFFFFFFFF
 
 
-def uniform(stream: int) -> Expr:
+def uniform(stream: int, even: bool = True) -> Expr:
     """Uniform fractions of 2**32. Streams 2n and 2n + 1 share a product, one half for each.
 
     An element's counter starts far from its neighbours', and rises with the key. Folding it
     keeps every aligned run of 2, 4, 8... counts together, but in an order of the element's own.
     So over each such run of steps the element gets successive multiples of the stride, and yet
     its noise has no period that a periodic gradient could fall in with.
+
+    Without `even`, the key is hashed first, and one step's draw says nothing about the next.
     """
     pair, half = divmod(stream, 2)
-    counter = element_index() * _BETWEEN_ELEMENTS + (noise_key() + pair * _BETWEEN_PAIRS)
+    key = noise_key() if even else _hashed(noise_key())
+    counter = element_index() * _BETWEEN_ELEMENTS + (key + pair * _BETWEEN_PAIRS)
     product = _fold(counter) * _STRIDE
     return product if half else product << 16
 
 
 def hashed_with_index(bits: Expr) -> Expr:
     """A hash of each int and its position. The sum of these changes if any element does."""
-    mixed = _fold(bits) + element_index() * _GOLDEN
+    return _hashed(_fold(bits) + element_index() * _GOLDEN)
+
+
+def _hashed(x: Expr) -> Expr:
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):
-        mixed = _fold(mixed * multiplier)
-    return mixed
+        x = _fold(x * multiplier)
+    return x
 
 
 def below(noise: Expr, shift: Expr | int) -> Expr:

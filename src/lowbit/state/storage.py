@@ -251,8 +251,9 @@ class Storage:
             # The last slot gets 32 bits of noise, because Adagrad's sum can grow by less than
             # 2**-16 of a level.
             stream |= 1
+        is_even = not self.encoding or self.encoding.format_for(slot).takes_even_noise
         return Context(
-            noise=NEAREST if nearest else uniform(stream),
+            noise=NEAREST if nearest else uniform(stream, is_even),
             eps=self.eps(),
             squared=slot.squared,
             grad=values[slot.name] if grad is None else grad,
