@@ -135,7 +135,7 @@ def test_kernels_stay_inside_their_tensors(setup, shape, kind, strides, one_byte
             assert_identical(run(), expected)
 
 
-@pytest.mark.parametrize(("length", "bits"), [(1, 8), (3, 4)])
+@pytest.mark.parametrize(("length", "bits"), [(1, 8), (3, 4), (16, 4)])
 @pytest.mark.parametrize("at_end", [False, True])
 def test_kernels_for_short_rows_stay_inside_their_tensors(length, bits, at_end):
     def run():

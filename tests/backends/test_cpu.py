@@ -64,11 +64,13 @@ SHORT_ROWS = [
     (5, "adamw", "dynamic", torch.float32),
     (7, "lion", "affine4", torch.float32),
     (12, "adamw", "auto16", torch.float32),
+    (16, "adamw", "auto4", torch.float32),
+    (16, "adamw", "auto8", torch.bfloat16),
 ]
 
 
 @pytest.mark.parametrize(("length", "name", "form", "dtype"), SHORT_ROWS, ids=str)
-def test_a_lane_for_each_row_gives_the_bits_of_the_general_kernel(
+def test_a_kernel_for_short_rows_gives_the_bits_of_the_general_kernel(
     length, name, form, dtype, monkeypatch
 ):
     def run():
@@ -80,13 +82,13 @@ def test_a_lane_for_each_row_gives_the_bits_of_the_general_kernel(
         plan = planner_of(optimizer).plan_for(params[0], dtype)
         # A code beside an infinite gradient is arbitrary.
         results = [x.detach().nan_to_num() for x in params], snapshot(optimizer)[1]["state"][0]
-        return plan.kernels.update.only_row_length, results
+        return plan.kernels.update._width, results
 
-    own_length, found = run()
-    monkeypatch.setattr("lowbit.backends.SHORT_ROW", 0)
+    own_width, found = run()
+    monkeypatch.setattr("lowbit.backends._MANY_ROWS", math.inf)
     monkeypatch.setattr("lowbit.engine.groups.planner_for", functools.cache(Planner))
-    no_length, expected = run()
-    assert (own_length, no_length) == (length * (1 + dtype.is_complex), None)
+    general_width, expected = run()
+    assert own_width <= 16 < general_width
     assert_identical(found, expected)
 
 
@@ -163,7 +165,7 @@ def adams_assembly(target):
     binding.initialize_all_asmprinters()
     planner = Planner(AdamRule(), Precision.of(DEFAULTS), "torch", False, False, False)
     kernel = planner.plan_for(torch.empty(16, 512), torch.float32).kernels.update
-    module, machine = jit.optimise(tasks.write_module(kernel.graph, target), target)
+    module, machine = jit.optimise(tasks.write_module(kernel.graph, target, 128), target)
     return machine.emit_assembly(module)
 
 

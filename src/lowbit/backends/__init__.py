@@ -7,7 +7,7 @@ from importlib import import_module
 import torch
 
 from lowbit.backends import selfcheck
-from lowbit.backends.base import SHORT_ROW, Kernel
+from lowbit.backends.base import ONE_VECTOR, SHORT_ROW, Kernel
 from lowbit.backends.host import HostKernel
 from lowbit.backends.whole import torch_kernel
 from lowbit.ir.expr import WHOLE_TENSOR, Graph
@@ -63,7 +63,8 @@ def _width(graph: Graph, backend: str, row_length: int, rows: int) -> int:
     if graph.block_size and backend == "triton":
         # A GPU gives each block a fixed number of lanes, so short rows need narrower kernels.
         return min(graph.block_size, max(1 << (row_length - 1).bit_length(), _NARROWEST))
-    if graph.block_size and backend == "cpu" and 0 < row_length <= SHORT_ROW and rows >= _MANY_ROWS:
+    is_short = 0 < row_length <= SHORT_ROW or row_length == ONE_VECTOR
+    if graph.block_size and backend == "cpu" and is_short and rows >= _MANY_ROWS:
         return row_length
     return graph.block_size or _WITHOUT_BLOCKS
 

@@ -1,7 +1,7 @@
 """Keep Ctrl-C and failed allocations from leaving a tensor half stepped."""
 
+import _signal as signal  # type: ignore[import-not-found]  # `signal` takes 0.1 ms to make enums
 import gc
-import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager

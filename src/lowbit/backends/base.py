@@ -14,8 +14,9 @@ from lowbit.ir.expr import WHOLE_TENSOR, Graph
 from lowbit.ir.layout import Layout, Piece
 
 Launcher: TypeAlias = Callable[[Inputs], None]
-#: On the CPU, each row length up to this has a kernel of its own. Longer rows gain nothing by it.
-SHORT_ROW = 12
+#: On the CPU, each row length up to this has a kernel with one lane per row. Longer rows gain
+#: nothing by that. Rows of one vector, which LoRA often has, have a kernel of their own too.
+SHORT_ROW, ONE_VECTOR = 12, 16
 
 
 class Kernel(ABC):

@@ -9,30 +9,28 @@ from collections.abc import Sequence
 
 import torch
 
-from lowbit.backends.base import SHORT_ROW, CompiledKernel, Kernel, Launcher
+from lowbit.backends.base import ONE_VECTOR, CompiledKernel, Kernel, Launcher
 from lowbit.backends.cpu import jit, tasks, threads
 from lowbit.backends.jobs import Inputs, Region
 from lowbit.ir.expr import Graph
 
 
 class CpuKernel(CompiledKernel):
-    def __init__(
-        self, graph: Graph, device: torch.device, target: jit.Target, only_row_length: int | None
-    ) -> None:
+    def __init__(self, graph: Graph, device: torch.device, target: jit.Target, width: int) -> None:
         super().__init__(graph, device)
-        self.only_row_length = only_row_length
+        self._width, self.only_row_length = width, width if width <= ONE_VECTOR else None
         if not target.has_fp16 and any(b.dtype == torch.float16 for b in graph.buffers):
             raise RuntimeError("this processor cannot convert fp16")
-        self._engine = jit.load(tasks.write_module(graph, target, only_row_length), target)
+        self._engine = jit.load(tasks.write_module(graph, target, width), target)
         self._work = threads.Worker(self._engine.get_function_address("work"))
         mode_address = self._engine.get_function_address("float_mode")
         self._float_mode = ctypes.CFUNCTYPE(ctypes.c_int64)(mode_address)
 
     def launcher(self, regions: Sequence[Region]) -> Launcher:
-        length = self.only_row_length
-        if length and any(region.layout.row_length != length for region in regions):
-            raise ValueError(f"this kernel is for rows of {length}")
-        table = tasks.table_for(self.graph, length, regions)
+        width, lengths = self._width, {region.layout.row_length for region in regions}
+        if self.only_row_length and lengths != {width}:
+            raise ValueError(f"this kernel is for rows of {width}, not of {sorted(lengths)}")
+        table = tasks.table_for(self.graph, width, regions)
         # Waking a thread costs more than a small step does.
         worthwhile = 1 + sum(region.layout.size for region in regions) // tasks.TASK_SIZE
 
@@ -46,4 +44,4 @@ class CpuKernel(CompiledKernel):
 def build(graph: Graph, device: torch.device, width: int) -> Kernel:
     if device.type != "cpu":
         raise ValueError(f"it runs on the CPU, and this tensor is on {device}")
-    return CpuKernel(graph, device, jit.host(), width if width <= SHORT_ROW else None)
+    return CpuKernel(graph, device, jit.host(), width)

@@ -9,6 +9,7 @@ from enum import IntEnum
 
 from llvmlite import ir
 
+from lowbit.backends.base import SHORT_ROW
 from lowbit.backends.cpu.builder import I32, I64, POINTER, VOID, Builder, Value
 from lowbit.backends.cpu.jit import Target
 from lowbit.backends.cpu.short_rows import ShortRowWriter
@@ -23,13 +24,13 @@ TASK_SIZE = 1 << 16  # elements
 _Header = IntEnum("_Header", "NEXT_TASK TASKS FIRST_CHANGING FLOAT_MODE", start=0)
 
 
-def table_for(graph: Graph, row_length: int | None, regions: Sequence[Region]) -> Table:
-    return Table(graph, regions, loop_size(graph), _task_blocks(graph, row_length), len(_Header))
+def table_for(graph: Graph, width: int, regions: Sequence[Region]) -> Table:
+    return Table(graph, regions, loop_size(graph, width), _task_blocks(graph, width), len(_Header))
 
 
-def _task_blocks(graph: Graph, row_length: int | None) -> int:
+def _task_blocks(graph: Graph, width: int) -> int:
     """A power of two, so that only a tensor's last task leaves lanes empty."""
-    return TASK_SIZE >> ((row_length or loop_size(graph)) - 1).bit_length()
+    return TASK_SIZE >> (loop_size(graph, width) - 1).bit_length()
 
 
 def filled(graph: Graph, table: Table, inputs: Inputs, float_mode: int) -> "array[int]":
@@ -43,10 +44,10 @@ def filled(graph: Graph, table: Table, inputs: Inputs, float_mode: int) -> "arra
     return words
 
 
-def write_module(graph: Graph, target: Target, row_length: int | None = None) -> ir.Module:
+def write_module(graph: Graph, target: Target, width: int) -> ir.Module:
     """A module with `work`, a `threads.Worker`, and `float_mode`, which `filled` needs.
 
-    With a `row_length` it is for `short_rows` of just that length, and else for any rows.
+    It is for blocks of at most `width` elements, or up to 16, for rows of just that many.
     """
     module = ir.Module()
     b = Builder(module, "float_mode", I64)
@@ -68,11 +69,11 @@ def write_module(graph: Graph, target: Target, row_length: int | None = None) ->
             searching(b.icmp_signed(">=", task, b.get(record, I64, Field.STOP_TASK)))
             b.put(b.at(record, I64, records.steady_size), steady)
             b.put(b.at(other, I64, records.changing_size), changing)
-        run = _read_records(b, graph, table, record, other, task, _task_blocks(graph, row_length))
-        if row_length:
-            ShortRowWriter(b, graph, run, target, row_length).write()
+        run = _read_records(b, graph, table, record, other, task, _task_blocks(graph, width))
+        if width <= SHORT_ROW:
+            ShortRowWriter(b, graph, run, target, width).write()
         else:
-            TileWriter(b, graph, run, target).write()
+            TileWriter(b, graph, run, target, width).write()
     _set_float_mode(b, target, own_mode)
     b.ret_void()
     return module

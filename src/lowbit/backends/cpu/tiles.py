@@ -19,12 +19,13 @@ from lowbit.ir.expr import REDUCTIONS, Buffer, Expr, Graph, Level
 
 LANES = 16  # one AVX-512 register, two of AVX2 or four of NEON
 _TILE_SIZE = 1024  # elements
+_MOST_BLOCKS = 32  # in a tile
 _CACHE_LINE = 64  # bytes
 
 
-def loop_size(graph: Graph) -> int:
-    """Elements per inner loop: a block, or for a graph without blocks, a whole tile."""
-    return graph.block_size or _TILE_SIZE
+def loop_size(graph: Graph, width: int) -> int:
+    """Elements per inner loop: the widest block, or for a graph without blocks, a whole tile."""
+    return width if graph.block_size else _TILE_SIZE
 
 
 class Run(NamedTuple):
@@ -52,12 +53,14 @@ class _Block(NamedTuple):
 
 
 class TileWriter:
-    def __init__(self, builder: Builder, graph: Graph, run: Run, target: Target) -> None:
+    def __init__(
+        self, builder: Builder, graph: Graph, run: Run, target: Target, width: int
+    ) -> None:
         self.b, self.graph, self.run, self.target = builder, graph, run, target
         self.register_lanes = target.register_lanes
         self.schedule = Schedule(graph, target.register_lanes)
-        self.block_size = loop_size(graph)
-        self.tile_blocks = max(_TILE_SIZE // self.block_size, 1)
+        self.block_size = loop_size(graph, width)
+        self.tile_blocks = min(max(_TILE_SIZE // self.block_size, 1), _MOST_BLOCKS)
         sizes = {Level.BLOCK: self.tile_blocks, Level.ELEMENT: self.tile_blocks * self.block_size}
         self.scratch = {
             node: builder.stack(self._kept_type(node), sizes[node.level])
@@ -92,7 +95,7 @@ class TileWriter:
             count = b.math("smin", b.sub(run.stop, tile), I64(self.tile_blocks))
             b.put(b.get(cursor, I64), self.edges)
             with b.loop(I64(0), count) as block:
-                left = b.get(left_in_row, I64)
+                left = size if self.block_size == LANES else b.get(left_in_row, I64)
                 length = b.math("smin", left, size)
                 for bits, byte in next_bytes.items():
                     b.put(b.get(byte, I64), self.first_bytes[bits], block)
@@ -150,8 +153,11 @@ class TileWriter:
     def _block(self, phase: int, position: Value) -> None:
         """One phase of one block: whole vectors, then what is left under a mask."""
         b, phase_of = self.b, self.schedule.phase
-        start = b.get(self.edges, I64, position)
-        length = b.sub(b.get(self.edges, I64, b.add(position, I64(1))), start)
+        if self.block_size == LANES:  # each is a row of one vector, which saves most of the upkeep
+            start, length = b.add(b.get(self.edges, I64), b.mul(position, I64(LANES))), I64(LANES)
+        else:
+            start = b.get(self.edges, I64, position)
+            length = b.sub(b.get(self.edges, I64, b.add(position, I64(1))), start)
         shared = {
             node: b.splat(b.get(scratch, self._kept_type(node), position), LANES)
             for node, scratch in self.scratch.items()
@@ -233,7 +239,7 @@ class TileWriter:
     def _prefetch(self, block: _Block, offset: Value) -> None:
         """Ask for the same place in the next tile. Past a tensor's end this does nothing."""
         b = self.b
-        ahead = b.add(offset, I64(self.tile_blocks * self.block_size))
+        ahead = b.add(offset, I64(max(self.block_size, _TILE_SIZE)))
         for buffer in self.schedule.prefetched[block.phase]:
             for byte in range(0, LANES * buffer.dtype.itemsize, _CACHE_LINE):
                 line = b.at(self._element_address(buffer, block, ahead), I8, byte)
