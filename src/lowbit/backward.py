@@ -65,17 +65,16 @@ def quantize_gradients(opt: torch.optim.Optimizer) -> Handle:
     """Add each gradient to a sum of one byte per element, without bias, and then free it.
 
     `clip_grad_norm_` finds no gradients in this mode and clips nothing, so give the optimizer
-    `max_grad_norm` instead. `opt.step()` reads the sums and clears them, as `opt.zero_grad()`
-    does and `model.zero_grad()` does not. Several micro-batches may come first, each of which
-    adds a little rounding noise.
+    `max_grad_norm` instead. The limit of Hugging Face's or Lightning's trainer is followed.
+    `opt.step()` reads the sums and clears them, as `opt.zero_grad()` and `model.zero_grad()` do.
+    Several micro-batches may come first, each of which adds a little rounding noise.
 
     Args:
         opt: a lowbit optimizer, or a framework's wrapper of one.
 
     Raises:
         RuntimeError: here or in backward, with DDP, a GradScaler, a pipeline schedule that
-            scales gradients, or a CUDA graph's capture. Also with a trainer that clips, unless
-            the optimizer has `max_grad_norm`.
+            scales gradients, or a CUDA graph's capture.
 
     >>> import lowbit
     >>> weight = torch.nn.Parameter(torch.zeros(64, 64))

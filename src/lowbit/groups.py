@@ -9,6 +9,7 @@ from lowbit.nn import PinnedEmbedding
 from lowbit.state.options import DEFAULTS, check
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+_ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
 def param_groups(
@@ -18,6 +19,8 @@ def param_groups(
     embedding_bits: int | None = None,
     heads: Iterable[nn.Module] = (),
     adamw: Mapping[str, Any] | None = None,
+    experts: bool = False,
+    overrides: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> list[dict[str, Any]]:
     """Split a model's trainable parameters into groups, for any lowbit optimizer.
 
@@ -35,6 +38,10 @@ def param_groups(
         heads: output layers, which Muon should leave to AdamW. That of a Hugging Face language
             model is found without this.
         adamw: settings, such as "lr", for the groups that Muon leaves to AdamW.
+        experts: for a mixture of experts, give Muon the 3-D stacks of experts' matrices, and
+            leave routers and 2-D biases to AdamW. The groups then differ from those without it.
+        overrides: by a parameter's name, settings of its own, such as `Monitor` suggests. Such
+            parameters go into further groups.
 
     >>> model = nn.Sequential(nn.Embedding(100, 8), nn.Linear(8, 8))
     >>> for group in param_groups(model, weight_decay=0.1, embedding_bits=32):
@@ -59,6 +66,7 @@ def param_groups(
     tables = {m.weight for m in model.modules() if isinstance(m, _EMBEDDINGS)}
     stable = {m.weight for m in model.modules() if isinstance(m, PinnedEmbedding)}
     outputs = {param for head in _heads(model, heads) for param in head.parameters()}
+    stacks, not_hidden = _experts_and_their_helpers(model) if experts else (set(), set())
     members: dict[str, list[nn.Parameter]] = {kind: [] for kind in settings}
     for param in model.parameters():
         if not param.requires_grad:
@@ -70,14 +78,47 @@ def param_groups(
         elif param.dim() < 2:
             kind = "no_decay"
         else:
-            hidden = param.dim() == 2 and not param.is_complex() and param not in outputs
+            is_matrix = (param.dim() == 2 or param in stacks) and not param.is_complex()
+            hidden = is_matrix and param not in outputs and param not in not_hidden
             kind = "decay" if hidden else "other_decay"
         members[kind].append(param)
-    return [
-        {"params": params, "name": kind, **settings[kind]}
-        for kind, params in members.items()
-        if params
-    ]
+    own = _own_settings(model, overrides or {})
+    groups: dict[tuple[Any, ...], dict[str, Any]] = {}
+    for kind, params in members.items():
+        for param in params:
+            extra = own.get(param, {})
+            empty = {"params": [], "name": kind, **settings[kind], **extra}
+            groups.setdefault((kind, repr(extra)), empty)["params"].append(param)
+    return list(groups.values())
+
+
+def _own_settings(
+    model: nn.Module, overrides: Mapping[str, Mapping[str, Any]]
+) -> dict[nn.Parameter, dict[str, Any]]:
+    named = dict(model.named_parameters(remove_duplicate=False))
+    for name in overrides.keys() - named.keys():
+        raise ValueError(f"overrides names {name!r}, which is no parameter of the model")
+    return {named[name]: dict(sorted(settings.items())) for name, settings in overrides.items()}
+
+
+def _experts_and_their_helpers(model: nn.Module) -> tuple[set[nn.Parameter], set[nn.Parameter]]:
+    """The stacks of matrices, and then the routers' parameters and the biases.
+
+    Models have no common class for these, so it goes by the names of their modules.
+    """
+    stacks, helpers = set(), set()
+    for path, module in model.named_modules():
+        kind, name = type(module).__name__.lower(), path.rpartition(".")[2]
+        if name in _ROUTERS or "router" in kind:
+            helpers.update(module.parameters())
+        for own_name, param in module.named_parameters(recurse=False):
+            if own_name.endswith("bias"):
+                helpers.add(param)
+            elif param.dim() == 3 and "expert" in f"{path} {kind} {own_name}".lower():
+                stacks.add(param)
+    if not stacks and all(param.dim() < 2 for param in helpers):
+        raise ValueError("experts=True, but the model has no stacked experts and no router")
+    return stacks, helpers
 
 
 def _heads(model: nn.Module, named: Iterable[nn.Module]) -> list[nn.Module]:

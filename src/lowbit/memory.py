@@ -16,6 +16,8 @@ from lowbit.groups import param_groups
 from lowbit.optim.adam import AdamW
 from lowbit.optim.base import Optimizer
 from lowbit.optim.catalogue import twin_of
+from lowbit.optim.muon import Muon
+from lowbit.optim.muon_groups import uses_muon
 from lowbit.state.contents import Group
 from lowbit.state.dtensors import local, shard_of
 from lowbit.state.entry import bookkeeping_bytes
@@ -66,6 +68,7 @@ class MemoryReport:
         unquantized: for each tensor that keeps fp32 state, by name, the reason.
         saving_nothing: for each tensor whose rows are so short that its quantized state is no
             smaller than fp32 state, by name, the length of its rows.
+        with_adamw: how many of the trainable parameters Muon leaves to AdamW.
     """
 
     algorithm: str
@@ -74,6 +77,7 @@ class MemoryReport:
     recipes: dict[str, Usage]
     unquantized: dict[str, str]
     saving_nothing: dict[str, int]
+    with_adamw: int = 0
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"saving_nothing": {}} | state)  # a pickle from 0.1 lacks it
@@ -88,9 +92,12 @@ class MemoryReport:
             for name, x in self.recipes.items()
         ]
         trained = f"{self.trainable:,} are trained with {self.algorithm}"
+        if self.with_adamw:
+            with_muon = f"{self.trainable - self.with_adamw:,} with {self.algorithm}"
+            trained = f"{self.trainable:,} are trained: {with_muon}, {self.with_adamw:,} with AdamW"
         lines = [f"{self.parameters:,} parameters, of which {trained}\n"]
         lines += [text.table(("recipe", *Usage._fields, "total", "per parameter"), rows)]
-        lines += ["\nActivations come on top, and in a gradient mode the largest gradient."]
+        lines += ["\nActivations are left out, and in a gradient mode so is the largest gradient."]
         examples = {reason: name for name, reason in reversed(self.unquantized.items())}
         for reason, count in Counter(self.unquantized.values()).items():
             others = f" and {count - 1} more" * (count > 1)
@@ -165,7 +172,16 @@ def memory_report(
     count, trainable = (
         sum(local(param).numel() for param in params) for params in (names, trained)
     )
-    return MemoryReport(type(ours).__name__, count, trainable, recipes, unquantized, saving_nothing)
+    left_out = [
+        x for x, group in trained.items() if isinstance(ours, Muon) and not uses_muon(group)
+    ]
+    with_adamw, name = sum(local(param).numel() for param in left_out), type(ours).__name__
+    return MemoryReport(name, count, trainable, recipes, unquantized, saving_nothing, with_adamw)
+
+
+def dtype_of_recipe(name: str) -> torch.dtype:
+    """That of the weights."""
+    return _RECIPES[name].dtype
 
 
 def _saves_nothing(optimizer: Optimizer, param: torch.Tensor, group: Group) -> bool:

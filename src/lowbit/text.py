@@ -1,11 +1,31 @@
-"""Plain tables for reports."""
+"""Plain tables for reports, and settings that users give as text."""
 
+import ast
 from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 
 def printable(value: object) -> str:
     """A user's name stays text: it cannot start a line, or send the terminal a command."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+
+
+def settings(assignments: Iterable[str]) -> dict[str, Any]:
+    """Each value is a Python literal, or else a word. Raises ValueError without a "=".
+
+    >>> settings(["bits=4", "scheme = dynamic", "offload=True"])
+    {'bits': 4, 'scheme': 'dynamic', 'offload': True}
+    """
+    found = {}
+    for assignment in assignments:
+        name, equals, value = map(str.strip, assignment.partition("="))
+        if not equals:
+            raise ValueError(f"a setting is NAME=VALUE, not {assignment!r}")
+        try:
+            found[name] = ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
+        except (ValueError, SyntaxError, TypeError):
+            found[name] = value
+    return found
 
 
 def table(

@@ -403,6 +403,43 @@ def test_the_sums_take_a_byte_each_and_are_cleared(setup):
 
 
 @over(["adamw"], ["auto8"], NATIVE)
+def test_a_modules_zero_grad_discards_its_own_sums_alone(setup):
+    model = torch.nn.Sequential(torch.nn.Linear(128, 64), torch.nn.Linear(64, 128))
+    optimizer, before = (
+        setup.ours(model.parameters(), gradients="quantized"),
+        twins(model.parameters()),
+    )
+    model(torch.randn(4, 128)).sum().backward()
+    model[0].zero_grad()
+    optimizer.step()
+    unmoved = list(map(torch.equal, model.parameters(), before))
+    assert unmoved == [True, True, False, False]
+
+
+def test_the_option_gradients_starts_ends_and_outlasts_a_copy_but_is_never_saved():
+    def leaves_a_gradient(optimizer):
+        [param] = params_of(optimizer)
+        optimizer.zero_grad()
+        param.sum().backward()
+        is_left = param.grad is not None
+        optimizer.step()
+        return is_left
+
+    optimizer = lowbit.SGD([torch.nn.Parameter(torch.zeros(3))], lr=1.0, gradients="backward")
+    assert not leaves_a_gradient(optimizer)
+    assert "gradients" not in optimizer.state_dict()["param_groups"][0]
+    copied = copy.deepcopy(optimizer)  # which follows the option from its first step on
+    assert [leaves_a_gradient(copied) for _ in range(2)] == [True, False]
+    for wanted in ("quantized", None, "backward"):
+        optimizer.defaults["gradients"] = wanted
+        leaves_a_gradient(optimizer)
+        assert leaves_a_gradient(optimizer) == (wanted is None)
+    assert params_of(optimizer)[0].tolist() == [-7.0] * 3
+    with pytest.raises(ValueError, match="gradients must be one of None, 'quantized'"):
+        lowbit.SGD(weights((3,)), gradients="8bit")
+
+
+@over(["adamw"], ["auto8"], NATIVE)
 def test_waiting_gradients_survive_a_new_format_and_removal(setup):
     [a], grad = weights((16, 512)), torch.rand(16, 512) + 1
     [b], [start] = twins([a]), twins([a])

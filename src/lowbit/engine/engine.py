@@ -21,6 +21,7 @@ class GradientMode(Protocol):
     def step(self, contents: Contents) -> torch.Tensor | None: ...
     def zero_grad(self) -> None: ...
     def attach(self, contents: Contents) -> None: ...
+    def remove(self) -> None: ...
 
 
 class Engine:
@@ -28,12 +29,14 @@ class Engine:
 
     Attributes:
         mode: the gradient mode that the optimizer is in.
+        gradients_option: the value of the option `gradients` that started it, if one did.
         watcher: a `Monitor`'s, which sees every update.
         dense_params: the parameters inside `dense_state`.
     """
 
     def __init__(self) -> None:
         self.mode: GradientMode | None = None
+        self.gradients_option: str | None = None
         self.watcher: Watcher | None = None
         self.dense_params: set[torch.Tensor] = set()
         self._stepper = Stepper()

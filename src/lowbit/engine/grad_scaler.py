@@ -89,7 +89,8 @@ def _inside_torchs_wrappers(step: Any) -> Any:
 def _has_hooks(optimizer: Any) -> bool:
     tables = [getattr(import_module("torch.optim.optimizer"), name) for name in _GLOBAL_HOOKS]
     tables += [getattr(optimizer, name) for name in _OWN_HOOKS]
-    return any(tables)
+    owners = {getattr(hook, "__module__", None) for table in tables for hook in table.values()}
+    return bool(owners - {"lowbit.patching"})  # whose hook looks only at the optimizer's class
 
 
 @contextmanager

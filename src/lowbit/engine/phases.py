@@ -6,16 +6,19 @@ parameters alone.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lowbit.backends.jobs import Column, Inputs, Scalars, Slices
+from lowbit.engine import matrices
 from lowbit.engine.batch import Batch
 from lowbit.engine.reader import Found
-from lowbit.engine.rule import TwoPassRule
+from lowbit.engine.rule import MATRIX, MatrixRule, TwoPassRule
 from lowbit.engine.sums import widest_float
 from lowbit.engine.tracing import CLIP, sums_of
 from lowbit.formats.base import Per
@@ -46,6 +49,8 @@ def gradient_norm(works: Sequence[Work]) -> Tensor:
 def clip(works: Sequence[Work], norm: Tensor, limit: float) -> None:
     """Give every update the factor that brings that norm down to the limit."""
     factor = (limit / (norm + 1e-6)).clamp(max=1)
+    if limit == math.inf:  # only the norm is wanted, and one NaN must not spread through it
+        factor = torch.ones_like(factor)
     for work in works:
         kernel = work.batch.first.plan.kernels.update
         own = factor.to(kernel.graph.float_dtype).to(kernel.device)
@@ -56,8 +61,11 @@ def clip(works: Sequence[Work], norm: Tensor, limit: float) -> None:
 def first_passes(works: Sequence[Work]) -> None:
     """Run those of the two-pass rules, and hand what each makes of its sums to its update."""
     works = [work for work in works if work.batch.first.plan.kernels.first_pass]
+    if of_matrices := [x for x in works if isinstance(x.batch.first.plan.rule, MatrixRule)]:
+        _transform_matrices(of_matrices)
     for work in works:
-        if work.batch.first.plan.steps_alone:
+        plan = work.batch.first.plan
+        if plan.steps_alone and not isinstance(plan.rule, MatrixRule):
             _between(work, _sums_of_one(work))
     shared = [work for work in works if not work.batch.first.plan.steps_alone]
     of_batch = [work.batch.first_pass_sums.per_tensor(work.inputs) for work in shared]
@@ -98,26 +106,50 @@ def _sharding(work: Work) -> Hashable:
     return dtensors.sharding_key(work.found.survey.params[0])
 
 
-def _sums_of_one(work: Work) -> dict[str, Tensor]:
-    """The first pass of a parameter that steps alone, and its small slots, all whole."""
-    plan, [param], [job] = (
-        work.batch.first.plan,
-        work.found.survey.params,
-        work.batch.jobs(work.inputs),
-    )
-    kernel, rule = plan.kernels.first_pass, plan.rule
-    assert kernel is not None and isinstance(rule, TwoPassRule)  # noqa: PT018
+def _first_pass_of_one(work: Work) -> dict[str, Tensor]:
+    """This rank's scratch memory, from the first pass of a parameter that steps alone."""
+    kernel, [job] = work.batch.first.plan.kernels.first_pass, work.batch.jobs(work.inputs)
+    assert kernel is not None
     graph, scratch = kernel.graph, {}
     for buffer in graph.stores:
         per_block = job.layout.shape_of(buffer.span(graph.block_size))
         shape = job.tensors[WEIGHT].shape if buffer.level == Level.ELEMENT else per_block
         scratch[buffer.name] = torch.zeros(shape, dtype=buffer.dtype, device=kernel.device)
     kernel.run([job._replace(tensors={**job.tensors, **scratch})])
+    return scratch
 
-    values = {x: job.tensors[x].to(kernel.device, copy=True) for x in plan.storage.small_slots}
-    for name, (_, per) in sums_of(rule, plan.operands).items():
+
+def _sums_of_one(work: Work) -> dict[str, Tensor]:
+    """The sums of a parameter that steps alone, and its small slots, all whole."""
+    plan, [param] = work.batch.first.plan, work.found.survey.params
+    assert isinstance(plan.rule, TwoPassRule)
+    scratch, small = _first_pass_of_one(work), plan.storage.small_slots
+    values = {x: work.found.tensors[x][0].to(plan.kernels.update.device, copy=True) for x in small}
+    for name, (_, per) in sums_of(plan.rule, plan.operands).items():
         values[name] = _summed(scratch.pop(name), per, param)
     return values
+
+
+def _transform_matrices(works: Sequence[Work]) -> None:
+    """Of one parameter, or of several that have the same `matrices.ranks_sharing`."""
+    rules: list[Any] = [work.batch.first.plan.rule for work in works]
+    params = [work.found.survey.params[0] for work in works]
+    parts = [_first_pass_of_one(work)[MATRIX].to(rules[0].matrix_dtype) for work in works]
+
+    def transform(i: int, whole: Tensor) -> Tensor:
+        result: Tensor = rules[i].between({MATRIX: whole}, works[i].inputs.scalar_sets[0])[MATRIX]
+        return result
+
+    if ranks := matrices.ranks_sharing(params[0]):
+        parts = matrices.transformed_by_owners(ranks, params, parts, transform)
+    elif matrices.has_whole_matrices(params[0]):
+        parts = [transform(0, parts[0])]
+    else:
+        parts = [dtensors.part_of(transform(0, dtensors.gather(parts[0], params[0])), params[0])]
+    for work, rule, param, part in zip(works, rules, params, parts, strict=True):
+        [scalars] = work.inputs.scalar_sets
+        scalars = {**scalars, **rule.scalars_for_shape(*param.shape[-2:], scalars)}
+        work.inputs = work.inputs._replace(scalar_sets=[scalars]).with_tensors({MATRIX: [part]})
 
 
 def _summed(scratch: Tensor, per: Per, param: Tensor) -> Tensor:

@@ -10,13 +10,14 @@ from torch import Tensor
 from lowbit.backends.atomic import interrupt_held_back
 from lowbit.backends.jobs import Job, addresses
 from lowbit.backends.tensors import overlapping_spans
-from lowbit.engine import phases
+from lowbit.engine import matrices, phases
 from lowbit.engine.batch import Batch, batches_of
 from lowbit.engine.groups import ScalarSets, StepGroups
 from lowbit.engine.phases import Work
 from lowbit.engine.plan import Plan
 from lowbit.engine.preparation import Prepared
 from lowbit.engine.reader import Found
+from lowbit.engine.rule import MatrixRule
 from lowbit.engine.survey import Survey
 from lowbit.formats.weights import WEIGHT
 from lowbit.state import dtensors, live
@@ -47,6 +48,7 @@ class Program:
 
     Its batches run in *stages*: a stage's first passes, then its updates. All are in the first,
     except a parameter that steps alone, or shares memory with another and so has to take turns.
+    Sharded matrices have a stage for as many of them as there are ranks.
     """
 
     def __init__(self, survey: Survey, groups: StepGroups, prepared: Sequence[Prepared]) -> None:
@@ -56,9 +58,7 @@ class Program:
         self._weight_addresses: list[Sequence[int]] | None = None  # by batch, at the last read
         tied = set(self._tied)
         self._batches = batches_of(dict(enumerate(prepared)), groups, apart=tied)
-        late = [_takes_own_stage(batch, tied) for batch in self._batches]
-        first_stage = [i for i, is_late in enumerate(late) if not is_late]
-        self._stages = [first_stage, *([i] for i, is_late in enumerate(late) if is_late)]
+        self._stages = _stages_of(self._batches, survey, tied)
         #: Can a value on the device call off all that it writes?
         self.can_skip = all(batch.can_skip for batch in self._batches)
 
@@ -94,6 +94,19 @@ class Program:
         weights = list(map(dtensors.local, params)) if dtensors.has_any(params) else params
         return overlapping_spans(addresses(weights), self._weight_bytes)
 
+    def works(
+        self,
+        contents: Contents,
+        groups: StepGroups,
+        found: Sequence[Found],
+        skip: Tensor | None = None,
+    ) -> list[Work]:
+        scalars = ScalarSets(contents, groups)
+        return [
+            Work(batch, tensors, batch.inputs(tensors, scalars, skip))
+            for batch, tensors in zip(self._batches, found, strict=True)
+        ]
+
     def run(
         self,
         contents: Contents,
@@ -107,26 +120,39 @@ class Program:
 
         For `skip`, see `Inputs`. The step is counted whatever its value.
         """
-        scalars = ScalarSets(contents, groups)
-        works = [
-            Work(batch, tensors, batch.inputs(tensors, scalars, skip))
-            for batch, tensors in zip(self._batches, found, strict=True)
-        ]
+        works = self.works(contents, groups, found, skip)
         if (limit := clip_limit(contents.defaults)) is not None:
             norm = phases.gradient_norm(works) if norm is None else norm
             phases.clip(works, norm, limit)
         for stage in self._stages:
             phases.first_passes([works[i] for i in stage])
-            for i in stage:
-                _update(contents, works[i], watcher)
-                works[i].inputs = works[i].inputs._replace(tensors={})  # free its scratch memory
+            with interrupt_held_back():  # until each weight, its state and its counter agree
+                for i in stage:
+                    _update(contents, works[i], watcher)
+                    works[i].inputs = works[i].inputs._replace(tensors={})  # free its scratch
         return norm
 
 
-def _takes_own_stage(batch: Batch, tied: set[int]) -> bool:
-    """Stages hold collectives, and ranks need not agree on whether their shards overlap."""
-    takes_turns = batch.positions[0] in tied and not batch.first.dtensor_descriptions
-    return batch.first.plan.steps_alone or takes_turns
+def _stages_of(batches: Sequence[Batch], survey: Survey, tied: set[int]) -> list[list[int]]:
+    """The indices of each stage's batches. Stages hold collectives, so all ranks must agree."""
+    first, alone = [], []
+    sharded: dict[tuple[matrices.Ranks, type], list[int]] = {}
+    params = [survey.params[batch.positions[0]] for batch in batches]
+    for i, (batch, param) in enumerate(zip(batches, params, strict=True)):
+        plan = batch.first.plan
+        # Ranks need not agree on whether their shards overlap.
+        takes_turns = batch.positions[0] in tied and not dtensors.is_dtensor(param)
+        if isinstance(plan.rule, MatrixRule) and (ranks := matrices.ranks_sharing(param)):
+            sharded.setdefault((ranks, type(plan.rule)), []).append(i)
+        elif plan.steps_alone or takes_turns:
+            alone.append([i])
+        else:
+            first.append(i)
+    rounds = []
+    for (ranks, _), indices in sharded.items():
+        indices.sort(key=lambda i: params[i].numel())  # so that no rank waits long for another
+        rounds += [indices[i : i + ranks.size] for i in range(0, len(indices), ranks.size)]
+    return [first, *alone, *rounds]
 
 
 def _update(contents: Contents, work: Work, watcher: Watcher | None) -> None:
@@ -136,12 +162,11 @@ def _update(contents: Contents, work: Work, watcher: Watcher | None) -> None:
         counters = [state["step"] for state in survey.states]
         columns = survey.params, survey.groups, batch.plans, batch.jobs(work.inputs), counters
         watcher.before(contents, updates := list(map(Update, *columns)))
-    with interrupt_held_back():  # until each weight, its state and its counter belong together
-        batch.update(found, work.inputs)
-        for name, values in work.small_slots.items():
-            found.tensors[name][0].copy_(values)
-        if batch.first.has_pending_state:
-            for position, state in enumerate(survey.states):
-                live.put(contents, survey.member(position), state)
+    batch.update(found, work.inputs)
+    for name, values in work.small_slots.items():
+        found.tensors[name][0].copy_(values)
+    if batch.first.has_pending_state:
+        for position, state in enumerate(survey.states):
+            live.put(contents, survey.member(position), state)
     if watcher:
         watcher.after(updates)

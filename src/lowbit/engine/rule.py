@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 
@@ -13,6 +13,8 @@ from lowbit.state.storage import Storage
 
 #: The scalar behind `State.is_new`.
 IS_NEW = "a slot is new"
+#: The name of the values that a `MatrixRule` transforms.
+MATRIX = "matrix"
 
 
 class State(dict[str, Expr]):
@@ -111,6 +113,40 @@ class NormRule(TwoPassRule):
 
     def between(self, values: dict[str, torch.Tensor], scalars: Scalars) -> Scalars:
         return {name: squares.sqrt() for name, squares in values.items()}
+
+
+class MatrixRule(TwoPassRule):
+    """A rule that transforms a matrix as a whole. A 3-D parameter is a stack of matrices.
+
+    `update` reads the result with `State.computed(MATRIX, Per.ELEMENT, matrix_dtype)`. Where a
+    matrix is sharded, one rank transforms it for all.
+    """
+
+    matrix_dtype: ClassVar[torch.dtype]
+
+    @abstractmethod
+    def matrix(self, weight: Expr, grad: Expr, state: State) -> Expr:
+        """The elements of the matrix to transform."""
+
+    @abstractmethod
+    def transform(self, matrix: torch.Tensor, scalars: Scalars) -> torch.Tensor:
+        """A matrix of the same shape and dtype. It may overwrite the one that it is given."""
+
+    @abstractmethod
+    def scalars_for_shape(self, rows: int, columns: int, scalars: Scalars) -> Scalars:
+        """Further scalars for `update`."""
+
+    def first_pass(self, weight: Expr, grad: Expr, state: State) -> Mapping[str, Sum]:
+        return {MATRIX: Sum(self.matrix(weight, grad, state), Per.ELEMENT)}
+
+    def between(self, values: dict[str, torch.Tensor], scalars: Scalars) -> Scalars:
+        """Its matrix, or its whole matrices of a stack, are in `matrix_dtype`."""
+        matrices = values.pop(MATRIX)
+        if matrices.dim() == 2:
+            return {MATRIX: self.transform(matrices, scalars)}
+        for matrix in matrices:
+            matrix.copy_(self.transform(matrix, scalars))
+        return {MATRIX: matrices}
 
 
 def with_decay(grad: Expr, weight: Expr) -> Expr:

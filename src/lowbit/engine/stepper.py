@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lowbit.engine import frameworks
+from lowbit.engine import frameworks, phases
 from lowbit.engine.batch import batches_of
 from lowbit.engine.grad_scaler import UnsettledStep
 from lowbit.engine.groups import GroupReader, StepGroups
@@ -63,6 +63,15 @@ class Stepper:
             self._program, found = self._build(contents, round_, groups)
             norm = self._program.run(contents, groups, found, watcher, norm)
         return norm
+
+    def gradient_norm(self, contents: Contents, survey: Survey) -> Tensor:
+        """The norm that the step will find. The contents must have a `max_grad_norm`."""
+        survey = next(survey.rounds(contents))
+        groups = self._groups.read(contents, survey.groups)
+        found = self._program.read_if_current(survey, groups) if self._program else None
+        if not self._program or not found:
+            self._program, found = self._build(contents, survey, groups)
+        return phases.gradient_norm(self._program.works(contents, groups, found))
 
     def _build(
         self, contents: Contents, survey: Survey, groups: StepGroups

@@ -20,6 +20,7 @@ from lowbit.engine import frameworks, grad_scaler
 from lowbit.engine.checks import check_parameter
 from lowbit.engine.engine import Engine
 from lowbit.engine.modes.base import check_no_rival
+from lowbit.engine.modes.option import follow_option
 from lowbit.engine.rule import Rule
 from lowbit.formats import SCHEMES, register
 from lowbit.formats.base import Per, Slot
@@ -87,6 +88,7 @@ class Optimizer(torch.optim.Optimizer):
         self.step_engine = Engine()
         super().__init__(params, defaults)
         self.state = defaultdict(ParameterState)
+        follow_option(self.step_engine, self.current_contents)
 
     def rule(self, group: Group) -> Rule:
         """The group's rule. It is asked for at every step."""
@@ -198,6 +200,7 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad(), fork.serial_in_child(), grad_scaler.verdict_for(self) as verdict:
+            follow_option(self.step_engine, self.current_contents)
             contents = self.current_contents()
             check_no_rival(contents, self.step_engine.mode)
             if (norm := self.step_engine.step(contents, verdict)) is not None:
@@ -307,6 +310,7 @@ class Optimizer(torch.optim.Optimizer):
         if codebook := state.pop("codebook", None):
             register(codebook)
         super().__setstate__(state)
+        self.defaults.setdefault("gradients", None)  # a pickle from 0.1 lacks it
         for group in self.param_groups:
             options.keep_codebooks(group)
         if isinstance(self.state, defaultdict):

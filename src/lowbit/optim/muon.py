@@ -2,58 +2,59 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lowbit.backends.jobs import Scalars
-from lowbit.engine import frameworks
-from lowbit.engine.rule import Rule, State, Sum, TwoPassRule, lerp
+from lowbit.engine.rule import MATRIX, MatrixRule, Rule, State, lerp
 from lowbit.formats.base import Per, Slot
 from lowbit.ir.expr import Expr, fma, scalar
+from lowbit.optim import muon_groups
 from lowbit.optim.adam import AdamRule
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import check_range, check_sizes, numbers_of, warn_of_long_memory
 from lowbit.optim.moments import MOMENTS, check_moments, moment_scalars
+from lowbit.optim.muon_groups import uses_muon
 from lowbit.state.contents import Group
 from lowbit.state.options import Options, choice
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_ADAMW = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 1e-2}
 _NEWTON_SCHULZ = ("a", "b", "c")
 
 
 @dataclass(frozen=True)
-class MuonRule(TwoPassRule):
+class MuonRule(MatrixRule):
     nesterov: bool
     match_adamw: bool
 
     slots = (Slot("momentum_buffer"),)
+    matrix_dtype = torch.bfloat16
 
-    def first_pass(self, weight: Expr, grad: Expr, state: State) -> Mapping[str, Sum]:
+    def matrix(self, weight: Expr, grad: Expr, state: State) -> Expr:
         buffer = _update_momentum(grad, state)
-        direction = lerp(grad, buffer, scalar("momentum")) if self.nesterov else buffer
-        return {"direction": Sum(direction, Per.ELEMENT)}
+        return lerp(grad, buffer, scalar("momentum")) if self.nesterov else buffer
 
-    def between(self, values: dict[str, Tensor], scalars: Scalars) -> Scalars:
-        matrix = _orthogonalise(values.pop("direction").bfloat16(), scalars)
-        rows, columns = (max(size, 1) for size in matrix.shape)
+    def transform(self, matrix: Tensor, scalars: Scalars) -> Tensor:
+        return _orthogonalise(matrix, scalars)
+
+    def scalars_for_shape(self, rows: int, columns: int, scalars: Scalars) -> Scalars:
+        rows, columns = max(rows, 1), max(columns, 1)
         gain = (
             0.2 * max(rows, columns) ** 0.5 if self.match_adamw else max(1, rows / columns) ** 0.5
         )
-        return {"orthogonal": matrix, "step_size": scalars["lr"] * gain}
+        return {"step_size": scalars["lr"] * gain}
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
         _update_momentum(grad, state)
         decayed = weight * scalar("1 - lr * weight_decay")
-        orthogonal = state.computed("orthogonal", Per.ELEMENT, torch.bfloat16)
+        orthogonal = state.computed(MATRIX, Per.ELEMENT, self.matrix_dtype)
         return fma(-scalar("step_size"), orthogonal, decayed)
 
 
@@ -88,7 +89,9 @@ class Muon(Optimizer):
     The gain depends on the shape and on `adjust_lr_fn`. It takes `lowbit.options.Options` too.
 
     A group with `use_muon=False` runs AdamW. Its `lr`, `betas`, `eps` and `weight_decay` are its
-    own, or else AdamW's defaults. `lowbit.param_groups` makes such groups:
+    own, or else those in `adamw`, or else AdamW's defaults. With `adamw`, other groups' parameters
+    that are no matrices get AdamW too. In a group that was given `use_muon=True`, a 3-D parameter
+    is a stack of matrices. `lowbit.param_groups` makes such groups:
 
     >>> import lowbit
     >>> model = torch.nn.Linear(64, 64)
@@ -98,6 +101,7 @@ class Muon(Optimizer):
     """
 
     slots = (*MuonRule.slots, *MOMENTS)
+    _adamw: Group | None = None  # a pickle from 0.1 lacks it
 
     def __init__(
         self,
@@ -110,6 +114,8 @@ class Muon(Optimizer):
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
+        *,
+        adamw: Mapping[str, Any] | None = None,
         **options: Unpack[Options],
     ) -> None:
         hyperparameters = {
@@ -122,25 +128,40 @@ class Muon(Optimizer):
             "ns_steps": ns_steps,
             "adjust_lr_fn": adjust_lr_fn,
         }
+        self._adamw = None if adamw is None else muon_groups.checked_settings(adamw)
         super().__init__(params, hyperparameters, options)
+        muon_groups.warn_of_doubtful_split(self.param_groups, self._adamw is not None)
 
     def add_param_group(self, param_group: Group) -> None:
-        if isinstance(param_group, dict) and not _uses_muon(param_group):
-            for key in param_group.keys() & _ADAMW.keys() if frameworks.fills_in_defaults() else ():
-                if param_group[key] == self.defaults.get(key) != _ADAMW[key]:
-                    warnings.warn(
-                        f"ZeroRedundancyOptimizer gives Muon's {key} to the groups for AdamW too; "
-                        f"set theirs with param_groups(model, adamw={{{key!r}: ...}})",
-                        stacklevel=2,
-                    )
-            param_group |= _ADAMW | param_group
-        super().add_param_group(param_group)
+        """With `adamw`, a group that has both kinds of parameters becomes two."""
+        if not isinstance(param_group, dict):
+            return super().add_param_group(param_group)
+        parts = [param_group]
+        if self._adamw is not None:
+            parts = muon_groups.split(param_group, self._adamw_defaults["lr"])
+        count = len(self.param_groups)
+        try:
+            for group in parts:
+                if not uses_muon(group):
+                    muon_groups.warn_of_filled_in_defaults(group, self.defaults)
+                    group |= self._adamw_defaults | group
+                super().add_param_group(group)
+        except Exception:
+            del self.param_groups[count:]
+            raise
+
+    @property
+    def _adamw_defaults(self) -> Group:
+        return muon_groups.ADAMW | (self._adamw or {})
 
     def defaults_for(self, group: Group) -> Group:
-        return self.defaults if _uses_muon(group) else self.defaults | _ADAMW
+        return self.defaults if uses_muon(group) else self.defaults | self._adamw_defaults
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_adamw": self._adamw}
 
     def check(self, group: Group) -> None:
-        if not _uses_muon(group):
+        if not uses_muon(group):
             if group.get("amsgrad") or "betas" not in group:
                 raise ValueError("a group with use_muon=False needs 'betas', and has no 'amsgrad'")
             return check_moments(group)
@@ -156,12 +177,12 @@ class Muon(Optimizer):
             check_range("each of ns_coefficients", value, signed=True)
 
     def rule(self, group: Group) -> Rule:
-        if not _uses_muon(group):
+        if not uses_muon(group):
             return AdamRule()
         return MuonRule(bool(group["nesterov"]), group["adjust_lr_fn"] == "match_rms_adamw")
 
     def scalars(self, group: Group, step: int) -> Scalars:
-        if not _uses_muon(group):
+        if not uses_muon(group):
             return moment_scalars(group, step)
         lr, decay, momentum = numbers_of(group, "lr", "weight_decay", "momentum").values()
         return {
@@ -178,15 +199,12 @@ class Muon(Optimizer):
         return self.rule(group).slots
 
     def dense_state_has_step(self, group: Group) -> bool:
-        return not _uses_muon(group)
+        return not uses_muon(group)
 
     def check_parameter_suits(self, param: Tensor, group: Group) -> None:
-        if _uses_muon(group) and (param.dim() != 2 or param.is_complex()):
+        if uses_muon(group) and not muon_groups.suits_muon(param, group):
             raise ValueError(
                 f"Muon is for real matrices, not a {param.dtype} of shape {tuple(param.shape)}; "
-                "put that in a group with use_muon=False, as lowbit.param_groups(model) does"
+                "put that in a group with use_muon=False, as lowbit.param_groups(model) does, or "
+                "give Muon adamw={}. A stack of matrices needs a group with use_muon=True"
             )
-
-
-def _uses_muon(group: Group) -> bool:
-    return bool(group.get("use_muon", True))

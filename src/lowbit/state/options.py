@@ -20,7 +20,7 @@ from lowbit.state.weight import RESIDUALS
 
 
 class Options(TypedDict, total=False):
-    """Keyword arguments of every optimizer. All but the last three can be set per group.
+    """Keyword arguments of every optimizer. All but the last four can be set per group.
 
     Attributes:
         bits: per value of state: 4, 8, 16 or 32.
@@ -37,6 +37,8 @@ class Options(TypedDict, total=False):
         max_grad_norm: clip the gradients of all groups to this L2 norm, inside the step.
         backend: "cpu", "triton", "torch", or "auto" for the fastest that works on each device.
         offload: keep the state of parameters on a GPU in pinned host memory.
+        gradients: "quantized" for `quantize_gradients`, "backward" for `step_in_backward`, or
+            None for ordinary ones.
     """
 
     bits: int
@@ -49,6 +51,7 @@ class Options(TypedDict, total=False):
     max_grad_norm: float | None
     backend: str
     offload: bool
+    gradients: str | None
 
 
 DEFAULTS: Options = {
@@ -62,10 +65,11 @@ DEFAULTS: Options = {
     "max_grad_norm": None,
     "backend": "auto",
     "offload": False,
+    "gradients": None,
 }
 
 #: These describe the machine and the training loop, so groups and checkpoints never hold them.
-UNSAVED_OPTIONS = ("backend", "max_grad_norm", "offload")
+UNSAVED_OPTIONS = ("backend", "max_grad_norm", "offload", "gradients")
 #: The options that describe state.
 FORMAT_OPTIONS = ("bits", "scheme", "block_size", "rounding", "min_size", "master_bits")
 SAVED_OPTIONS = (*FORMAT_OPTIONS, "seed")
@@ -209,6 +213,8 @@ def check(options: Mapping[str, Any]) -> None:
     clip_limit(options)
     if "offload" in options:
         choice(options, "offload", (False, True))
+    if "gradients" in options:
+        choice(options, "gradients", (None, "quantized", "backward"))
     if "backend" in options:
         backend = choice(options, "backend", BACKENDS)
         if options["block_size"] == "tensor" and backend not in FOR_WHOLE_TENSORS:

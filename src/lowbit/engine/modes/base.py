@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from lowbit.engine.engine import Engine
 from lowbit.engine.modes import conflicts
 from lowbit.engine.modes.hooks import register_last_hook
+from lowbit.engine.modes.trainers import Trainer
 from lowbit.engine.program import Watcher
 from lowbit.state.contents import Contents, Member
 from lowbit.state.dtensors import wait_for_offloaded_gradient
@@ -38,6 +39,7 @@ class Mode(ABC):
     Attributes:
         listings: where the optimizer lists each parameter, which is usually in one place.
         hooks: the handle of each parameter's hook.
+        trainer: the one that ran the last backward pass, until the step.
     """
 
     name: ClassVar[str]
@@ -51,6 +53,7 @@ class Mode(ABC):
         self._engine, self._current = weakref.ref(engine), weakref.WeakMethod(current)
         self.hooks: dict[torch.Tensor, RemovableHandle] = {}
         self.listings: dict[torch.Tensor, list[Member]] = {}
+        self.trainer: Trainer | None = None
         self._lock = threading.RLock()  # each device's backward has a thread of its own
         self._has_searched_objects = False
         self._checked_backward_id = -1
@@ -76,6 +79,14 @@ class Mode(ABC):
     def zero_grad(self) -> None:
         """What `optimizer.zero_grad()` does, beside clearing `.grad`."""
 
+    @abstractmethod
+    def gradient_norm(self, contents: Contents) -> torch.Tensor | None:
+        """That of the gradients that it has taken since the last step, for a trainer's log."""
+
+    def conflict_with(self, trainer: Trainer) -> str | None:
+        """What this mode cannot do for it, as the searches in `conflicts` word it."""
+        return None
+
     def check_parameters(self, contents: Contents) -> None:  # noqa: B027
         """Raise RuntimeError if the mode cannot be right for these parameters."""
 
@@ -93,7 +104,7 @@ class Mode(ABC):
         if new:
             check_no_rival(contents, self)
             self.check_parameters(contents)
-            self._refuse(conflicts.with_running_loops(contents))
+            self._meet_running_loops(contents)
             self._has_searched_objects = False
         for param in self.hooks.keys() - listings.keys():
             self.hooks.pop(param).remove()
@@ -143,12 +154,25 @@ class Mode(ABC):
             # This is -1 outside autograd, where pipelining has FSDP2 call the hooks.
             backward_id = torch._C._current_graph_task_id()
             if backward_id != self._checked_backward_id or backward_id == -1:
-                self._refuse(conflicts.with_running_loops(contents))
+                self._meet_running_loops(contents)
                 self._checked_backward_id = backward_id
             wait_for_offloaded_gradient(param)
             self.take(contents, param)
             param.grad = None
             self._has_new_gradients = True
+
+    def _meet_running_loops(self, contents: Contents) -> None:
+        self._refuse(conflicts.with_running_schedules(contents))
+        self.trainer = trainer = conflicts.running_trainer(contents)
+        if trainer:
+            self._refuse(trainer.conflict(contents) or self.conflict_with(trainer))
+            trainer.provide_norm(self._norm_for_trainer)
+
+    def _norm_for_trainer(self) -> torch.Tensor | None:
+        if (current := self._current()) is None:
+            return None
+        with self._lock, torch.no_grad():
+            return self.gradient_norm(current())
 
     def check_for_wrappers_and_scalers(self, contents: Contents) -> None:
         """Neither leaves a mark on a parameter or a gradient, so look for the objects."""
@@ -173,6 +197,13 @@ class Mode(ABC):
     def _refuse(self, conflict: str | None) -> None:
         if conflict:
             raise RuntimeError(f"{self.name} cannot work with {conflict}")
+
+
+def with_limit(contents: Contents, limit: float | None) -> Contents:
+    """As if the optimizer had that `max_grad_norm`, unless it has one of its own."""
+    if limit is None or contents.defaults["max_grad_norm"] is not None:
+        return contents
+    return contents._replace(defaults=contents.defaults | {"max_grad_norm": limit})
 
 
 def check_no_rival(contents: Contents, own: object) -> None:

@@ -1,20 +1,21 @@
 """Find code of other libraries that needs `.grad` after backward, when a gradient mode frees it.
 
-No library is imported or patched here. Each search returns the end of the sentence "this mode
-cannot work with ...", which names the way out, or None if it finds nothing.
+No library is imported or patched here. Each search for a conflict returns the end of the sentence
+"this mode cannot work with ...", which names the way out, or None if it finds nothing.
 """
 
 from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from lowbit.engine.modes.trainers import HuggingFace, Lightning, Trainer
 from lowbit.state.contents import Contents
 
 T = TypeVar("T")
@@ -33,20 +34,28 @@ def with_data_parallelism(contents: Contents) -> str | None:
     return None
 
 
-def with_running_loops(contents: Contents) -> str | None:
-    """Look at each trainer or pipeline schedule that is running now. This suits every backward.
+def running_trainer(contents: Contents) -> Trainer | None:
+    """The trainer that is training these parameters now, if there is one."""
+    found = (find(owner, contents) for find, owner in _running(_TRAINERS))
+    return next(filter(None, found), None)
+
+
+def with_running_schedules(contents: Contents) -> str | None:
+    """Look at each pipeline schedule that is running now."""
+    found = (check(owner, contents) for check, owner in _running(_SCHEDULES))
+    return next(filter(None, found), None)
+
+
+def _running(table: Mapping[tuple[str, str], T]) -> Iterator[tuple[T, Any]]:
+    """For each of these methods that is running, its entry and its object.
 
     It searches the stacks of all threads, because on a GPU autograd calls hooks on a thread of
     its own, while the trainer waits on another.
     """
-    if sys.modules.keys().isdisjoint(_LOOP_MODULES):
-        return None
-    for frame in _frames_of_all_threads():
-        if frame.f_code.co_name in _LOOP_METHODS:
-            check = _LOOPS.get((frame.f_globals.get("__name__", ""), frame.f_code.co_name))
-            if check and (conflict := check(frame.f_locals["self"], contents)):
-                return conflict
-    return None
+    if any(module in sys.modules for module, _ in table):
+        for frame in _frames_of_all_threads():
+            if entry := table.get((frame.f_globals.get("__name__", ""), frame.f_code.co_name)):
+                yield entry, frame.f_locals["self"]
 
 
 def instances(kind: type[T]) -> Iterator[T]:
@@ -55,35 +64,6 @@ def instances(kind: type[T]) -> Iterator[T]:
     for each in kinds:
         kinds += each.__subclasses__()
     return (x for x in gc.get_referrers(*kinds) if type(x) in kinds)
-
-
-def _with_transformers(trainer: Any, contents: Contents) -> str | None:
-    limit, params = trainer.args.max_grad_norm, _parameters_of([trainer.optimizer])
-    if _misses_clipping(limit, contents) and _has_any_of(contents, params):
-        return _lost_clipping(
-            "Trainer's max_grad_norm", limit, "TrainingArguments(max_grad_norm=0)"
-        )
-    if trainer.args.gradient_accumulation_steps > 1 and any(
-        hasattr(param, "_replicated_grad_hook_registered") for param in contents.params()
-    ):
-        return (
-            "Trainer's gradient accumulation on parameters that were added after sharding: Trainer "
-            "averages those over ranks only in the last micro-batch, and the earlier gradients "
-            "are gone by then. Set gradient_accumulation_steps=1, or shard these parameters too"
-        )
-    return None
-
-
-def _with_lightning(trainer: Any, contents: Contents) -> str | None:
-    limit, params = trainer.gradient_clip_val, [*_parameters_of(trainer.optimizers)]
-    if limit and trainer.gradient_clip_algorithm == "value" and _has_any_of(contents, params):
-        return (
-            "Lightning's clipping by value: it would find no gradients. Set "
-            "gradient_clip_val=None; quantize_gradients can clip by norm, with max_grad_norm"
-        )
-    if _misses_clipping(limit, contents) and _has_any_of(contents, params):
-        return _lost_clipping("Lightning's gradient_clip_val", limit, "gradient_clip_val=None")
-    return None
 
 
 def _with_pipelining(schedule: Any, contents: Contents) -> str | None:
@@ -101,36 +81,14 @@ def _with_pipelining(schedule: Any, contents: Contents) -> str | None:
 
 
 #: By module and name, the methods that are on the stack while a loop runs backward.
-_LOOPS: dict[tuple[str, str], Callable[[Any, Contents], str | None]] = {
-    ("transformers.trainer", "train"): _with_transformers,
-    ("transformers.trainer", "training_step"): _with_transformers,  # a subclass may replace train
+_TRAINERS: dict[tuple[str, str], Callable[[Any, Contents], Trainer | None]] = {
+    ("transformers.trainer", "train"): HuggingFace.of,
+    ("transformers.trainer", "training_step"): HuggingFace.of,  # a subclass may replace train
     # Unlike `fit`, this is on the stack in the processes that Lightning spawns too.
-    ("lightning.pytorch.trainer.trainer", "_fit_impl"): _with_lightning,
-    ("pytorch_lightning.trainer.trainer", "_fit_impl"): _with_lightning,
-    ("torch.distributed.pipelining.schedules", "step"): _with_pipelining,
+    ("lightning.pytorch.trainer.trainer", "_fit_impl"): Lightning.of,
+    ("pytorch_lightning.trainer.trainer", "_fit_impl"): Lightning.of,
 }
-_LOOP_MODULES = frozenset(module for module, _ in _LOOPS)
-_LOOP_METHODS = frozenset(method for _, method in _LOOPS)
-
-
-def _misses_clipping(limit: float | None, contents: Contents) -> bool:
-    """Does a trainer with that limit clip, while the optimizer does not?"""
-    clips = limit is not None and 0 < limit < float("inf")
-    return clips and contents.defaults["max_grad_norm"] is None
-
-
-def _lost_clipping(setting: str, limit: float, switched_off: str) -> str:
-    return (
-        f"{setting}={limit}: the trainer would find no gradients, and clip nothing. To clip, "
-        f"give the lowbit optimizer max_grad_norm={limit} and use quantize_gradients. To train "
-        f"without clipping, set {switched_off}"
-    )
-
-
-def _parameters_of(optimizers: Iterable[Any]) -> Iterator[torch.Tensor]:
-    """A trainer's optimizer may be wrapped in any way, and is None until training has begun."""
-    groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
-    return (param for group in groups for param in group["params"])
+_SCHEDULES = {("torch.distributed.pipelining.schedules", "step"): _with_pipelining}
 
 
 def _has_any_of(contents: Contents, params: Iterable[torch.Tensor]) -> bool:

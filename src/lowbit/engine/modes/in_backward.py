@@ -1,5 +1,6 @@
 """`step_in_backward`: each parameter steps as soon as its gradient is complete."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,8 @@ import torch
 
 from lowbit.backends.tensors import overlapping
 from lowbit.engine.engine import Engine
-from lowbit.engine.modes.base import Mode
+from lowbit.engine.modes.base import Mode, with_limit
+from lowbit.engine.modes.trainers import Trainer
 from lowbit.engine.stepper import Stepper
 from lowbit.engine.survey import Survey
 from lowbit.state.contents import Contents
@@ -23,6 +25,7 @@ class StepInBackward(Mode):
         self._steppers: dict[int | None, Stepper] = defaultdict(Stepper)
         self._stepped: set[torch.Tensor] = set()
         self._settings: list[dict[str, Any]] = []  # of each group, when this backward began
+        self._norms: list[torch.Tensor] = []  # of the gradients, for a trainer that logs theirs
         _refuse_clipping(current())
         super().__init__(engine, current)
 
@@ -34,7 +37,11 @@ class StepInBackward(Mode):
             self._settings = _settings(contents)
         if listed := self.listings.get(param):
             stepper = self._steppers[listed[0].number]
-            stepper.step(contents, Survey.of(contents, listed), self.watcher)
+            # An infinite limit clips nothing, and gives the norm.
+            limit = math.inf if self.trainer and self.trainer.logs_norm else None
+            survey = Survey.of(contents, listed)
+            norm = stepper.step(with_limit(contents, limit), survey, self.watcher)
+            self._norms += [] if norm is None else [norm]
         self._stepped.add(param)
 
     def step(self, contents: Contents) -> None:
@@ -43,6 +50,7 @@ class StepInBackward(Mode):
         for param in unseen:
             self._refuse_second_gradient(contents, param)
         used, self._stepped, self._settings = self._settings, set(), []
+        self.trainer, self._norms = None, []
         for before, now in zip(used, _settings(contents), strict=False):
             if changed := [key for key in before if before[key] != now[key]]:
                 raise RuntimeError(
@@ -55,6 +63,19 @@ class StepInBackward(Mode):
 
     def zero_grad(self) -> None:
         """A step that has been taken cannot be called off."""
+
+    def gradient_norm(self, contents: Contents) -> torch.Tensor | None:
+        norms = [norm.to(self._norms[0]) for norm in self._norms]
+        return torch.stack(norms).square().sum().sqrt() if norms else None
+
+    def conflict_with(self, trainer: Trainer) -> str | None:
+        if trainer.limit is None:
+            return None
+        return (
+            f"{trainer.setting}={trainer.limit}: the norm is known only after backward. To clip, "
+            f"use quantize_gradients or gradients='quantized'. To train without clipping, set "
+            f"{trainer.switched_off}"
+        )
 
     def _refuse_second_gradient(self, contents: Contents, param: torch.Tensor) -> None:
         if param in self._stepped:

@@ -1,13 +1,19 @@
 """`quantize_gradients`: each gradient is added to a sum of one byte per element."""
 
+import math
+import weakref
 from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 
 from lowbit.engine.checks import check_parameter, usable_gradient
 from lowbit.engine.engine import Engine
 from lowbit.engine.modes.accumulator import Accumulator
-from lowbit.engine.modes.base import Mode
+from lowbit.engine.modes.base import Mode, with_limit
+from lowbit.engine.modes.trainers import Trainer
 from lowbit.engine.stepper import Stepper
 from lowbit.engine.survey import QuantizedGradient, Survey
 from lowbit.state.contents import Contents, Member
@@ -27,6 +33,8 @@ class QuantizeGradients(Mode):
         self.sums: dict[torch.Tensor, Accumulator] = {}
         self._stepper = Stepper()
         super().__init__(engine, current)
+        _follow_modules_zero_grad()
+        _live.add(self)
 
     def take(self, contents: Contents, param: torch.Tensor) -> None:
         if not self.sums:  # a wrapper may have replaced the groups since the last step
@@ -54,11 +62,24 @@ class QuantizeGradients(Mode):
         for param in unseen:
             self.take(contents, param)
             param.grad = None
+        trainer, self.trainer = self.trainer, None
+        survey, limit = self._survey(contents), _limit_under(trainer)
+        norm = self._stepper.step(with_limit(contents, limit), survey, self.watcher)
+        self.zero_grad()
+        if trainer and norm is not None:
+            trainer.note_norm(norm)
+        return norm
+
+    def gradient_norm(self, contents: Contents) -> torch.Tensor | None:
+        if not self.sums or not self.trainer:
+            return None
+        limited = with_limit(contents, _limit_under(self.trainer))
+        return self._stepper.gradient_norm(limited, self._survey(contents))
+
+    def _survey(self, contents: Contents) -> Survey:
         summed = contents.with_settings([x for x in contents.listed() if x.param in self.sums])
         gradients = {member.param: self._sum_for_step(contents, member) for member in summed}
-        norm = self._stepper.step(contents, Survey.of(contents, None, gradients), self.watcher)
-        self.zero_grad()
-        return norm
+        return Survey.of(contents, None, gradients)
 
     def _sum_for_step(self, contents: Contents, member: Member) -> torch.Tensor | QuantizedGradient:
         precision = Precision.of(member.group)
@@ -77,3 +98,36 @@ class QuantizeGradients(Mode):
             grad = placed_like(grad, param, param.shape)
             param.grad = grad if param.grad is None else grad + param.grad
         super().remove()
+
+
+def _limit_under(trainer: Trainer | None) -> float | None:
+    """An infinite limit clips nothing, and gives the norm."""
+    if trainer is None:
+        return None
+    return trainer.limit or (math.inf if trainer.logs_norm else None)
+
+
+_live: weakref.WeakSet[QuantizeGradients] = weakref.WeakSet()
+
+
+@cache
+def _follow_modules_zero_grad() -> None:
+    """Make `Module.zero_grad` discard the sums too, as a program that drops a batch expects.
+
+    It touches only `.grad`, which is None already, so nothing else could show that it was called.
+    """
+    original = torch.nn.Module.zero_grad
+
+    @wraps(original)
+    def zero_grad(module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+        original(module, *args, **kwargs)
+        _discard_sums(module)
+
+    torch.nn.Module.zero_grad = zero_grad  # type: ignore[method-assign, assignment]
+
+
+@_disable_dynamo
+def _discard_sums(module: torch.nn.Module) -> None:
+    for mode in _live:
+        for param in module.parameters() if mode.sums else ():
+            mode.sums.pop(param, None)

@@ -1,0 +1,94 @@
+"""Which of `Muon`'s parameters get Muon, and which get AdamW."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from lowbit.engine import frameworks
+from lowbit.optim.moments import check_moments
+from lowbit.state import options
+from lowbit.state.contents import Group
+
+ADAMW: Group = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 1e-2}
+
+
+def uses_muon(group: Group) -> bool:
+    return bool(group.get("use_muon", True))
+
+
+def suits_muon(param: Tensor, group: Group) -> bool:
+    """A 3-D tensor may as well be a convolution, so it has to be asked for."""
+    is_stack = param.dim() == 3 and "use_muon" in group
+    return (param.dim() == 2 or is_stack) and not param.is_complex()
+
+
+def checked_settings(adamw: Mapping[str, Any]) -> Group:
+    """A plain copy of `Muon`'s argument."""
+    if not isinstance(adamw, Mapping):
+        raise TypeError(f"adamw must be a dict of settings, not a {type(adamw).__name__}")
+    valid = (*ADAMW, *options.SAVED_OPTIONS)
+    for key in adamw.keys() - set(valid):
+        raise ValueError(f"adamw can have {', '.join(valid)}, not {key!r}")
+    if frameworks.fills_in_defaults():
+        raise ValueError(
+            "ZeroRedundancyOptimizer needs the same groups on every rank, so Muon cannot split "
+            "them; give it lowbit.param_groups(model, adamw={...})"
+        )
+    settings = {**options.DEFAULTS, **ADAMW, **adamw}
+    options.check(settings)
+    check_moments(settings)
+    return {key: tuple(x) if key == "betas" else x for key, x in adamw.items()}
+
+
+def split(group: Group, adamw_lr: Any) -> list[Group]:
+    """The group's matrices, then its other parameters in a group for AdamW. Neither is empty."""
+    given = group["params"]
+    if not uses_muon(group) or isinstance(given, set):  # torch refuses a set
+        return [group]
+    group["params"] = entries = [given] if isinstance(given, Tensor) else list(given)
+
+    def is_for_adamw(entry: Any) -> bool:
+        param = entry[1] if isinstance(entry, tuple) else entry  # it may have a name
+        return isinstance(param, Tensor) and not suits_muon(param, group)
+
+    if not (others := list(filter(is_for_adamw, entries))):
+        return [group]
+    matrices = [entry for entry in entries if not is_for_adamw(entry)]
+    # Its eps and learning rates, a scheduler's too, are of the sizes that suit Muon.
+    shared = {key: x for key, x in group.items() if key != "eps" and not f"_{key}".endswith("_lr")}
+    for key in group.keys() & {"lr", "initial_lr"}:
+        shared[key] = adamw_lr if group[key] else 0.0  # a frozen group stays so
+    parts = group | {"params": matrices}, shared | {"params": others, "use_muon": False}
+    return [part for part in parts if part["params"]]
+
+
+def warn_of_filled_in_defaults(group: Group, defaults: Group) -> None:
+    for key in group.keys() & ADAMW.keys() if frameworks.fills_in_defaults() else ():
+        if group[key] == defaults.get(key) != ADAMW[key]:
+            warnings.warn(
+                f"ZeroRedundancyOptimizer gives Muon's {key} to the groups for AdamW too; "
+                f"set theirs with param_groups(model, adamw={{{key!r}: ...}})",
+                stacklevel=3,
+            )
+
+
+def warn_of_doubtful_split(groups: Sequence[Group], is_split_by_shape: bool) -> None:
+    if is_split_by_shape and any("use_muon" not in group for group in groups):
+        warnings.warn(
+            "Muon takes every matrix, since bare tensors do not show which are embeddings and "
+            "output layers. Those train better with AdamW: give Muon lowbit.param_groups(model), "
+            "or under Trainer use lowbit.integrations.transformers.attach",
+            stacklevel=3,
+        )
+    left_out = [x for group in groups if not uses_muon(group) for x in group["params"]]
+    taken = [x for group in groups if uses_muon(group) for x in group["params"]]
+    stacked = sum(param.numel() for param in left_out if param.dim() == 3)
+    total = sum(param.numel() for param in (*left_out, *taken))
+    if 2 * stacked > total:
+        warnings.warn(
+            f"{stacked / total:.0%} of the parameters are 3-D, and get AdamW and not Muon. If they "
+            "are stacked experts, use lowbit.param_groups(model, experts=True)",
+            stacklevel=3,
+        )
