@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-deepspeed format benchmark
+.PHONY: demo test test-deepspeed test-trainers test-timm format benchmark
 
 demo: .venv/.installed
 	$(BIN)/lowbit compare
@@ -16,6 +16,12 @@ test: .venv/.installed-dev
 
 test-deepspeed: .venv/.installed-deepspeed
 	PATH="$(CURDIR)/$(BIN):$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 tests/with_deepspeed
+
+test-trainers: .venv/.installed-trainers
+	PATH="$(CURDIR)/$(BIN):$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 tests/with_trainers
+
+test-timm: .venv/with-timm/.installed
+	.venv/with-timm/bin/pytest -q tests/with_timm
 
 format: .venv/.installed-dev
 	$(BIN)/ruff check --fix .
@@ -40,4 +46,14 @@ benchmark: .venv/.installed-dev
 
 .venv/.installed-deepspeed: .venv/.installed-dev
 	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install -q -c constraints.txt deepspeed
+	touch $@
+
+.venv/.installed-trainers: .venv/.installed-dev
+	$(BIN)/pip install -q -c constraints.txt trl diffusers
+	touch $@
+
+# timm needs torchvision, which imports only beside the torch that it was built for. This takes 6 GB.
+.venv/with-timm/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv/with-timm
+	.venv/with-timm/bin/pip install -q torch==2.14.1 torchvision==0.29.1 $(shell grep -E '^(timm|pytest)==' constraints.txt) -e .
 	touch $@

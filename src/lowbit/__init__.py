@@ -15,6 +15,7 @@ from lowbit.optim.lion import Lion
 from lowbit.optim.muon import Muon
 from lowbit.optim.rmsprop import RMSprop
 from lowbit.optim.sgd import SGD
+from lowbit.patching import patch
 from lowbit.quantized import quantize
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "memory_report",
     "nn",
     "param_groups",
+    "patch",
     "quantize",
     "quantize_gradients",
     "step_in_backward",

@@ -9,9 +9,11 @@ from lowbit.cli.convert import convert
 from lowbit.cli.doctor import doctor
 from lowbit.cli.errors import UserError
 from lowbit.cli.estimate import estimate
+from lowbit.cli.run import CONTEXT, run
 from lowbit.text import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command(context_settings=CONTEXT)(run)
 app.command()(compare)
 app.command()(estimate)
 app.command()(convert)

@@ -1,5 +1,5 @@
-"""Glue for training frameworks. Nothing here imports one."""
+"""Glue for training frameworks. None of them is imported until it is used."""
 
-from lowbit.integrations import transformers
+from lowbit.integrations import timm, transformers
 
-__all__ = ["transformers"]
+__all__ = ["timm", "transformers"]

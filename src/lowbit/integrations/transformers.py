@@ -1,12 +1,137 @@
 """Hugging Face's Trainer."""
 
+import inspect
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
+from lowbit import text
+from lowbit.engine.frameworks import unwrapped
+from lowbit.groups import param_groups
 from lowbit.optim.adam import AdamW
+from lowbit.optim.base import Optimizer
+from lowbit.optim.catalogue import OPTIMIZERS
+from lowbit.optim.muon import Muon
 
-__all__ = ["trainer_optimizer"]
+__all__ = ["attach", "trainer_optimizer"]
+
+_ALGORITHMS = {name.lower(): kind for name, kind in OPTIMIZERS.items()}
+#: The values of `args.optim` that we have: whether it is paged, the algorithm, and the width.
+_OPTIM = re.compile(
+    r"(paged_)?(adamw|ademamix|lion|sgd|adagrad|rmsprop)(?:_torch|_torch_fused|_bnb)?(?:_(\d+)bit)?"
+)
+#: How many of the betas in the arguments Trainer gives to each. It gives eps to all but Lion.
+_BETAS = {"Adam": 2, "AdamW": 2, "LAMB": 2, "Lion": 2, "AdEMAMix": 3}
+_BETA3 = 0.9999
+
+_built: WeakSet[object] = WeakSet()
+
+
+def attach(trainer: Any, algorithm: str | type[Optimizer] | None = None, **options: Any) -> None:
+    """Make a Trainer, or any subclass such as TRL's, train with one of lowbit's optimizers.
+
+    Call it after building the trainer, and before `train()`. The hyperparameters come from
+    `trainer.args` as they are when training starts. In a gradient mode, the optimizer clips to
+    `args.max_grad_norm`, and the true norm is logged.
+
+    Args:
+        trainer: it must not have an optimizer yet.
+        algorithm: a class or its name. By default it follows `args.optim`, with the width that
+            the name gives or else 8 bits, and `args.optim_args`. Muon gets `param_groups`.
+        options: the optimizer's other arguments, such as `bits` or `gradients`. For Muon, also
+            `experts` and `heads`.
+    """
+    from transformers import Trainer, TrainerCallback
+
+    if not isinstance(trainer, Trainer):
+        raise TypeError(f"attach takes a Trainer, not a {type(trainer).__name__}")
+    if trainer.optimizer is not None:
+        raise ValueError(
+            "this trainer has an optimizer already; leave out `optimizers=`, or build it under "
+            "lowbit.patch()"
+        )
+
+    # A mistake raises now, and not inside train().
+    trial = _build(trainer, algorithm, {**options, "gradients": None}, [torch.empty(0, 0)])
+    mode = {**_optim_args(trainer.args, algorithm), **options}.get("gradients")
+    trial.check_whole_group(trial.defaults | {"gradients": mode})
+
+    def build(groups: Any) -> Optimizer:
+        _built.add(optimizer := _build(trainer, algorithm, options, groups))
+        return optimizer
+
+    class LowbitCheck(TrainerCallback):  # type: ignore[misc]
+        def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+            if (found := unwrapped(trainer.optimizer)) not in _built:
+                raise RuntimeError(
+                    f"the trainer has built its own {type(found).__name__} in place of the "
+                    "attached optimizer. Remove the optimizer from its DeepSpeed config, or if it "
+                    "has a create_optimizer of its own, use lowbit.patch() and not attach"
+                )
+
+    trainer.optimizer_cls_and_kwargs = _Attached, {"build": build}
+    if not any(type(x).__name__ == "LowbitCheck" for x in trainer.callback_handler.callbacks):
+        trainer.add_callback(LowbitCheck())
+
+
+class _Attached(torch.optim.Optimizer):
+    """Trainer takes only a subclass of this class, and we choose ours once training starts."""
+
+    def __new__(cls, groups: Any, build: Callable[[Any], Optimizer]) -> Any:
+        return build(groups)
+
+
+def _build(trainer: Any, algorithm: Any, options: Mapping[str, Any], groups: Any) -> Optimizer:
+    args = trainer.args
+    kind, implied = _chosen(args, algorithm)
+    settings = {**implied, **_optim_args(args, algorithm), **options}
+    count = _BETAS.get(kind.__name__, 0)
+    usual = (args.adam_beta1, args.adam_beta2, _BETA3)[:count]
+    betas = tuple(settings.pop(f"beta{i}", beta) for i, beta in enumerate(usual, 1))
+    forwarded = {"lr": args.learning_rate, "weight_decay": args.weight_decay}
+    if twice := forwarded.keys() & options.keys():
+        raise TypeError(f"{twice.pop()} comes from the TrainingArguments; set it there")
+    if count:
+        takes_eps = "eps" in inspect.signature(kind).parameters
+        forwarded |= {"betas": betas} | ({"eps": args.adam_epsilon} if takes_eps else {})
+    if issubclass(kind, Muon):
+        adamw = forwarded | {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+        # With this gain, a learning rate that suits AdamW suits Muon too.
+        forwarded |= {"adjust_lr_fn": "match_rms_adamw"}
+        settings["adamw"] = adamw | dict(settings.get("adamw") or {})
+        split = {key: settings.pop(key) for key in ("experts", "heads") if key in settings}
+        groups = param_groups(trainer.model, **split)
+    built: Optimizer = kind(groups, **forwarded | settings)
+    return built
+
+
+def _chosen(args: Any, algorithm: Any) -> tuple[Any, dict[str, Any]]:
+    """The class, and the options that the name in `args.optim` stands for."""
+    if isinstance(algorithm, type) and issubclass(algorithm, Optimizer):
+        return algorithm, {}
+    if algorithm is not None:
+        if not isinstance(algorithm, str) or algorithm.lower() not in _ALGORITHMS:
+            raise ValueError(f"algorithm must be one of {', '.join(OPTIMIZERS)}, not {algorithm!r}")
+        return _ALGORITHMS[algorithm.lower()], {}
+    name = getattr(args.optim, "value", args.optim)
+    if not (match := _OPTIM.fullmatch(name)):
+        raise ValueError(
+            f"lowbit has no optimizer for optim={name!r}; name one, as in attach(trainer, 'AdamW')"
+        )
+    paged, stem, bits = match.groups()
+    return _ALGORITHMS[stem], {"bits": int(bits or 8), "offload": bool(paged)}
+
+
+def _optim_args(args: Any, algorithm: Any) -> dict[str, Any]:
+    """They belong to `args.optim`, so they do not count for another algorithm."""
+    if algorithm is not None or not args.optim_args:
+        return {}
+    settings = text.settings(re.split(r",(?=\s*\w+\s*=)", args.optim_args))
+    settings.pop("bf16_stochastic_round", None)  # torchao's, for what we always do
+    return settings
 
 
 def trainer_optimizer(args: Any, **options: Any) -> tuple[type[AdamW], dict[str, Any]]:

@@ -1,0 +1,76 @@
+"""`lowbit run`: another program, with our optimizers in place of its own."""
+
+import json
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from lowbit import patching, text
+from lowbit.cli.errors import UserError
+from lowbit.patching import startup
+
+#: All that follows the program's name is its own.
+CONTEXT = {"allow_interspersed_args": False}
+
+
+def run(
+    program: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SCRIPT [ARGS]...", help="A Python file, or a command such as torchrun."
+        ),
+    ],
+    is_module: Annotated[bool, typer.Option("-m", help="SCRIPT is a module's name.")] = False,
+    bits: Annotated[int | None, typer.Option(help="Of state: 4, 8, 16 or 32.")] = None,
+    master_bits: Annotated[int | None, typer.Option(help="Of bf16 weights: 24 or 32.")] = None,
+    option: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Any other of lowbit's options.")
+    ] = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="LIBRARY", help="torch, bitsandbytes or torchao. Default: all."),
+    ] = None,
+) -> None:
+    """Run a training program unchanged, with lowbit's optimizers in place of its own."""
+    given = {"bits": bits, "master_bits": master_bits}
+    try:
+        options = text.settings(option or ()) | {k: x for k, x in given.items() if x is not None}
+        patching.check_patch(tuple(only or ()), options)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UserError(str(error)) from None
+    command, environment = _command(program, is_module), _environment(only or [], options)
+    try:
+        # The program takes this process over, and with it the signals and the exit code.
+        os.execve(command[0], command, environment)
+    except OSError as error:
+        raise UserError(f"cannot run {program[0]!r}: {error.strerror}") from None
+
+
+def _command(program: list[str], is_module: bool) -> list[str]:
+    name, *arguments = program
+    if is_module:
+        return [sys.executable, "-m", *program]
+    if name.endswith(".py") or not (command := shutil.which(name)):
+        if not os.path.exists(name):
+            raise UserError(f"cannot run {name!r}: there is no such file or command")
+        return [sys.executable, "--", *program]
+    return [command, *arguments]
+
+
+def _environment(libraries: list[str], options: dict[str, Any]) -> dict[str, str]:
+    """`startup/sitecustomize.py` reads this."""
+    settings = {
+        "libraries": libraries,
+        "options": options,
+        "pid": os.getpid(),
+        "mark": os.path.join(tempfile.gettempdir(), f"lowbit-run-{secrets.token_hex(16)}"),
+        "if_idle": patching.NOTHING_REPLACED if patching.is_first_rank() else None,
+    }
+    paths = filter(None, [str(Path(startup.__file__).parent), os.environ.get("PYTHONPATH")])
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "LOWBIT_RUN": json.dumps(settings)}

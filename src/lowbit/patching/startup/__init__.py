@@ -1,0 +1,1 @@
+"""`lowbit run` puts this folder on PYTHONPATH, so it holds nothing but `sitecustomize`."""

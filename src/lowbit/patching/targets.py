@@ -1,0 +1,73 @@
+"""Which of our optimizers stands in for which class of another library, and when it cannot."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from lowbit.compat.bitsandbytes import optim as bitsandbytes
+from lowbit.engine.checks import check_parameter
+from lowbit.optim.adam import Adam, AdamW
+from lowbit.optim.base import Optimizer
+from lowbit.optim.catalogue import OPTIMIZERS
+
+#: It takes the original's arguments by name, and lowbit's options.
+Replacement: TypeAlias = Callable[..., Optimizer]
+
+
+class Library(NamedTuple):
+    module: str
+    replacements: Mapping[str, Replacement]  # by the name of the class
+
+
+def _for_torchao(
+    kind: Replacement, /, bf16_stochastic_round: bool = True, **arguments: Any
+) -> Optimizer:
+    """We always round bf16 weights stochastically. Trainer passes `block_size` as text."""
+    if isinstance(size := arguments.get("block_size"), str) and size.isdecimal():
+        arguments["block_size"] = int(size)
+    optimizer = kind(**arguments)
+    for group in optimizer.param_groups:  # torchao's users change it with `fill_`
+        group["lr"] = torch.tensor(float(group["lr"]), dtype=torch.float32, device="cpu")
+    return optimizer
+
+
+_TORCH = ("Adagrad", "Adam", "AdamW", "Muon", "RMSprop", "SGD")
+_BITSANDBYTES = [name for name in bitsandbytes.__all__ if name != "GlobalOptimManager"]
+_TORCHAO = {
+    f"{kind.__name__}{suffix}": partial(_for_torchao, kind, bits=bits)
+    for kind in (Adam, AdamW)
+    for suffix, bits in {"8bit": 8, "4bit": 4, "Fp8": 8}.items()
+}
+
+LIBRARIES = {
+    "torch": Library("torch.optim", {name: OPTIMIZERS[name] for name in _TORCH}),
+    "bitsandbytes": Library(
+        "bitsandbytes.optim", {name: getattr(bitsandbytes, name) for name in _BITSANDBYTES}
+    ),
+    "torchao": Library("torchao.optim", _TORCHAO),
+}
+
+
+def substitute(
+    replacement: Replacement, arguments: Mapping[str, Any], options: Mapping[str, Any]
+) -> Optimizer | str:
+    """Our optimizer, or the reason why we cannot take these arguments.
+
+    Building one writes into the caller's groups, so it is tried on copies first.
+    """
+    params = arguments["params"]
+    if isinstance(params, list | tuple):
+        params = [dict(group) if isinstance(group, dict) else group for group in params]
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            trial = replacement(**{**arguments, **options, "params": params, "gradients": None})
+        for param in trial.current_contents().params():
+            if param.requires_grad:
+                check_parameter(param)
+    except (TypeError, ValueError) as error:
+        return str(error)
+    return replacement(**{**arguments, **options})

@@ -1,0 +1,79 @@
+"""`attach`, on the real Trainer."""
+
+import pytest
+from table import assert_identical, is_quantized, needs_llvm, snapshot
+from tiny import tiny_trainer
+
+import lowbit
+from lowbit.engine.frameworks import unwrapped
+from lowbit.integrations.transformers import attach
+
+transformers = pytest.importorskip("transformers")
+pytestmark = [needs_llvm, pytest.mark.filterwarnings("ignore::UserWarning:torch")]
+
+GIVEN = {"learning_rate": 0.2, "adam_beta1": 0.5, "adam_beta2": 0.6, "adam_epsilon": 0.01}
+
+
+@pytest.mark.parametrize(
+    ("optim", "optim_args", "kind", "expected"),
+    [
+        ("adamw_torch_fused", None, "AdamW", {"bits": 8, "betas": (0.5, 0.6), "eps": 0.01}),
+        ("adamw_bnb_8bit", "master_bits=24,scheme=dynamic", "AdamW", {"scheme": "dynamic"}),
+        ("adamw_torch_4bit", "block_size=64,bf16_stochastic_round=True", "AdamW", {"bits": 4}),
+        ("paged_lion_32bit", None, "Lion", {"bits": 32, "offload": True, "betas": (0.5, 0.6)}),
+        ("ademamix_8bit", "beta3=0.99, alpha=2", "AdEMAMix", {"betas": (0.5, 0.6, 0.99)}),
+        ("rmsprop_bnb_8bit", "alpha=0.9", "RMSprop", {"alpha": 0.9}),
+        ("sgd", "momentum=0.9,nesterov=true", "SGD", {"nesterov": True}),
+    ],
+)
+def test_attach_follows_optim_and_its_arguments(optim, optim_args, kind, expected, tmp_path):
+    trainer = tiny_trainer(tmp_path, optim=optim, optim_args=optim_args, weight_decay=0.3, **GIVEN)
+    attach(trainer)
+    trainer.args.learning_rate = 0.1  # as a search for hyperparameters does
+    optimizer = trainer.create_optimizer()
+    assert type(optimizer) is getattr(lowbit, kind)
+    assert optimizer.defaults.items() >= (expected | {"lr": 0.1}).items()
+    assert [group["weight_decay"] for group in optimizer.param_groups] == [0.3, 0.0]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "options"), [(None, {"gradients": "quantized"}), ("Muon", {})], ids=str
+)
+def test_an_attached_trainer_resumes_to_the_bit(algorithm, options, tmp_path):
+    def trained(**arguments):
+        attach(trainer := tiny_trainer(tmp_path), algorithm, **options)
+        trainer.train(**arguments)
+        return trainer, unwrapped(trainer.optimizer)
+
+    trainer, straight = trained()
+    _, resumed = trained(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert_identical(snapshot(resumed), snapshot(straight))
+    assert is_quantized(straight, trainer.model.model.layers[0].mlp.up_proj.weight)
+    head = straight.state[trainer.model.lm_head.weight]
+    assert any(key.startswith("exp_avg_sq") for key in head)
+
+
+def test_one_byte_gradients_follow_trainers_own_clipping_and_log(tmp_path):
+    ours, theirs = (tiny_trainer(tmp_path, gradient_accumulation_steps=2) for _ in range(2))
+    attach(ours, gradients="quantized")
+    ours.train(), theirs.train()
+    for key in ("grad_norm", "loss"):
+        found, expected = ([x[key] for x in y.state.log_history[:-1]] for y in (ours, theirs))
+        assert found == pytest.approx(expected, rel=0.02)
+
+
+def test_attach_raises_where_it_would_have_no_effect(tmp_path):
+    class OwnOptimizer(transformers.Trainer):
+        def create_optimizer(self, *_):
+            self.optimizer = lowbit.SGD(self.model.parameters())
+
+    attach(trainer := tiny_trainer(tmp_path, OwnOptimizer))
+    with pytest.raises(RuntimeError, match="built its own SGD in place of the attached"):
+        trainer.train()
+    with pytest.raises(ValueError, match="has an optimizer already"):
+        attach(trainer)
+    with pytest.raises(ValueError, match="no optimizer for optim='adafactor'"):
+        attach(tiny_trainer(tmp_path, optim="adafactor"))
+    for options in ({"bits": 7}, {"gradients": "none"}, {"algorithm": "Shampoo"}):
+        with pytest.raises(ValueError, match="must be one of"):
+            attach(tiny_trainer(tmp_path), **options)
