@@ -137,6 +137,42 @@ def test_estimate_needs_only_a_config(command, tmp_path):
     assert "per parameter" in command("estimate", "gpt", "--optimizer", "muon")[1]
 
 
+@pytest.mark.parametrize("targets", ["", "q_proj,down_proj"])
+def test_estimate_of_lora_on_a_4_bit_base_is_what_peft_and_bitsandbytes_hold(command, targets):
+    transformers, peft, bnb = map(pytest.importorskip, ("transformers", "peft", "bitsandbytes"))
+    sizes = {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 1, "vocab_size": 50}
+    config = transformers.LlamaConfig(**sizes, architectures=["LlamaForCausalLM"])
+    config.save_pretrained("llama")
+    base = transformers.LlamaForCausalLM(config)
+    frozen = [x.weight for x in base.model.modules() if isinstance(x, nn.Linear)]
+    modules = targets.split(",") if targets else "all-linear"
+    model = peft.get_peft_model(base, peft.LoraConfig(r=32, target_modules=modules))
+    trained = [param for param in model.parameters() if param.requires_grad]
+    weight_bytes, *rest = allocated(model, lowbit.AdamW(trained))
+
+    def estimate(*flags):
+        flags = ("--lora", 32, "--lora-targets", targets, "--json", *flags)
+        return list(
+            json.loads(command("estimate", "llama", *flags)[1])["recipes"]["8-bit"].values()
+        )
+
+    assert estimate()[:3] == [weight_bytes, *rest]
+    for weight in frozen:
+        codes, scales = bnb.functional.quantize_4bit(weight.data, blocksize=64, quant_type="nf4")
+        weight_bytes += codes.nbytes + scales.absmax.nbytes - weight.nbytes
+    assert estimate("--base-4bit")[:3] == [weight_bytes, *rest]
+    assert estimate("--ranks", 4) == pytest.approx([x / 4 for x in estimate()], abs=3)
+    assert "Activations are left out" in command("estimate", "llama", "--ranks", 4)[1]
+    for flags, message in [
+        (["--lora", 4, "--lora-targets", "query"], "no linear layer 'query'; it has q_proj"),
+        (["--base-4bit"], "need --lora"),
+        (["--experts"], "needs --optimizer Muon"),
+        (["--experts", "--optimizer", "Muon"], "no stacked experts"),
+    ]:
+        code, _, errors = command("estimate", "llama", *flags)
+        assert (code, message in errors) == (1, True)
+
+
 @needs_llvm
 @pytest.mark.parametrize(
     ("config", "message"),

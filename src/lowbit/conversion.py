@@ -1,4 +1,4 @@
-"""Shrink torch's optimizer state dicts, or expand ours, without the model that they are for."""
+"""Convert optimizers' state dicts without their model: shrink torch's, expand or recode ours."""
 
 import copy
 import re
@@ -11,14 +11,20 @@ import torch
 from lowbit.checkpoint import VERSION_KEY, bitsandbytes
 from lowbit.ir.layout import Layout, ceil_div
 from lowbit.memory import tensors_in
+from lowbit.optim.base import Optimizer
 from lowbit.optim.catalogue import class_for
+from lowbit.state import live
 from lowbit.state.keys import RESIDUAL_KEYS, our_part
-from lowbit.state.options import SAVED_OPTIONS, Options
+from lowbit.state.options import SAVED_OPTIONS, Options, check, is_pinned, pin
+
+
+class NoOptimizerError(ValueError):
+    """There is nothing to convert."""
 
 
 class Change(NamedTuple):
     optimizer: str
-    direction: str  # "shrunk" or "expanded"
+    direction: str  # "shrunk", "expanded" or "recoded"
     bytes_before: int
     bytes_after: int
     dropped_residuals: int
@@ -38,7 +44,7 @@ def convert(contents: Any, options: Options) -> tuple[Any, list[Change]]:
     except RecursionError:
         raise ValueError("it contains itself, or is nested too deeply") from None
     if not changes:
-        raise ValueError("it holds no optimizer's state dict")
+        raise NoOptimizerError("it holds no optimizer's state dict")
     return contents, changes
 
 
@@ -77,25 +83,29 @@ def _convert(saved: Mapping[str, Any], options: Options) -> tuple[dict[str, Any]
     ):
         raise ValueError("a tensor in it has more elements than data")
     ours = VERSION_KEY in groups[0]
-    if ours and options:
-        raise ValueError("it is lowbit's already, and expanding it takes no options")
-
+    direction = "shrunk" if not ours else "recoded" if options else "expanded"
     ids = [x for group in groups for x in group["params"]]
+    by_text = {str(x): x for x in ids}  # a distributed checkpoint turns every key into text
+    state = {by_text.get(key, key): value for key, value in state.items()}
     # What other code keeps in the state is passed on, and has no say in a parameter's shape.
     own = {k: our_part(x, kind.slots) for k, x in state.items() if isinstance(x, dict)}
     stand_ins = [
         {
-            "params": [_stand_in(own.get(x, {})) for x in group["params"]],
+            "params": [
+                _stand_in(own.get(x, {}), group.get("bits", 32) != 32) for x in group["params"]
+            ],
             "use_muon": bool(group.get("use_muon", True)),
         }
         for group in groups
     ]
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "the checkpoint's own format")
+        warnings.filterwarnings("ignore", "the checkpoint's own format|.*are 3-D")
         optimizer = kind(stand_ins, lr=0.0, **options)
-        optimizer.load_state_dict(dict(saved))
+        optimizer.load_state_dict({**saved, "state": state})
+    if direction == "recoded":
+        _recode(optimizer, options)
     strays = {key: optimizer.state.pop(key) for key in state.keys() - set(ids)}
-    result = optimizer.dense_state_dict() if ours else optimizer.state_dict()
+    result = optimizer.dense_state_dict() if direction == "expanded" else optimizer.state_dict()
 
     result["state"] = {ids[number]: x for number, x in result["state"].items()} | strays
     # A key that the file lacks, such as whether decay is decoupled, is left to whoever loads it.
@@ -105,11 +115,25 @@ def _convert(saved: Mapping[str, Any], options: Options) -> tuple[dict[str, Any]
         for old, new in zip(groups, result["param_groups"], strict=True)
     ]
     before, after = (sum(x.nbytes for x in tensors_in(s)) for s in (state, result["state"]))
-    residuals = sum(key in RESIDUAL_KEYS for x in own.values() for key in x)
-    name = "AdamW" if groups[0].get("decoupled_weight_decay") else kind.__name__
-    return {**saved, **result}, Change(
-        name, "expanded" if ours else "shrunk", before, after, residuals
+    residuals = sum(key in RESIDUAL_KEYS for x in own.values() for key in x) * (
+        direction == "expanded"
     )
+    name = "AdamW" if groups[0].get("decoupled_weight_decay") else kind.__name__
+    return {**saved, **result}, Change(name, direction, before, after, residuals)
+
+
+def _recode(optimizer: Optimizer, options: Options) -> None:
+    """A group that has asked for 32 bits, where others have fewer, keeps them."""
+    quantized = [group for group in optimizer.param_groups if group["bits"] != 32]
+    for group in quantized or optimizer.param_groups:
+        group.update(options)
+        check(group)
+    contents = optimizer.current_contents()
+    for member in contents.members():
+        if our_part(contents.state.get(member.param, {}), optimizer.slots):
+            entry = live.entry_for(contents, member)
+            entry = live.converted(contents, member, entry, live.wanted_storage(member, entry))
+            live.put(contents, member, live.state_of(contents, entry, member.param))
 
 
 def _is_group(group: Any) -> bool:
@@ -117,7 +141,7 @@ def _is_group(group: Any) -> bool:
     return isinstance(ids, list) and all(isinstance(x, int | str) for x in ids)
 
 
-def _stand_in(state: dict[str, Any]) -> torch.Tensor:
+def _stand_in(state: dict[str, Any], was_quantizing: bool) -> torch.Tensor:
     """A parameter with no memory, of the shape and kind that its state tells."""
     held = {key: x for key, x in state.items() if isinstance(x, torch.Tensor)}
     slots = {key: x for key, x in held.items() if key not in ("step", "shape")}
@@ -128,6 +152,11 @@ def _stand_in(state: dict[str, Any]) -> torch.Tensor:
         stand_in = torch.empty((), dtype=dtype, device="cpu").expand(shape)
     except (TypeError, RuntimeError, ValueError):
         raise ValueError("a parameter's 'shape' is not a shape") from None
+    # State that is unquantized where its group would quantize it belongs to a pinned parameter.
+    if any(map(is_pinned, slots.values())) or (
+        was_quantizing and "shape" in held and plain.numel()
+    ):
+        pin(stand_in)
     # Codes hold twice as many values for a complex parameter.
     for key, codes in slots.items():
         if key.endswith(":codes") and (bits := re.match(r"[^:]*:\D*(4|8|16)", key)):

@@ -164,6 +164,25 @@ def test_monitor_singles_out_a_damaged_layer_and_its_suggestion_mends_it(damage)
     assert language_model(damage=damage | remedy).suggestions() == {}
 
 
+def test_the_verdicts_line_can_be_pasted_and_mends_the_layer():
+    def monitored(model, groups, steps):
+        monitor = lowbit.Monitor(optimizer := lowbit.AdamW(groups), model)
+        train(optimizer, steps=steps)
+        return str(monitor).splitlines()
+
+    name = 'it\'s "hurt"'
+    model = torch.nn.ParameterDict(
+        dict(zip([name, "sound"], weights((64, 512), (64, 512)), strict=True))
+    )
+    model[name].data = model[name].data.bfloat16() * 1000
+    assert monitored(model, model.parameters(), steps=3)[-1].startswith("No verdict yet")
+    *_, words, line = monitored(model, model.parameters(), steps=40)
+    assert words.startswith(f"Rounding hurts {name}.")
+    groups = eval(line, {"lowbit": lowbit, "model": model})
+    assert [group.get("master_bits") for group in groups] == [24, None]
+    assert monitored(model, groups, steps=40)[-1].startswith("Fine")
+
+
 def test_a_monitors_memory_is_under_a_hundredth_of_fp32_state():
     for make, slots in ((lowbit.AdamW, 2), (lowbit.Lion, 1)):
         optimizer = make(params := weights((512, 512), (512, 2048), (512,), (2048,)))

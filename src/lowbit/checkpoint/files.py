@@ -1,7 +1,9 @@
 """Reading and writing whole checkpoint files."""
 
+import argparse
 import os
 import pickle
+import re
 import secrets
 import shutil
 import warnings
@@ -15,6 +17,8 @@ _DAMAGED = "it is cut short or damaged, or is no file of torch.save"
 _DEFAULT_PROTOCOL = 2  # torch.save's, and the only one that weights_only=True reads in full
 #: A file in torch's format from before zip archives starts with a pickle of this number.
 _LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER
+#: Trainers save their arguments in these, and building them runs nothing.
+_PLAIN_VALUES = (argparse.Namespace, type(Path()))
 
 
 def read(path: Path) -> Any:
@@ -26,7 +30,7 @@ def read(path: Path) -> Any:
     except Exception:  # a damaged archive can fail in any way at all
         raise ValueError(_DAMAGED) from None
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), torch.serialization.safe_globals([*_PLAIN_VALUES]):
             warnings.simplefilter("ignore")  # of the pickle's version, before it refuses the file
             return torch.load(path, "cpu", weights_only=True, mmap=zipped and _can_be_mapped(path))
     except Exception as error:  # and so can a damaged pickle
@@ -34,8 +38,8 @@ def read(path: Path) -> Any:
 
 
 def _why_not_loaded(error: Exception, protocol: int | None) -> str:
-    if "GLOBAL" in str(error):
-        return "it holds objects that weights_only=True does not load"
+    if found := re.search(r"GLOBAL (\S+)", str(error)):
+        return f"it holds a {found[1]}, which weights_only=True does not load; save it without that"
     if isinstance(error, MemoryError) or "allocate memory" in str(error):
         return "there is not enough memory to load it"
     if protocol not in (None, _DEFAULT_PROTOCOL):
@@ -77,7 +81,7 @@ def _protocol_of_legacy_file(path: Path) -> int | None:
 
 def write(contents: Any, path: Path) -> None:
     """The path then has all of it, or else what it had. Raises OSError."""
-    path = path.resolve()
+    path = Path(os.path.realpath(path))
     if path.exists() and not path.is_file():
         raise OSError(0, "it is no ordinary file")
     scratch = path.with_name(f".lowbit-{secrets.token_hex(8)}")

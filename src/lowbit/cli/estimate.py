@@ -4,16 +4,19 @@ import json
 import logging
 import os
 import re
-from functools import partial
+import warnings
 from typing import Annotated, Any
 
 import torch
 import typer
 
+from lowbit.cli import setups
 from lowbit.cli.errors import UserError
 from lowbit.cli.flags import AsJson
+from lowbit.groups import param_groups
 from lowbit.memory import memory_report
 from lowbit.optim.catalogue import OPTIMIZERS
+from lowbit.optim.muon import Muon
 
 _OPTIMIZERS = {name.lower(): kind for name, kind in OPTIMIZERS.items()}
 
@@ -27,6 +30,18 @@ def estimate(
     optimizer: Annotated[
         str, typer.Option(help=f"One of {', '.join(OPTIMIZERS)}. SGD has momentum.")
     ] = "AdamW",
+    experts: Annotated[bool, typer.Option(help="With Muon, give it stacked experts too.")] = False,
+    lora: Annotated[
+        int | None, typer.Option(metavar="RANK", min=1, max=1 << 16, help="Train only adapters.")
+    ] = None,
+    lora_targets: Annotated[
+        str,
+        typer.Option(metavar="NAMES", help="Such as q_proj,v_proj. Default: all linear layers."),
+    ] = "",
+    base_4bit: Annotated[
+        bool, typer.Option("--base-4bit", help="With --lora, keep the frozen layers in 4 bits.")
+    ] = False,
+    ranks: Annotated[int, typer.Option(metavar="N", min=1, help="Shard over N with FSDP2.")] = 1,
     as_json: AsJson = False,
 ) -> None:
     """Show the memory that training a model takes with each recipe.
@@ -36,13 +51,30 @@ def estimate(
     if (kind := _OPTIMIZERS.get(optimizer.lower())) is None:
         raise UserError(f"--optimizer must be one of {', '.join(OPTIMIZERS)}, not {optimizer!r}")
     momentum = {"momentum": 0.9} if optimizer.lower() == "sgd" else {}
+    if (lora_targets or base_4bit) and not lora:
+        raise UserError("--lora-targets and --base-4bit need --lora RANK")
+    if experts and (kind is not Muon or lora):
+        raise UserError("--experts needs --optimizer Muon, and no --lora")
     logging.disable(logging.WARNING)  # transformers imports whatever is installed, noisily
     try:
         built = _without_weights(model)
     finally:
         logging.disable(logging.NOTSET)
-    report = memory_report(built, partial(kind, lr=0.0, **momentum))
-    print(json.dumps(report.to_dict(), indent=2) if as_json else report)
+    if lora:
+        setups.add_adapters(built, lora, lora_targets.replace(",", " ").split())
+    try:
+        groups = param_groups(built, experts=experts)
+    except ValueError as error:
+        raise UserError(f"--experts does not apply: {error}") from None
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*are 3-D")  # the report's first line says so
+        report = memory_report(built, lambda _: kind(groups, lr=0.0, **momentum))
+    report = setups.with_4_bit_base(report, built) if base_4bit else report
+    report = setups.for_each_rank(report, ranks)
+    if as_json:
+        print(json.dumps(report.to_dict() | {"ranks": ranks}, indent=2))
+    else:
+        print(f"On each of {ranks} ranks: " * (ranks > 1) + repr(report))
 
 
 def _without_weights(name: str) -> torch.nn.Module:

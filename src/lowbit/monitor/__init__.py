@@ -21,8 +21,8 @@ from lowbit.optim.base import Optimizer
 class Monitor:
     """Steps a sample of every parameter in fp32 too, and compares. Training is unchanged.
 
-    Print it for a table. It can be attached at any time, and lasts until `remove()` or the end
-    of a `with` statement. Reading it waits for the device; stepping does not.
+    Print it for a table and a verdict. It can be attached at any time, and lasts until `remove()`
+    or the end of a `with` statement. Reading it waits for the device; stepping does not.
 
     Args:
         opt: a lowbit optimizer, or a framework's wrapper of one.
@@ -96,7 +96,8 @@ class Monitor:
         return self._shadow.nbytes
 
     def __str__(self) -> str:
-        return display.table(self.layers())
+        layers = self.layers()
+        return display.table(layers) + f"\n\n{display.verdict(layers)}" * bool(layers)
 
     def __enter__(self) -> Monitor:
         return self

@@ -2,10 +2,10 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from lowbit import text
-from lowbit.monitor.layers import Layer
+from lowbit.monitor.layers import FEWEST_STEPS, Layer
 
 _HEADINGS = ("layer", "error", "drift", "largest step, lr", "lost", "non-finite", "suggestion")
 
@@ -25,6 +25,27 @@ def table(layers: Mapping[str, Layer]) -> str:
         for name, layer in layers.items()
     ]
     return text.table(_HEADINGS, rows, left=(0, 6))
+
+
+def verdict(layers: Mapping[str, Layer]) -> str:
+    if not layers or max(layer.steps for layer in layers.values()) < FEWEST_STEPS:
+        return f"No verdict yet: it takes {FEWEST_STEPS} steps."
+    lines, hurt = [], {name: x.suggestion for name, x in layers.items() if x.suggestion}
+    if broken := [name for name, layer in layers.items() if layer.nonfinite_gradients]:
+        lines.append(f"Gradients were infinite or NaN in {_some(broken)}; more bits cannot help.")
+    if hurt:
+        lines.append(f"Rounding hurts {_some(list(hurt))}. To mend that, give the optimizer:")
+        lines.append(f"    lowbit.param_groups(model, overrides={hurt!r})")
+    elif not broken:
+        lines.append("Fine: every layer follows fp32 as closely as its format should.")
+    if unjudged := [name for name, layer in layers.items() if layer.drift is None]:
+        lines.append(f"Muon's updates cannot be compared, which leaves out {_some(unjudged)}.")
+    return "\n".join(lines)
+
+
+def _some(names: Sequence[str]) -> str:
+    shown = ", ".join(map(text.printable, names[:3]))
+    return f"{shown} and {len(names) - 3} more" if len(names) > 3 else shown
 
 
 def plot(layers: Mapping[str, Layer], path: str | os.PathLike[str]) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from lowbit.monitor.shadow import Reading
 from lowbit.state.options import DEFAULTS, Precision
 
-_FEWEST_STEPS = 20  # before any advice
+FEWEST_STEPS = 20  # before any advice
 # Well above the drift of runs that end at fp32's loss. The default 4-bit format and a
 # half-precision weight have more noise by design, but no bias.
 _MOST_DRIFT, _MOST_NOISY_DRIFT = 0.15, 0.5
@@ -43,7 +43,7 @@ def judged(x: Reading) -> Layer:
     drift = math.sqrt(_share(x.squared_drift, x.squared_true_movement))
     lost = _share(x.lost_updates, x.true_updates)
     followed: tuple[float | None, float | None] = (error, drift) if x.is_followed else (None, None)
-    advice = _suggestion(x, drift, lost) if x.steps >= _FEWEST_STEPS else {}
+    advice = _suggestion(x, drift, lost) if x.steps >= FEWEST_STEPS else {}
     return Layer(x.steps, *followed, x.largest_step, lost, int(x.nonfinite_steps), advice)
 
 
