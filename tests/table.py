@@ -195,6 +195,11 @@ def train(*optimizers, steps=5):
             optimizer.step()
 
 
+def feed(param, grad):
+    """Deliver a gradient through autograd."""
+    param.backward(grad.to(param.dtype))
+
+
 def nothing_prepared():
     """Inside this `with` block, a step fails if it has to prepare any parameter again."""
     return mock.patch("lowbit.engine.stepper.prepare", side_effect=AssertionError("prepared again"))
