@@ -146,7 +146,7 @@ def test_sharded_parameters_never_skip_on_the_device(one_rank):
 
 def test_only_a_scaler_is_told_that_the_optimizer_unscales():
     """Lightning asks too, and would refuse to clip."""
-    assert not start()[0]._step_supports_amp_scaling
+    assert not hasattr(start()[0], "_step_supports_amp_scaling")
 
 
 def test_a_step_that_fails_leaves_no_stale_scale():

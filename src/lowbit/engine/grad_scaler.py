@@ -50,7 +50,7 @@ class Verdict(NamedTuple):
 
 
 class TakesVerdicts:
-    """The attribute by which a scaler asks. It is true only where no other code could tell.
+    """The attribute by which a scaler asks. It exists only where no other code could tell.
 
     Hooks, closures, subclasses and wrappers of `step` expect unscaled gradients, and no call after
     an overflow. A scaler's subclass may agree on the verdict with other ranks in a method that
@@ -58,16 +58,18 @@ class TakesVerdicts:
     """
 
     def __set_name__(self, owner: Any, name: str) -> None:
-        self._own_step = inspect.unwrap(owner.step)
+        self._name, self._own_step = name, inspect.unwrap(owner.step)
 
     def __get__(self, optimizer: Any, owner: Any = None) -> bool:
-        return (
+        if (
             _is_plain_scalers_step(sys._getframe(1))
             and "step_engine" in vars(optimizer)  # a wrapper may inherit from its optimizer's class
             and optimizer.step_engine.can_skip_on_device
             and _inside_torchs_wrappers(optimizer.step) is self._own_step
             and not _has_hooks(optimizer)
-        )
+        ):
+            return True
+        raise AttributeError(self._name)
 
 
 def _is_plain_scalers_step(caller: FrameType) -> bool:
