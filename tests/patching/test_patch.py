@@ -115,6 +115,13 @@ def test_a_class_that_the_program_has_changed_stays(capsys):
     assert "SGD stays as it is: the program has changed its step" in capsys.readouterr().err
 
 
+def test_a_class_that_only_torch_compile_has_changed_is_still_replaced():
+    with lowbit.patch():
+        kind = torch.optim.AdamW
+        kind._init_group = torch.compiler.disable(kind._init_group)  # as its first use does
+        assert type(kind(weights((3,)))) is lowbit.AdamW
+
+
 def test_torchaos_way_to_set_the_learning_rate_acts():
     torchao = pytest.importorskip("torchao.optim")
     with lowbit.patch():

@@ -75,9 +75,9 @@ def stand_in_for(original: type, build: Build) -> type:
 
 
 def _bare(function: Any) -> Any:
-    """Without the wrapper that torch puts around a class's `step`, for hooks."""
-    while getattr(function, "__globals__", {}).get("__name__") == "torch.optim.optimizer":
-        if not hasattr(function, "__wrapped__"):
+    """Without the wrappers that torch itself adds, for step hooks and for `torch.compile`."""
+    while hasattr(function, "__wrapped__"):
+        if not getattr(function, "__globals__", {}).get("__name__", "").startswith("torch."):
             break
         function = function.__wrapped__
     return function
