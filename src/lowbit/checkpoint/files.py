@@ -79,12 +79,17 @@ def _protocol_of_legacy_file(path: Path) -> int | None:
     return next((x for x in protocols if start.startswith(pickle.dumps(_LEGACY_MAGIC, x))), None)
 
 
+def scratch_beside(path: Path) -> Path:
+    """A new hidden name in the same folder, from which one rename puts a result in place."""
+    return path.with_name(f".lowbit-{secrets.token_hex(8)}")
+
+
 def write(contents: Any, path: Path) -> None:
     """The path then has all of it, or else what it had. Raises OSError."""
     path = Path(os.path.realpath(path))
     if path.exists() and not path.is_file():
         raise OSError(0, "it is no ordinary file")
-    scratch = path.with_name(f".lowbit-{secrets.token_hex(8)}")
+    scratch = scratch_beside(path)
     try:
         with scratch.open("xb") as file:
             if path.exists():

@@ -3,7 +3,6 @@
 import io
 import os
 import pickle
-import secrets
 import shutil
 import warnings
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from typing import Any
 
 import torch
 
+from lowbit.checkpoint.files import scratch_beside
 from lowbit.state.options import pin
 
 _METADATA = ".metadata"
@@ -109,7 +109,7 @@ def new_folder(path: Path) -> Iterator[Path]:
     """A folder to fill, which takes that name only once it is complete. Raises OSError."""
     if os.path.lexists(path):
         raise OSError(0, "it exists already, and a folder is never replaced")
-    scratch = path.with_name(f".lowbit-{secrets.token_hex(8)}")
+    scratch = scratch_beside(path)
     scratch.mkdir()
     try:
         yield scratch

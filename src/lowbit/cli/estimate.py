@@ -15,10 +15,8 @@ from lowbit.cli.errors import UserError
 from lowbit.cli.flags import AsJson
 from lowbit.groups import param_groups
 from lowbit.memory import memory_report
-from lowbit.optim.catalogue import OPTIMIZERS
+from lowbit.optim.catalogue import BY_LOWER_CASE_NAME, OPTIMIZERS
 from lowbit.optim.muon import Muon
-
-_OPTIMIZERS = {name.lower(): kind for name, kind in OPTIMIZERS.items()}
 
 #: The keys under which configs count their layers, such as "n_layer" and "num_hidden_layers".
 _COUNTS_LAYERS = re.compile(r"(.*_)?(layers?|blocks|depths?)")
@@ -48,7 +46,7 @@ def estimate(
 
     It reads config.json alone: it downloads no weights, and runs none of the model's own code.
     """
-    if (kind := _OPTIMIZERS.get(optimizer.lower())) is None:
+    if (kind := BY_LOWER_CASE_NAME.get(optimizer.lower())) is None:
         raise UserError(f"--optimizer must be one of {', '.join(OPTIMIZERS)}, not {optimizer!r}")
     momentum = {"momentum": 0.9} if optimizer.lower() == "sgd" else {}
     if (lora_targets or base_4bit) and not lora:

@@ -13,12 +13,11 @@ from lowbit.engine.frameworks import unwrapped
 from lowbit.groups import param_groups
 from lowbit.optim.adam import AdamW
 from lowbit.optim.base import Optimizer
-from lowbit.optim.catalogue import OPTIMIZERS
+from lowbit.optim.catalogue import BY_LOWER_CASE_NAME, OPTIMIZERS
 from lowbit.optim.muon import Muon
 
 __all__ = ["attach", "trainer_optimizer"]
 
-_ALGORITHMS = {name.lower(): kind for name, kind in OPTIMIZERS.items()}
 #: The values of `args.optim` that we have: whether it is paged, the algorithm, and the width.
 _OPTIM = re.compile(
     r"(paged_)?(adamw|ademamix|lion|sgd|adagrad|rmsprop)(?:_torch|_torch_fused|_bnb)?(?:_(\d+)bit)?"
@@ -113,16 +112,16 @@ def _chosen(args: Any, algorithm: Any) -> tuple[Any, dict[str, Any]]:
     if isinstance(algorithm, type) and issubclass(algorithm, Optimizer):
         return algorithm, {}
     if algorithm is not None:
-        if not isinstance(algorithm, str) or algorithm.lower() not in _ALGORITHMS:
+        if not isinstance(algorithm, str) or algorithm.lower() not in BY_LOWER_CASE_NAME:
             raise ValueError(f"algorithm must be one of {', '.join(OPTIMIZERS)}, not {algorithm!r}")
-        return _ALGORITHMS[algorithm.lower()], {}
+        return BY_LOWER_CASE_NAME[algorithm.lower()], {}
     name = getattr(args.optim, "value", args.optim)
     if not (match := _OPTIM.fullmatch(name)):
         raise ValueError(
             f"lowbit has no optimizer for optim={name!r}; name one, as in attach(trainer, 'AdamW')"
         )
     paged, stem, bits = match.groups()
-    return _ALGORITHMS[stem], {"bits": int(bits or 8), "offload": bool(paged)}
+    return BY_LOWER_CASE_NAME[stem], {"bits": int(bits or 8), "offload": bool(paged)}
 
 
 def _optim_args(args: Any, algorithm: Any) -> dict[str, Any]:

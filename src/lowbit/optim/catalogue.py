@@ -21,6 +21,7 @@ from lowbit.optim.sgd import SGD
 _IN_TORCH = (Muon, Adam, RMSprop, Adagrad, SGD)
 _OTHERS = (AdEMAMix, LARS, LAMB, Lion)
 OPTIMIZERS: dict[str, Any] = {x.__name__: x for x in (AdamW, *_IN_TORCH, *_OTHERS)}
+BY_LOWER_CASE_NAME = {name.lower(): kind for name, kind in OPTIMIZERS.items()}
 
 
 def class_for(group: Mapping[str, Any]) -> Any:

@@ -121,8 +121,8 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         single = self.insert_element(empty, value, I32(0))
         return self.shuffle_vector(single, empty, ir.VectorType(I32, lanes)(None))
 
-    def iota(self, lanes: int, start: int = 0) -> Value:
-        return ir.VectorType(I32, lanes)([I32(start + i) for i in range(lanes)])
+    def iota(self, lanes: int) -> Value:
+        return ir.VectorType(I32, lanes)([I32(i) for i in range(lanes)])
 
     def pick(self, vector: Value, lanes: Iterable[int], second: Value = None) -> Value:
         """A vector of those lanes. Those of a second vector are numbered after the first's."""

@@ -15,7 +15,7 @@ def read(b: Builder, pointer: Value, bits: int, signed: bool, lanes: int, mask: 
     per_word = 32 // bits
     loaded = b.read(pointer, I8, lanes * bits // 8, _byte_mask(b, mask, bits))
     words = b.bitcast(loaded, ir.VectorType(I32, lanes // per_word))
-    spread = b.shuffle_vector(words, words, _constants([i // per_word for i in range(lanes)]))
+    spread = b.pick(words, [i // per_word for i in range(lanes)])
     on_top = b.shl(spread, _constants([32 - bits - i % per_word * bits for i in range(lanes)]))
     return b.opaque((b.ashr if signed else b.lshr)(on_top, b.splat(I32(32 - bits), lanes)))
 
@@ -36,7 +36,7 @@ def write(b: Builder, codes: Value, pointer: Value, bits: int, mask: Value) -> N
 def _byte_mask(b: Builder, mask: Value, bits: int) -> Value:
     if mask is None:
         return None
-    return b.shuffle_vector(mask, mask, _constants(list(range(0, mask.type.count, 8 // bits))))
+    return b.pick(mask, range(0, mask.type.count, 8 // bits))
 
 
 def _constants(values: list[int]) -> Value:

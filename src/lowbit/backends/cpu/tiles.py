@@ -230,7 +230,7 @@ class TileWriter:
             new = b.select(mask, new, self._neutral(node, LANES))
         so_far = b.read(total, self._kept_type(node), width)
         for start in range(0, LANES, width):
-            so_far = b.combine(node.op, so_far, b.shuffle_vector(new, new, b.iota(width, start)))
+            so_far = b.combine(node.op, so_far, b.pick(new, range(start, start + width)))
         b.put(so_far, total)
 
     def _neutral(self, reduction: Expr, lanes: int) -> Value:
