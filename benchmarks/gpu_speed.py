@@ -90,7 +90,7 @@ def main():
     print(f"{args.workload}: {count / 1e6:.1f}M {args.dtype} parameters in {len(params)} tensors")
     print(f"torch {torch.__version__}, {describe(args.device)}; a copy moves {rate / 1e9:.0f} GB/s")
     if not find_spec("llvmlite"):
-        print("llvmlite is missing, so our host time is about twice what an install of lowbit has")
+        print("llvmlite is missing, so our host time is higher than in a normal install of lowbit")
     report.print_table(HEADINGS, [])
     fused, checks = torch.optim.AdamW(params, fused=True), []
     for name, make in {"torch fused": lambda _: fused, **makers}.items():
