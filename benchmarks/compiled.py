@@ -20,8 +20,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from lowbit.backends.triton.program import Program, Variant
-from lowbit.engine.tracing import Operands, first_pass_graph, gradient_storage, step_graph
-from lowbit.optim.adam import AdamRule
+from lowbit.engine.tracing import Operands, gradient_storage, trace_of
+from lowbit.optim.adam_rule import AdamRule
+from lowbit.optim.came import CAMERule
+from lowbit.optim.factored import FactoredRule
 from lowbit.optim.lamb import LAMBRule
 from lowbit.optim.sgd import SGDRule
 from lowbit.state.storage import Encoding, Storage
@@ -46,13 +48,16 @@ def variant(
     kind=Variant.FULL_BLOCKS,
     master_bits=None,
     gradient=None,
+    of_pass=None,
 ):
-    storage = Storage(rule.slots, encoding, torch.promote_types(dtype, torch.float32))
-    rounding = "compensated" if encoding and encoding[:2] == ("auto", 4) else "stochastic"
+    storage = Storage(rule.slots, encoding, torch.promote_types(dtype, torch.float32)).simplest()
+    rounding = (
+        "compensated" if encoding and encoding[:2] in (("auto", 2), ("auto", 4)) else "stochastic"
+    )
     stored = gradient_storage(storage.dtype if gradient else dtype, gradient)
     operands = Operands(Weight.of(dtype, master_bits), stored, storage)
-    two_pass = isinstance(rule, LAMBRule)
-    graph = first_pass_graph(rule, operands) if two_pass else step_graph(rule, operands, rounding)
+    trace = trace_of(rule, operands, rounding)
+    graph = trace.update if of_pass is None else trace.passes[of_pass].graph
     return graph, width or graph.block_size or 128, kind
 
 
@@ -79,7 +84,15 @@ VARIANTS = {
         "master_bits": 24,
         "gradient": AUTO,
     },
-    "LAMB's norms": {"rule": LAMBRule()},
+    "LAMB's norms": {"rule": LAMBRule(), "of_pass": 0},
+    "factored": {"rule": FactoredRule(), "kind": Variant.ALIGNED},
+    "factored, 2-bit": {
+        "rule": FactoredRule(),
+        "encoding": Encoding("auto", 2, 128),
+        "kind": Variant.ALIGNED,
+    },
+    "factored, its sums": {"rule": FactoredRule(), "of_pass": 0, "kind": Variant.ALIGNED},
+    "CAME's residuals": {"rule": CAMERule(), "of_pass": 2, "kind": Variant.ALIGNED},
 }
 
 

@@ -2,10 +2,12 @@
 
 They take turns on the same tensors, and each speed is the median over rounds of the fastest
 rival's time divided by ours. torch has no Lion or AdEMAMix, so their rivals are the in-place
-operations below, as they are and through torch.compile. Run it with nothing else running.
+operations below, as they are and through torch.compile. Those from other packages meet their
+references. Run it with nothing else running.
 """
 
 import argparse
+import importlib
 import statistics
 from functools import partial
 
@@ -14,6 +16,7 @@ import torch
 from speed import WORKLOADS, describe
 
 import lowbit
+import lowbit.compat.transformers
 from lowbit.cli.timing import parameters, seconds
 
 
@@ -48,6 +51,31 @@ def torchs(name, *forms, **arguments):
     return name, arguments, rivals
 
 
+def ready(optimizer):
+    if hasattr(optimizer, "train"):
+        optimizer.train()
+    return optimizer
+
+
+def packages(module, name, **arguments):
+    def rivals(params):
+        # They may write to the gradients, which would change what ours has to work on.
+        own = parameters([x.shape for x in params], params[0].dtype, params[0].device)
+        return {
+            module: ready(getattr(importlib.import_module(module), name)(own, **arguments)).step
+        }
+
+    return name, arguments, rivals
+
+
+def factored(**options):
+    return (
+        "AdamW",
+        {"factored": True, **options},
+        lambda x: {"fused": torch.optim.AdamW(x, fused=True).step},
+    )
+
+
 #: Our class, its arguments, and what makes the rivals' steps.
 RULES = {
     "SGD": torchs("SGD", "fused", "foreach", momentum=0.9),
@@ -56,7 +84,17 @@ RULES = {
     "Adagrad": torchs("Adagrad", "fused", "foreach"),
     "Lion": ("Lion", {}, by_hand(lion, 1)),
     "AdEMAMix": ("AdEMAMix", {}, by_hand(ademamix, 3)),
+    "factored": factored(),
+    "factored, 4-bit": factored(bits=4),
+    "factored, 2-bit": factored(bits=2),
+    "Adafactor": torchs("Adafactor", "foreach"),
+    "transformers' Adafactor": packages("transformers", "Adafactor"),
+    "CAME": packages("came_pytorch", "CAME", lr=1e-4),
+    "Prodigy": packages("prodigyopt", "Prodigy"),
+    "AdamWScheduleFree": packages("schedulefree", "AdamWScheduleFree"),
 }
+#: The others need only be faster.
+TWICE_AS_FAST = ("Adafactor", "CAME", "Prodigy", "AdamWScheduleFree")
 
 
 def measure(label, params, args):
@@ -64,15 +102,15 @@ def measure(label, params, args):
     rivals = make_rivals(params)
     timed = partial(seconds, device=args.device)
     quickest = min(rivals, key=lambda form: min(timed(rivals[form]) for _ in range(3)))
-    works = rivals[quickest], getattr(lowbit, name)(params, **arguments).step
+    home = lowbit.compat.transformers if "transformers" in label else lowbit
+    works = rivals[quickest], ready(getattr(home, name)(params, **arguments)).step
     works[1]()
     times = [[timed(work) for work in works] for _ in range(args.rounds)]
     speed = statistics.median(theirs / ours for theirs, ours in times)
     medians = [f"{1e3 * statistics.median(column):.0f}" for column in zip(*times, strict=True)]
-    return [label, quickest, *medians, f"{speed:.2f}"], (
-        f"{label} is faster: {speed:.2f}",
-        speed > 1,
-    )
+    least = 2 if name in TWICE_AS_FAST else 1
+    check = f"{label} is at least {least} times as fast: {speed:.2f}", speed >= least
+    return [label, quickest, *medians, f"{speed:.2f}"], check
 
 
 def main():

@@ -6,29 +6,37 @@ from lowbit.fitting import fit_codebook
 from lowbit.groups import param_groups
 from lowbit.memory import memory_report
 from lowbit.monitor import Monitor
+from lowbit.optim.adafactor import Adafactor
 from lowbit.optim.adagrad import Adagrad
 from lowbit.optim.adam import Adam, AdamW
 from lowbit.optim.ademamix import AdEMAMix
+from lowbit.optim.came import CAME
 from lowbit.optim.lamb import LAMB
 from lowbit.optim.lars import LARS
 from lowbit.optim.lion import Lion
 from lowbit.optim.muon import Muon
+from lowbit.optim.prodigy import Prodigy
 from lowbit.optim.rmsprop import RMSprop
+from lowbit.optim.schedule_free import AdamWScheduleFree
 from lowbit.optim.sgd import SGD
 from lowbit.patching import patch
 from lowbit.quantized import quantize
 
 __all__ = [
+    "CAME",
     "LAMB",
     "LARS",
     "SGD",
     "AdEMAMix",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
+    "AdamWScheduleFree",
     "Lion",
     "Monitor",
     "Muon",
+    "Prodigy",
     "RMSprop",
     "distributed",
     "extend",

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 import torch
 
 from lowbit.checkpoint import VERSION_KEY, bitsandbytes
+from lowbit.formats.base import Per, Slot
 from lowbit.ir.layout import Layout, ceil_div
 from lowbit.memory import tensors_in
+from lowbit.optim.adam import Adam
 from lowbit.optim.base import Optimizer
-from lowbit.optim.catalogue import class_for
-from lowbit.state import live
+from lowbit.optim.catalogue import class_for, with_any_lr
+from lowbit.state import forms, live
 from lowbit.state.keys import RESIDUAL_KEYS, our_part
-from lowbit.state.options import SAVED_OPTIONS, Options, check, is_pinned, pin
+from lowbit.state.options import FACTORED, SAVED_OPTIONS, is_pinned, pin
 
 
 class NoOptimizerError(ValueError):
@@ -30,7 +32,7 @@ class Change(NamedTuple):
     dropped_residuals: int
 
 
-def convert(contents: Any, options: Options) -> tuple[Any, list[Change]]:
+def convert(contents: Any, options: Mapping[str, Any]) -> tuple[Any, list[Change]]:
     """A copy with every optimizer's state dict in it converted. Raises ValueError if unfit."""
     changes = []
 
@@ -61,7 +63,7 @@ def _replaced(value: Any, function: Callable[[Mapping[str, Any]], Any]) -> Any:
     return value
 
 
-def _convert(saved: Mapping[str, Any], options: Options) -> tuple[dict[str, Any], Change]:
+def _convert(saved: Mapping[str, Any], options: Mapping[str, Any]) -> tuple[dict[str, Any], Change]:
     groups, state = saved["param_groups"], saved["state"]
     if (
         not isinstance(state, dict)
@@ -84,6 +86,7 @@ def _convert(saved: Mapping[str, Any], options: Options) -> tuple[dict[str, Any]
         raise ValueError("a tensor in it has more elements than data")
     ours = VERSION_KEY in groups[0]
     direction = "shrunk" if not ours else "recoded" if options else "expanded"
+    _check_can_convert(kind, groups, direction, options)
     ids = [x for group in groups for x in group["params"]]
     by_text = {str(x): x for x in ids}  # a distributed checkpoint turns every key into text
     state = {by_text.get(key, key): value for key, value in state.items()}
@@ -92,7 +95,8 @@ def _convert(saved: Mapping[str, Any], options: Options) -> tuple[dict[str, Any]
     stand_ins = [
         {
             "params": [
-                _stand_in(own.get(x, {}), group.get("bits", 32) != 32) for x in group["params"]
+                _stand_in(own.get(x, {}), kind.slots, group.get("bits", 32) != 32)
+                for x in group["params"]
             ],
             "use_muon": bool(group.get("use_muon", True)),
         }
@@ -100,7 +104,7 @@ def _convert(saved: Mapping[str, Any], options: Options) -> tuple[dict[str, Any]
     ]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "the checkpoint's own format|.*are 3-D")
-        optimizer = kind(stand_ins, lr=0.0, **options)
+        optimizer = with_any_lr(kind, stand_ins, **options)
         optimizer.load_state_dict({**saved, "state": state})
     if direction == "recoded":
         _recode(optimizer, options)
@@ -109,7 +113,7 @@ def _convert(saved: Mapping[str, Any], options: Options) -> tuple[dict[str, Any]
 
     result["state"] = {ids[number]: x for number, x in result["state"].items()} | strays
     # A key that the file lacks, such as whether decay is decoupled, is left to whoever loads it.
-    added = (*SAVED_OPTIONS, VERSION_KEY)
+    added = (*SAVED_OPTIONS, FACTORED, VERSION_KEY)
     result["param_groups"] = [
         {key: x for key, x in new.items() if key in old or key in added} | {"params": old["params"]}
         for old, new in zip(groups, result["param_groups"], strict=True)
@@ -122,17 +126,31 @@ def _convert(saved: Mapping[str, Any], options: Options) -> tuple[dict[str, Any]
     return {**saved, **result}, Change(name, direction, before, after, residuals)
 
 
-def _recode(optimizer: Optimizer, options: Options) -> None:
+def _check_can_convert(
+    kind: type[Optimizer], groups: list[Any], direction: str, options: Mapping[str, Any]
+) -> None:
+    if FACTORED in options and not issubclass(kind, Adam):
+        raise ValueError(f"only Adam and AdamW can be factored, and this is {kind.__name__}")
+    is_unquantized = all(group.get("bits", 32) == 32 for group in groups)
+    needs_weights = is_unquantized != (direction == "expanded" or options.get("bits") == 32)
+    if kind.translation and kind.translation.needs_weight and needs_weights:
+        raise ValueError(
+            f"quantized, {kind.__name__} keeps {kind.translation.reference[0].name!r} as its "
+            "distance from the weights, which only the program has. There, load_state_dict takes "
+            "this as it is, and dense_state_dict gives the reference's form"
+        )
+
+
+def _recode(optimizer: Optimizer, options: Mapping[str, Any]) -> None:
     """A group that has asked for 32 bits, where others have fewer, keeps them."""
     quantized = [group for group in optimizer.param_groups if group["bits"] != 32]
     for group in quantized or optimizer.param_groups:
         group.update(options)
-        check(group)
+        optimizer.check_whole_group(group, resumed=True)
     contents = optimizer.current_contents()
     for member in contents.members():
         if our_part(contents.state.get(member.param, {}), optimizer.slots):
-            entry = live.entry_for(contents, member)
-            entry = live.converted(contents, member, entry, live.wanted_storage(member, entry))
+            entry = forms.as_wanted(contents, member, live.entry_for(contents, member))
             live.put(contents, member, live.state_of(contents, entry, member.param))
 
 
@@ -141,16 +159,19 @@ def _is_group(group: Any) -> bool:
     return isinstance(ids, list) and all(isinstance(x, int | str) for x in ids)
 
 
-def _stand_in(state: dict[str, Any], was_quantizing: bool) -> torch.Tensor:
+def _stand_in(state: dict[str, Any], known: tuple[Slot, ...], was_quantizing: bool) -> torch.Tensor:
     """A parameter with no memory, of the shape and kind that its state tells."""
     held = {key: x for key, x in state.items() if isinstance(x, torch.Tensor)}
-    slots = {key: x for key, x in held.items() if key not in ("step", "shape")}
+    small = {x.name: x for x in known if x.per is not Per.ELEMENT and x.name in held}
+    slots = {key: x for key, x in held.items() if key not in ("step", "shape", *small)}
     plain = next((x for key, x in slots.items() if ":" not in key), torch.empty(0, 0, device="cpu"))
     dtype, shape = torch.promote_types(plain.dtype, torch.float32), plain.shape
     try:
+        if not slots and (factors := {x.per: (x, held[x.name]) for x in small.values()}):
+            shape, dtype = _matrix_of(factors)
         shape = torch.Size(held["shape"].tolist()) if "shape" in held else shape
         stand_in = torch.empty((), dtype=dtype, device="cpu").expand(shape)
-    except (TypeError, RuntimeError, ValueError):
+    except (TypeError, RuntimeError, ValueError, LookupError):
         raise ValueError("a parameter's 'shape' is not a shape") from None
     # State that is unquantized where its group would quantize it belongs to a pinned parameter.
     if any(map(is_pinned, slots.values())) or (
@@ -159,8 +180,15 @@ def _stand_in(state: dict[str, Any], was_quantizing: bool) -> torch.Tensor:
         pin(stand_in)
     # Codes hold twice as many values for a complex parameter.
     for key, codes in slots.items():
-        if key.endswith(":codes") and (bits := re.match(r"[^:]*:\D*(4|8|16)", key)):
+        if key.endswith(":codes") and (bits := re.match(r"[^:]*:\D*(2|4|8|16)", key)):
             real = Layout.of(stand_in.shape)
             if codes.numel() > real.rows * ceil_div(real.row_length * int(bits[1]), 8):
                 return torch.empty((), dtype=torch.complex64, device="cpu").expand(shape)
     return stand_in
+
+
+def _matrix_of(factors: dict[Per, tuple[Slot, torch.Tensor]]) -> tuple[torch.Size, torch.dtype]:
+    """The shape and dtype of a parameter that has only slots per row and column."""
+    (slot, rows), (_, columns) = factors[Per.ROW], factors[Per.COLUMN]
+    shape = torch.Size((*rows.shape[: -1 if slot.keepdim else None], columns.shape[-1]))
+    return shape, torch.promote_types(rows.dtype, torch.float32)

@@ -83,7 +83,8 @@ class _Histogram:
             layout = Layout((), (layout.size,))
         width = min(block_size, layout.row_length)
         for piece in layout.pieces(_PIECE, width):
-            rows = flat[layout.entries_of(piece, 1)].view(piece.rows, -1).cpu().double()
+            rows = flat.narrow(0, piece.first_element, piece.rows * piece.row_length)
+            rows = rows.view(piece.rows, -1).cpu().double()
             blocks = F.pad(rows, (0, -piece.row_length % width)).view(-1, width)
             fractions = (blocks / blocks.abs().amax(1, keepdim=True)).flatten()
             fractions = fractions[(fractions.abs() > 0) & (fractions.abs() < 1)]

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +11,10 @@ import torch
 from lowbit import text
 from lowbit.engine.frameworks import unwrapped
 from lowbit.engine.modes.accumulator import encoding_for_gradient
+from lowbit.engine.rule import TotalsRule
 from lowbit.engine.tracing import gradient_storage
 from lowbit.groups import param_groups
-from lowbit.optim.adam import AdamW
+from lowbit.optim.adam import Adam, AdamW
 from lowbit.optim.base import Optimizer
 from lowbit.optim.catalogue import twin_of
 from lowbit.optim.muon import Muon
@@ -21,7 +22,7 @@ from lowbit.optim.muon_groups import uses_muon
 from lowbit.state.contents import Group
 from lowbit.state.dtensors import local, shard_of
 from lowbit.state.entry import bookkeeping_bytes
-from lowbit.state.options import DEFAULTS, FORMAT_OPTIONS, Precision
+from lowbit.state.options import DEFAULTS, FACTORED, FORMAT_OPTIONS, Precision
 from lowbit.state.storage import Storage, TensorSpec, full_precision
 from lowbit.state.weight import Weight
 
@@ -44,15 +45,22 @@ class _Recipe(NamedTuple):
     mode: str | None = None
 
 
+_TWO_BITS = "factored, 2-bit"
 _RECIPES = {
     "fp32 state": _Recipe(torch.float32, {"bits": 32}),
     "8-bit": _Recipe(torch.float32, {}),
     "4-bit": _Recipe(torch.float32, {"bits": 4}),
+    "factored": _Recipe(torch.float32, {FACTORED: True}),
+    "factored, 4-bit": _Recipe(torch.float32, {FACTORED: True, "bits": 4}),
+    _TWO_BITS: _Recipe(torch.float32, {FACTORED: True, "bits": 2}),
     "bf16": _Recipe(torch.bfloat16, {}),
     "bf16, master_bits=24": _Recipe(torch.bfloat16, {"master_bits": 24}),
     "bf16, quantize_gradients": _Recipe(torch.bfloat16, {}, "quantize_gradients"),
     "bf16, step_in_backward": _Recipe(torch.bfloat16, {}, "step_in_backward"),
     "bf16, step_in_backward, 4-bit": _Recipe(torch.bfloat16, {"bits": 4}, "step_in_backward"),
+    "bf16, step_in_backward, factored, 4-bit": _Recipe(
+        torch.bfloat16, {FACTORED: True, "bits": 4}, "step_in_backward"
+    ),
 }
 _AS_IT_IS = "this optimizer"
 
@@ -69,6 +77,8 @@ class MemoryReport:
         saving_nothing: for each tensor whose rows are so short that its quantized state is no
             smaller than fp32 state, by name, the length of its rows.
         with_adamw: how many of the trainable parameters Muon leaves to AdamW.
+        second_moments: for each tensor with a 2-bit momentum, by name, "factored" or "4-bit".
+            It is for the optimizer itself if that has `bits=2`, and else for the 2-bit recipe.
     """
 
     algorithm: str
@@ -78,9 +88,10 @@ class MemoryReport:
     unquantized: dict[str, str]
     saving_nothing: dict[str, int]
     with_adamw: int = 0
+    second_moments: dict[str, str] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"saving_nothing": {}} | state)  # a pickle from 0.1 lacks it
+        vars(self).update({"saving_nothing": {}, "second_moments": {}} | state)  # new since 0.1
 
     def to_dict(self) -> dict[str, Any]:
         recipes = {name: {**x._asdict(), "total": x.total} for name, x in self.recipes.items()}
@@ -98,10 +109,10 @@ class MemoryReport:
         lines = [f"{self.parameters:,} parameters, of which {trained}\n"]
         lines += [text.table(("recipe", *Usage._fields, "total", "per parameter"), rows)]
         lines += ["\nActivations are left out, and in a gradient mode so is the largest gradient."]
-        examples = {reason: name for name, reason in reversed(self.unquantized.items())}
-        for reason, count in Counter(self.unquantized.values()).items():
-            others = f" and {count - 1} more" * (count > 1)
-            lines += [f"fp32 state for {text.printable(examples[reason])}{others}: {reason}."]
+        for names, reason in _summarised(self.unquantized):
+            lines += [f"fp32 state for {names}: {reason}."]
+        for names, kind in _summarised(self.second_moments):
+            lines += [f"Beside a 2-bit momentum, the second moment is {kind} for {names}."]
         if self.saving_nothing:
             (name, length), *rest = self.saving_nothing.items()
             others = f" and {len(rest)} more" * bool(rest)
@@ -110,6 +121,13 @@ class MemoryReport:
                 "take what the codes save. A group with bits=32 needs no more memory."
             ]
         return "\n".join(lines)
+
+
+def _summarised(by_name: dict[str, str]) -> Iterator[tuple[str, str]]:
+    """Each distinct value, after the first name that has it and a count of the others."""
+    examples = {value: name for name, value in reversed(by_name.items())}
+    for value, count in Counter(by_name.values()).items():
+        yield text.printable(examples[value]) + f" and {count - 1} more" * (count > 1), value
 
 
 def memory_report(
@@ -157,7 +175,7 @@ def memory_report(
         each = [_usage(ours, param, trained.get(param), recipe) for param in names]
         return Usage(*map(sum, zip(*each, strict=True)))
 
-    recipes = {name: usage(recipe) for name, recipe in _RECIPES.items()}
+    recipes = {name: usage(recipe) for name, recipe in _RECIPES.items() if _suits(ours, recipe)}
     if live is ours:
         recipes = {_AS_IT_IS: usage(None)} | recipes
     elif isinstance(live, torch.optim.Optimizer) and live.state:  # another's can only be measured
@@ -169,6 +187,13 @@ def memory_report(
             unquantized[names[param]] = reason
         elif _saves_nothing(ours, param, settings):
             saving_nothing[names[param]] = shard_of(param).layout(param.is_complex()).row_length
+    has_two_bits = ours is live and any(group["bits"] == 2 for group in trained.values())
+    second_moments = {}
+    for param, group in trained.items() if has_two_bits or _TWO_BITS in recipes else ():
+        settings = group if has_two_bits else _following(ours, group, _RECIPES[_TWO_BITS])
+        storage = _storage(ours, param, settings, param.dtype)
+        if storage.encoding and storage.encoding.bits == 2:
+            second_moments[names[param]] = "factored" if storage.small_slots else "4-bit"
     count, trainable = (
         sum(local(param).numel() for param in params) for params in (names, trained)
     )
@@ -176,7 +201,9 @@ def memory_report(
         x for x, group in trained.items() if isinstance(ours, Muon) and not uses_muon(group)
     ]
     with_adamw, name = sum(local(param).numel() for param in left_out), type(ours).__name__
-    return MemoryReport(name, count, trainable, recipes, unquantized, saving_nothing, with_adamw)
+    return MemoryReport(
+        name, count, trainable, recipes, unquantized, saving_nothing, with_adamw, second_moments
+    )
 
 
 def dtype_of_recipe(name: str) -> torch.dtype:
@@ -186,17 +213,34 @@ def dtype_of_recipe(name: str) -> torch.dtype:
 
 def _saves_nothing(optimizer: Optimizer, param: torch.Tensor, group: Group) -> bool:
     """Every row has scales of its own, which outweigh the codes if the rows are very short."""
-    slots, dtype = optimizer.rule(group).slots, full_precision(param.dtype)
+    storage = _storage(optimizer, param, group, param.dtype).simplest()
+    storage = replace(storage, dtype=full_precision(param.dtype))
     quantized, plain = (
-        _spec_bytes(*Storage(slots, encoding, dtype).specs(shard_of(param)))
-        for encoding in (Precision.of(group).encoding_for(param), None)
+        _spec_bytes(*x.specs(shard_of(param))) for x in (storage, replace(storage, encoding=None))
     )
     return quantized >= plain > 0
 
 
+def _storage(
+    optimizer: Optimizer, param: torch.Tensor, group: Group, dtype: torch.dtype
+) -> Storage:
+    encoding = Precision.of(group).encoding_for(param)
+    rule = optimizer.rule(group).for_parameter(param, encoding is not None)
+    return Storage(rule.slots, encoding, full_precision(dtype))
+
+
+def _suits(optimizer: Optimizer, recipe: _Recipe) -> bool:
+    groups = optimizer.param_groups
+    if FACTORED in recipe.options:
+        return isinstance(optimizer, Adam) and not any(group["amsgrad"] for group in groups)
+    needs_totals = isinstance(optimizer.rule(groups[0]), TotalsRule)
+    return recipe.mode != "step_in_backward" or not needs_totals
+
+
 def _following(optimizer: Optimizer, group: Group, recipe: _Recipe) -> Group:
     """A group that has asked for 32 bits, where the others have fewer, keeps them."""
-    options = {key: x for key, x in DEFAULTS.items() if key in FORMAT_OPTIONS} | recipe.options
+    options = {key: x for key, x in DEFAULTS.items() if key in FORMAT_OPTIONS}
+    options |= {FACTORED: False} | recipe.options
     options["min_size"] = group["min_size"]
     return (
         group
@@ -214,15 +258,14 @@ def _usage(
     if group is None:
         return Usage(weights, 0, 0)
     gradients = math.prod(shard.shape) * (_own_gradient_dtype(param) or dtype).itemsize
-    precision = Precision.of(_following(optimizer, group, recipe) if recipe else group)
+    group = _following(optimizer, group, recipe) if recipe else group
+    precision = Precision.of(group)
     live_mode = optimizer.step_engine.mode
     mode = recipe.mode if recipe else live_mode and live_mode.name
     if mode == "quantize_gradients":
         stored = gradient_storage(full_precision(dtype), encoding_for_gradient(param, precision))
         gradients = _spec_bytes(*stored.specs(shard))
-    storage = Storage(
-        optimizer.rule(group).slots, precision.encoding_for(param), full_precision(dtype)
-    )
+    storage = _storage(optimizer, param, group, dtype)
     state = _spec_bytes(*storage.specs(shard)) + bookkeeping_bytes(param)
     if residual := Weight.of(dtype, precision.master_bits).residual:
         state += _spec_bytes(residual.spec(shard.shape))

@@ -10,7 +10,7 @@ from lowbit.formats.base import Slot
 from lowbit.formats.codebook import Codebook
 from lowbit.formats.floats import LARGEST
 from lowbit.ir.layout import real_view
-from lowbit.state.options import Precision
+from lowbit.state.options import Precision, choice
 from lowbit.state.recode import recode
 from lowbit.state.shard import Shard
 from lowbit.state.storage import Storage
@@ -68,6 +68,7 @@ def quantize(
     (7, tensor([0.0000, 0.5023, 2.0000]))
     """
     chosen = {"bits": bits, "scheme": scheme, "block_size": block_size, "rounding": rounding}
+    choice(chosen, "bits", (4, 8, 16, 32))
     precision = Precision.of({**chosen, "min_size": 0, "master_bits": None})
     values = finite_values(t, "quantize")
     slot = Slot("values", signed=bool(t.numel() and real_view(values).min() < 0))

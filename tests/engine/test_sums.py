@@ -1,4 +1,4 @@
-"""Slots and sums per row, column and tensor, through a rule that has them all."""
+"""Slots and means per row, column and tensor, through a rule that has them all."""
 
 import pytest
 import ranks
@@ -25,29 +25,23 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.tensor import Replicate, Shard
 
-from lowbit.engine.rule import Sum, TwoPassRule
-from lowbit.extend import Optimizer, Slot, scalar
-from lowbit.formats.base import Per
+from lowbit.extend import Optimizer, Per, Rule, Slot, mean, rms, scalar, where
 
 SMALL = {"rows": Per.ROW, "columns": Per.COLUMN, "total": Per.TENSOR}
-SHAPES = [(33, 300), (3, 20, 130), (5, 7)]
+SHAPES = [(33, 300), (3, 20, 130), (40, 16, 3, 3), (5, 7)]
 
 
-class FactoredRule(TwoPassRule):
+class FactoredRule(Rule):
     """Momentum, divided by the root of a second moment that is factored as Adafactor's is."""
 
     slots = (Slot("momentum"), *(Slot(name, per=per) for name, per in SMALL.items()))
 
-    def first_pass(self, weight, grad, state):
-        return {f"new {name}": Sum(grad * grad, per) for name, per in SMALL.items()}
-
-    def between(self, values, scalars):
-        return {name: 0.9 * values[name] + values[f"new {name}"] for name in SMALL}
-
     def update(self, weight, grad, state):
-        rows, columns, total = (state.computed(name, per) for name, per in SMALL.items())
+        for name, per in SMALL.items():
+            state[name] = 0.9 * state[name] + mean(grad * grad, per)
         state["momentum"] = 0.9 * state["momentum"] + grad
-        return weight - scalar("lr") * state["momentum"] / (rows * columns / total).sqrt()
+        second_moment = state["rows"] * state["columns"] / state["total"]
+        return weight - scalar("lr") * state["momentum"] / second_moment.sqrt()
 
 
 class Factored(Optimizer):
@@ -73,9 +67,9 @@ class FactoredInFloat64(torch.optim.Optimizer):
             state, squares = self.state[param], param.grad.square()
             new = {
                 "momentum": param.grad,
-                "rows": squares.sum(-1, keepdim=True),
-                "columns": squares.sum(-2, keepdim=True),
-                "total": squares.sum().reshape(1),
+                "rows": squares.mean(-1, keepdim=True),
+                "columns": squares.mean(-2, keepdim=True),
+                "total": squares.mean().reshape(1),
             }
             state |= {name: 0.9 * state.get(name, 0) + x for name, x in new.items()}
             second_moment = state["rows"] * state["columns"] / state["total"]
@@ -119,7 +113,7 @@ def test_small_slots_resume_exactly_and_outlast_a_change_of_format():
 def test_a_small_slot_of_the_wrong_shape_is_refused_before_anything_changes():
     train(optimizer := Factored(weights(*SHAPES)), steps=3)
     saved = through_file(optimizer.state_dict())
-    saved["state"][2]["rows"] = optimizer.state[params_of(optimizer)[2]]["rows"] = torch.ones(4, 1)
+    saved["state"][3]["rows"] = optimizer.state[params_of(optimizer)[3]]["rows"] = torch.ones(4, 1)
     before = raw_snapshot(optimizer)
     for attempt in (optimizer.step, optimizer.state_dict, lambda: optimizer.load_state_dict(saved)):
         with pytest.raises(ValueError, match="rows"):
@@ -127,32 +121,54 @@ def test_a_small_slot_of_the_wrong_shape_is_refused_before_anything_changes():
     assert_identical(raw_snapshot(optimizer), before)
 
 
-def test_a_failure_between_the_passes_changes_no_slot(monkeypatch):
-    train(optimizer := Factored(weights(SHAPES[0])), steps=3)
-    before = snapshot(optimizer)
-
-    def forgetful(self, values, scalars):
-        return {"rows": values["rows"].add_(1), "total": values["total"]}
-
-    monkeypatch.setattr(FactoredRule, "between", forgetful)
-    with pytest.raises(TypeError, match="must give 'columns'"):
-        optimizer.step()
-    assert_identical(snapshot(optimizer), before)
+def stepped_by(update, *shapes, slots=(), **options):
+    """Zeros and their gradients, after one step of a rule with that `update`."""
+    params = [torch.nn.Parameter(torch.zeros(shape)) for shape in shapes]
+    optimizer = Factored(params, **options)
+    optimizer.rule_class = type("Given", (Rule,), {"slots": slots, "update": staticmethod(update)})
+    train(optimizer, steps=1)
+    return [(param.detach(), param.grad.double()) for param in params]
 
 
-class MeanRule(TwoPassRule):
-    """Adds the gradient's sum times the step number, so one `between` serves many tensors."""
+def test_means_can_build_on_one_another_and_on_conditions():
+    def update(weight, grad, state):
+        centred = grad - mean(grad, Per.ROW)
+        scaled = centred / rms(centred, Per.COLUMN)
+        is_high = mean(grad, Per.ROW) > mean(mean(grad, Per.ROW), Per.COLUMN)
+        return weight + where(is_high, scaled, 0.0) / rms(scaled * grad)
 
-    slots = ()
+    for found, grad in stepped_by(update, *SHAPES, (300, 5), (2, 131, 130)):
+        rows = grad.mean(-1, keepdim=True)
+        scaled = (grad - rows) / (grad - rows).square().mean(-2, keepdim=True).sqrt()
+        truth = scaled * (rows > rows.mean(-2, True)) / (scaled * grad).square().mean().sqrt()
+        assert error(found, truth) < 1e-5
 
-    def first_pass(self, weight, grad, state):
-        return {"sum": Sum(grad, Per.TENSOR)}
 
-    def between(self, values, scalars):
-        return {"move": values["sum"] * scalars["step"]}
+def test_a_vector_is_one_row():
+    def update(weight, grad, state):
+        return weight + mean(grad, Per.ROW) + 2.0 * mean(grad, Per.COLUMN)
+
+    for found, grad in stepped_by(update, (300,), (1,), ()):
+        assert error(found, grad.mean() + 2 * grad) < 1e-6
+
+
+def test_a_slot_that_gets_values_of_the_wrong_extent_is_named():
+    def update(weight, grad, state):
+        state["rows"] = mean(grad, Per.COLUMN)
+        return weight + grad
+
+    with pytest.raises(TypeError, match="rows must be an expression of a float per row"):
+        stepped_by(update, (5, 7), slots=(Slot("rows", per=Per.ROW),))
+
+
+class MeanRule(Rule):
+    """Adds the gradient's mean times the step number."""
+
+    slots = (Slot("total", per=Per.TENSOR),)
 
     def update(self, weight, grad, state):
-        return weight + state.computed("move", Per.TENSOR)
+        state["total"] = state["total"] + mean(grad) * scalar("step")
+        return weight + mean(grad) * scalar("step")
 
 
 @pytest.mark.parametrize("backend", EVERY_BACKEND)
@@ -162,9 +178,11 @@ def test_tensors_that_share_a_launch_get_their_own_sums_and_scalars(backend):
     optimizer.rule_class = MeanRule
     for stepping in (params[:1], params[:2], params):
         for param in stepping:
-            param.grad = torch.ones_like(param)
+            param.grad = torch.full_like(param, len(param))
         optimizer.step()
-    assert [param.unique().item() for param in params] == [300 * (1 + 2 + 3), 500 * (1 + 2), 700]
+    expected = [300 * (1 + 2 + 3), 500 * (1 + 2), 700]
+    assert [param.unique().item() for param in params] == expected
+    assert [optimizer.state[param]["total"].item() for param in params] == expected
 
 
 def _across_shards(folder):
@@ -174,6 +192,7 @@ def _across_shards(folder):
         ((33, 512), [Replicate(), Shard(0)]),
         ((1, 8192), [Shard(0), Replicate()]),  # two ranks hold no row
         ((3, 20, 256), [Shard(0), Shard(2)]),
+        ((3, 20, 256), [Shard(1), Shard(0)]),  # a kernel cannot see these rows
     ]
     start = weights(*(shape for shape, _ in cases))
 

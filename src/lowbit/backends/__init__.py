@@ -64,6 +64,8 @@ def _width(graph: Graph, backend: str, row_length: int, rows: int) -> int:
         # A GPU gives each block a fixed number of lanes, so short rows need narrower kernels.
         return min(graph.block_size, max(1 << (row_length - 1).bit_length(), _NARROWEST))
     is_short = 0 < row_length <= SHORT_ROW or row_length == ONE_VECTOR
+    if graph.has_matrices:  # the kernels with one lane per row cannot read or sum columns
+        is_short = row_length == ONE_VECTOR
     if graph.block_size and backend == "cpu" and is_short and rows >= _MANY_ROWS:
         return row_length
     return graph.block_size or _WITHOUT_BLOCKS

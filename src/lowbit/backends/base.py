@@ -11,7 +11,7 @@ from lowbit.backends.atomic import in_turn
 from lowbit.backends.jobs import Inputs, Job, Region
 from lowbit.backends.tensors import overlapping
 from lowbit.ir.expr import WHOLE_TENSOR, Graph
-from lowbit.ir.layout import Layout, Piece
+from lowbit.ir.layout import Piece
 
 Launcher: TypeAlias = Callable[[Inputs], None]
 #: On the CPU, each row length up to this has a kernel with one lane per row. Longer rows gain
@@ -78,7 +78,7 @@ class Kernel(ABC):
     def pieces(self, job: Job) -> Iterator[Piece]:
         size = self.graph.block_size
         unit = 8 if size == WHOLE_TENSOR else size or 1  # whole bytes, at any width
-        return job.layout.pieces(self.piece_size, unit)
+        return job.layout.pieces(self.piece_size, unit, self.graph.has_bands)
 
     def job_for(self, job: Job, piece: Piece) -> Job:
         """A contiguous job for that piece, which has a scratch copy of any strided tensor."""
@@ -86,14 +86,14 @@ class Kernel(ABC):
         for buffer in self.graph.buffers:
             tensor = job.tensors[buffer.name]
             if tensor.is_contiguous():
-                entries = job.layout.entries_of(piece, buffer.span(self.graph.block_size))
+                entries = job.layout.entries_of(piece, buffer, self.graph.block_size)
                 tensors[buffer.name] = tensor.view(-1).view(buffer.dtype)[entries]
             else:
                 tensors[buffer.name] = tensor[piece.where].contiguous()
         skipped = piece.first_element // job.layout.row_length * job.row_gap
         return job._replace(
             tensors=tensors,
-            layout=Layout((piece.rows,), (piece.row_length,)),
+            layout=job.layout.of_piece(piece),
             first_element=job.first_element + piece.first_element + skipped,
         )
 

@@ -10,7 +10,7 @@ from lowbit.backends.atomic import in_turn
 from lowbit.backends.base import Kernel
 from lowbit.backends.jobs import Job
 from lowbit.ir.expr import WHOLE_TENSOR, Buffer, Expr, Graph, Level, wrap
-from lowbit.ir.layout import ceil_div
+from lowbit.ir.layout import BAND, ceil_div
 
 Values: TypeAlias = dict[Expr, torch.Tensor]
 Results: TypeAlias = list[tuple[torch.Tensor, torch.Tensor]]  # each after the place it is for
@@ -45,7 +45,7 @@ def _logical_shift(x: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
 
 
 # Tensors have the shape (rows, blocks, elements), with 1 wherever they are broadcast.
-_OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
+OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
     "add": torch.add,
     "sub": torch.sub,
     "mul": torch.mul,
@@ -91,8 +91,18 @@ class Window(NamedTuple):
         if span == WHOLE_TENSOR:
             return tensor.view(1, 1, 1)
         first, entries = self.start // span, ceil_div(self.width, span)
-        rows = tensor.view(self.job.layout.rows, -1)
+        rows = tensor.view(-1, ceil_div(self.job.layout.row_length, span))
         return rows[:, first : first + self.blocks * entries].view(-1, self.blocks, entries)
+
+    def down_columns(self, values: torch.Tensor) -> torch.Tensor:
+        """From a row of values for each matrix to one for each row."""
+        layout = self.job.layout
+        return values.repeat_interleave(layout.matrix_rows, 0) if layout.matrices > 1 else values
+
+    def band_sums(self, values: torch.Tensor) -> torch.Tensor:
+        layout = self.job.layout
+        matrices = values.expand(self.shape).unflatten(0, (layout.matrices, layout.matrix_rows))
+        return torch.stack([band.sum(1) for band in matrices.split(BAND, 1)], 1).flatten(0, 1)
 
 
 class EagerKernel(Kernel):
@@ -146,11 +156,15 @@ class EagerKernel(Kernel):
                 result = values[node].clone() if node.op in ("load", "from_bits") else values[node]
                 if buffer.packed_bits:
                     result = pack(result.expand(window.shape), buffer.packed_bits)
+                if buffer.per == "band":
+                    result = window.band_sums(result)
                 found.append((self._view(window, buffer), result))
         return found
 
     def _view(self, window: Window, buffer: Buffer) -> torch.Tensor:
         tensor = window.job.tensors[buffer.name]
+        if buffer.per == "row":
+            return tensor.view(-1, 1, 1)
         return window.of(tensor, buffer.span(self.graph.block_size))
 
     def compute(self, node: Expr, args: list[torch.Tensor], window: Window) -> torch.Tensor:
@@ -164,6 +178,8 @@ class EagerKernel(Kernel):
                 loaded = self._view(window, node.detail)
                 if node.detail.packed_bits:
                     loaded = unpack(loaded, node.detail.packed_bits)[..., : window.width]
+                if node.detail.per == "column":
+                    loaded = window.down_columns(loaded)
                 return loaded.to(self._dtypes[node.kind])
             case "index":
                 count = partial(torch.arange, dtype=torch.int32, device=self.device)
@@ -178,4 +194,4 @@ class EagerKernel(Kernel):
                     return value.to(self.device, self._dtypes[node.kind]).reshape(())
                 return torch.full((), value, dtype=self._dtypes[node.kind], device=self.device)
             case op:
-                return _OPERATIONS[op](*args)
+                return OPERATIONS[op](*args)

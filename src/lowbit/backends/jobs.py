@@ -56,8 +56,11 @@ class Slices:
         self._tensor, self._starts, self._sizes = tensor, starts, sizes
 
     @staticmethod
-    def of_each_value(values: torch.Tensor) -> Slices:
-        return Slices(values, range(len(values)), [1] * len(values))
+    def of_each_row(values: torch.Tensor) -> Slices:
+        """Of each entry along the first dimension of a contiguous tensor."""
+        count = len(values)
+        size = values.numel() // count
+        return Slices(values.view(-1), [i * size for i in range(count)], [size] * count)
 
     @staticmethod
     def repeating(value: torch.Tensor, count: int) -> Slices:

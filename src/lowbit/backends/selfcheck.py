@@ -12,7 +12,7 @@ from lowbit.backends.eager import EagerKernel, Window, unpack
 from lowbit.backends.jobs import Job
 from lowbit.backends.whole import WholeTensorKernel, torch_kernel
 from lowbit.ir.expr import WHOLE_TENSOR, Buffer, Expr, Graph, Level
-from lowbit.ir.layout import Layout
+from lowbit.ir.layout import BAND, Layout
 
 _CPU = torch.device("cpu")
 _SIZE = 2500  # elements per job: more than one tile of any back end
@@ -73,6 +73,9 @@ def check(kernel: Kernel, width: int) -> None:
     cases.append((width, _MARGIN, 0))
     lengths = [kernel.only_row_length or length for length, _, _ in cases]
     layouts = [Layout((_SIZE // length + 2,), (length,)) for length in lengths]
+    if graph.has_matrices:  # two matrices, of two bands each if it sums columns
+        rows = BAND + 3 if graph.has_bands else layouts[1].rows // 2 + 1
+        layouts[1] = Layout((2, rows), layouts[1].trailing)
     scalars = defaultdict(float, {n: 2.0 ** -(1 + i % 8) for i, n in enumerate(graph.scalars)})
 
     def run(runner: Kernel, before: _Memory) -> _Memory:
@@ -104,7 +107,7 @@ def _fault(graph: Graph, found: _Memory, expected: _Memory) -> str | None:
     for ours, theirs in zip(found, expected, strict=True):
         for buffer in graph.buffers:
             a, b = ours[buffer.name], theirs[buffer.name]
-            if wrong := _disagreements(buffer, a.cpu(), b):
+            if wrong := _disagreements(buffer, a.cpu(), b, _holds_sums(graph, buffer)):
                 return f"{wrong} of {len(b)} values of {buffer.name!r}"
     return None
 
@@ -112,13 +115,22 @@ def _fault(graph: Graph, found: _Memory, expected: _Memory) -> str | None:
 def _scratch(
     graph: Graph, buffer: Buffer, layout: Layout, margin: int, generator: torch.Generator
 ) -> torch.Tensor:
-    size = (math.prod(layout.shape_of(buffer.span(graph.block_size))) + 2 * margin,)
+    size = (math.prod(layout.shape_for(buffer, graph.block_size)) + 2 * margin,)
     if buffer.kind == "int":
         return torch.randint(2**15, size, generator=generator, device=_CPU).to(buffer.dtype)
-    return (torch.randint(-128, 128, size, generator=generator, device=_CPU) / 64).to(buffer.dtype)
+    least = 1 if buffer.per else -128  # rules divide by values per row, and take their roots
+    return (torch.randint(least, 128, size, generator=generator, device=_CPU) / 64).to(buffer.dtype)
 
 
-def _disagreements(buffer: Buffer, found: torch.Tensor, expected: torch.Tensor) -> int:
+def _holds_sums(graph: Graph, buffer: Buffer) -> bool:
+    return buffer in graph.stores and (
+        buffer.per == "band" or graph.stores[buffer].op == "block_sum"
+    )
+
+
+def _disagreements(
+    buffer: Buffer, found: torch.Tensor, expected: torch.Tensor, is_sum: bool
+) -> int:
     if buffer.packed_bits:
         found, expected = unpack(found, buffer.packed_bits), unpack(expected, buffer.packed_bits)
     if buffer.kind == "int":
@@ -127,5 +139,7 @@ def _disagreements(buffer: Buffer, found: torch.Tensor, expected: torch.Tensor) 
     tolerance = max(torch.finfo(buffer.dtype).eps, 1e-5 if buffer.dtype.itemsize == 4 else 1e-13)
     # A result near zero carries the rounding of its terms, which are of sizes up to 2.
     floor = tolerance / (8 if buffer.dtype.itemsize >= 4 and buffer.level == Level.ELEMENT else 64)
+    if is_sum:  # its terms are added in any order, and may cancel
+        floor = tolerance * float(expected.nan_to_num(0, 0, 0).abs().nanmedian())
     close = found.double().isclose(expected.double(), tolerance, floor, equal_nan=True)
     return int((~close).sum())

@@ -1,7 +1,9 @@
 """The table through which one launch of a compiled kernel serves many tensors.
 
-Each job is cut into *tasks* of a fixed number of blocks, numbered through all the jobs. The
-table is 64-bit words, with what changes most often at the end, so that a GPU needs only that again:
+Each job is cut into *tasks* of a fixed number of blocks, numbered through all the jobs. In a graph
+that sums columns, a task is one band of rows, or on a GPU one block of each of those rows.
+
+The table is 64-bit words. What changes most often is last, so that a GPU needs only that again:
 
 1. A header, which belongs to the back end.
 2. A *steady record* for each job: its `Field`s, then its pointers to the buffers that are written.
@@ -33,7 +35,8 @@ class Field(IntEnum):
     ROW_LENGTH = 3
     FIRST_ELEMENT = 4
     ROW_GAP = 5
-    SCALARS = 6  # the position of the job's first scalar, with the table seen as floats
+    MATRIX_ROWS = 6
+    SCALARS = 7  # the position of the job's first scalar, with the table seen as floats
 
 
 #: The noise key's place in a changing record.
@@ -85,6 +88,7 @@ class Table:
         block_size: int,
         task_blocks: int,
         header_size: int = 0,
+        splits_bands: bool = False,
     ) -> None:
         self._graph, self._records, self._header_size = graph, Records.of(graph), header_size
         words, rest = [0] * header_size, [0] * (self._records.steady_size - Field.SCALARS)
@@ -92,10 +96,13 @@ class Table:
         for region in regions:
             rows, length = rows_of(graph, region)
             blocks = rows * ceil_div(length, block_size)
-            first, self.tasks = self.tasks, self.tasks + ceil_div(blocks, task_blocks)
+            layout, tasks = region.layout, ceil_div(blocks, task_blocks)
+            if graph.has_bands:
+                tasks = layout.matrices * layout.bands * (blocks // rows if splits_bands else 1)
+            first, self.tasks = self.tasks, self.tasks + tasks
             self.stop_tasks.append(self.tasks)
             words += (first, self.tasks, blocks, length, region.first_element, region.row_gap)
-            words += rest
+            words += (layout.matrix_rows, *rest)
         self.first_changing = len(words)
         self.blank = array(_WORD, words + [0] * (len(regions) * self._records.changing_size))
 

@@ -8,20 +8,22 @@ import torch
 
 from lowbit.checkpoint import VERSION_KEY
 from lowbit.checkpoint.importer import check_stray_entry, read_group
-from lowbit.state import live
+from lowbit.state import forms, live
 from lowbit.state.contents import Contents, Group, Member
 from lowbit.state.entry import Entry, saved_shape
 from lowbit.state.keys import copy_of_foreign_part
 from lowbit.state.options import (
     CODEBOOKS,
     DEFAULTS,
+    FACTORED,
     SAVED_OPTIONS,
     UNSAVED_OPTIONS,
     keep_codebook_of,
     make_plain,
 )
+from lowbit.state.translation import Subject
 
-_OURS = (*SAVED_OPTIONS, CODEBOOKS, VERSION_KEY)
+_OURS = (*SAVED_OPTIONS, FACTORED, CODEBOOKS, VERSION_KEY)
 
 
 def make_fit_to_save(contents: Contents) -> None:
@@ -49,7 +51,7 @@ def _settled(contents: Contents, member: Member) -> Entry:
     """Check a parameter's state, and write it again if loading would read it differently."""
     entry, state = live.entry_for(contents, member), contents.state[member.param]
     if live.assigned_slots(state, contents.algorithm.slots_for(member.group)):
-        entry = live.converted(contents, member, entry, live.wanted_storage(member, entry))
+        entry = forms.as_wanted(contents, member, entry)
     elif "slots" not in state or (
         saved_shape(state) == member.param.shape and state["slots"] == entry.slot_count
     ):
@@ -86,9 +88,14 @@ def dense_state_dict(contents: Contents, saved_groups: list[Group]) -> dict[str,
 
 def _dense_values(contents: Contents, member: Member) -> dict[Any, Any]:
     param, algorithm = member.param, contents.algorithm
-    entry = live.entry_for(contents, member)._replace(residual={})
+    entry, translation = live.entry_for(contents, member), algorithm.translation
+    if translation:
+        entry = forms.in_form_of(contents, member, entry, translation.reference)
+    entry = entry._replace(residual={})
     entry = live.converted(contents, member, entry, replace(entry.storage, encoding=None))
     values: dict[Any, Any] = entry.placed_like(param)
+    if values and translation:
+        values = translation.to_saved(values, Subject(param, member.group, entry.step, None))
     if values and algorithm.dense_state_has_step(member.group):
         values = {"step": torch.tensor(entry.step, dtype=torch.float32, device="cpu")} | values
     slots = algorithm.slots_for(member.group)

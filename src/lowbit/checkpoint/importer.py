@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lowbit.checkpoint import VERSION, VERSION_KEY, bitsandbytes, peers
-from lowbit.state import live
+from lowbit.state import forms, live
 from lowbit.state.contents import Contents, Group, Member
 from lowbit.state.entry import Entry
 from lowbit.state.keys import BOOKKEEPING, copy_of_foreign_part, foreign_part, our_part
-from lowbit.state.options import FORMAT_OPTIONS, SAVED_OPTIONS, UNSAVED_OPTIONS, Precision
+from lowbit.state.options import FACTORED, FORMAT_OPTIONS, SAVED_OPTIONS, UNSAVED_OPTIONS, Precision
 from lowbit.state.parameter_state import ParameterState
+from lowbit.state.translation import Subject
 
 #: These say how a step was run, not what was trained. torch.compile may switch the first on.
 _SWITCHED_OFF = ("capturable", "differentiable")
@@ -81,15 +82,21 @@ def _read_state(
     if isinstance(saved, Mapping) and not saved:
         return ParameterState()
     try:
+        if (translation := contents.algorithm.translation) and not ours:
+            subject = Subject(member.param, member.group, 0, None)
+            saved = translation.from_saved(saved, subject) if isinstance(saved, Mapping) else saved
         entry, saved = _read_any(contents, member, saved, from_bnb)
-        # Ours is copied as it is: a pending change of format then happens as it would have.
-        target = entry.storage if ours else live.wanted_storage(member, entry)
+        if not ours:
+            live.wanted_storage(member, entry)  # it raises if the shards would split a block
     except ValueError as error:
         raise ValueError(f"bad state for {contents.describe(member.number)}: {error}") from None
     slots = contents.algorithm.slots_for(member.group)
     state = ParameterState(copy_of_foreign_part(saved, slots, member.param.device))
     if our_part(saved, slots):
-        entry = live.converted(contents, member, entry, target)
+        if ours:  # copied as it is: a pending change of format then happens as it would have
+            entry = live.converted(contents, member, entry, entry.storage)
+        else:
+            entry = forms.as_wanted(contents, member, entry)
         state |= live.state_of(contents, entry, member.param)
     return state
 
@@ -148,7 +155,9 @@ def read_group(contents: Contents, current: Group, saved: Any) -> Group:
     group = {key: current[key] for key in contents.defaults if key in current} | dict(saved)
     group |= {key: False for key in _SWITCHED_OFF if key in group} | {VERSION_KEY: VERSION}
     if not ours:
-        group |= {key: current[key] for key in SAVED_OPTIONS}
+        group |= {key: current[key] for key in (*SAVED_OPTIONS, FACTORED) if key in current}
+    elif FACTORED in group:
+        group[FACTORED] = saved.get(FACTORED, False)
     group |= {key: contents.defaults[key] for key in UNSAVED_OPTIONS}
     contents.algorithm.check_whole_group(group, resumed=True)
     return {key: value for key, value in group.items() if key not in UNSAVED_OPTIONS}
@@ -156,11 +165,10 @@ def read_group(contents: Contents, current: Group, saved: Any) -> Group:
 
 def _warn_of_new_formats(live_groups: list[Group], groups: list[Group]) -> None:
     changes = {
-        f"{key}={group[key]!r} in place of {current[key]!r}": None
+        f"{key}={group.get(key, False)!r} in place of {current.get(key, False)!r}": None
         for current, group in zip(live_groups, groups, strict=True)
-        if Precision.of(current) != Precision.of(group)
-        for key in FORMAT_OPTIONS
-        if current[key] != group[key]
+        for key in (*FORMAT_OPTIONS * (Precision.of(current) != Precision.of(group)), FACTORED)
+        if current.get(key, False) != group.get(key, False)
     }
     if changes:
         warnings.warn(

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -17,7 +17,7 @@ from lowbit.checkpoint import files, folders
 from lowbit.cli.errors import UserError
 from lowbit.cli.flags import AsJson
 from lowbit.conversion import Change
-from lowbit.state.options import DEFAULTS, Options, check
+from lowbit.state.options import DEFAULTS, FACTORED, check
 
 #: In a folder, the names that Trainer and Accelerate give to an optimizer's file.
 _OPTIMIZERS_FILE = re.compile(r"optimizer(_\d+)?\.(pt|bin)")
@@ -32,17 +32,22 @@ def convert(
     ],
     target: Annotated[Path, typer.Argument(metavar="OUT", help="The file or folder to write.")],
     bits: Annotated[
-        int | None, typer.Option(help="4, 8 or 16. Without it, torch's gets 8 and ours expands.")
+        int | None, typer.Option(help="2, 4, 8 or 16. Without it, torch's gets 8 and ours expands.")
     ] = None,
+    factored: Annotated[
+        bool,
+        typer.Option("--factored", help="Factor Adam's second moments, which changes its steps."),
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Shrink a torch optimizer's checkpoint, expand lowbit's for torch.optim, or change its bits.
 
     The optimizer may be anywhere in a file. All else is kept, and the input is never changed.
     """
-    options: Options = {} if bits is None else {"bits": bits}
+    options: dict[str, Any] = {} if bits is None else {"bits": bits}
+    options |= {FACTORED: True} if factored else {}
     with _reading(source):
-        check(DEFAULTS | options)
+        check({**DEFAULTS, **options})
         if os.path.exists(target) and target.samefile(source):
             raise ValueError("the output is the same file, and the input is never overwritten")
         if source.is_dir() and Path(os.path.realpath(target)).is_relative_to(source.resolve()):
@@ -59,7 +64,7 @@ def convert(
     _print_sizes(source, target, changes, as_json)
 
 
-def _convert_file(source: Path, target: Path, options: Options) -> list[Change]:
+def _convert_file(source: Path, target: Path, options: dict[str, Any]) -> list[Change]:
     with _reading(source):
         contents, changes = conversion.convert(files.read(source), options)
     with _writing(target):
@@ -67,7 +72,7 @@ def _convert_file(source: Path, target: Path, options: Options) -> list[Change]:
     return changes
 
 
-def _convert_folder(source: Path, target: Path, options: Options) -> list[Change]:
+def _convert_folder(source: Path, target: Path, options: dict[str, Any]) -> list[Change]:
     """Fill the empty target with a copy, in which links are followed and optimizers converted."""
     changes: list[Change] = []
     if folders.is_distributed(source):

@@ -15,7 +15,7 @@ from lowbit.cli.errors import UserError
 from lowbit.cli.flags import AsJson
 from lowbit.groups import param_groups
 from lowbit.memory import memory_report
-from lowbit.optim.catalogue import BY_LOWER_CASE_NAME, OPTIMIZERS
+from lowbit.optim.catalogue import BY_LOWER_CASE_NAME, OPTIMIZERS, with_any_lr
 from lowbit.optim.muon import Muon
 
 #: The keys under which configs count their layers, such as "n_layer" and "num_hidden_layers".
@@ -66,7 +66,7 @@ def estimate(
         raise UserError(f"--experts does not apply: {error}") from None
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*are 3-D")  # the report's first line says so
-        report = memory_report(built, lambda _: kind(groups, lr=0.0, **momentum))
+        report = memory_report(built, lambda _: with_any_lr(kind, groups, **momentum))
     report = setups.with_4_bit_base(report, built) if base_4bit else report
     report = setups.for_each_rank(report, ranks)
     if as_json:

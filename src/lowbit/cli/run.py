@@ -14,6 +14,7 @@ import typer
 from lowbit import patching, text
 from lowbit.cli.errors import UserError
 from lowbit.patching import startup
+from lowbit.patching.targets import LIBRARIES
 
 #: All that follows the program's name is its own.
 CONTEXT = {"allow_interspersed_args": False}
@@ -27,14 +28,14 @@ def run(
         ),
     ],
     is_module: Annotated[bool, typer.Option("-m", help="SCRIPT is a module's name.")] = False,
-    bits: Annotated[int | None, typer.Option(help="Of state: 4, 8, 16 or 32.")] = None,
+    bits: Annotated[int | None, typer.Option(help="Of state: 2, 4, 8, 16 or 32.")] = None,
     master_bits: Annotated[int | None, typer.Option(help="Of bf16 weights: 24 or 32.")] = None,
     option: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Any other of lowbit's options.")
     ] = None,
     only: Annotated[
         list[str] | None,
-        typer.Option(metavar="LIBRARY", help="torch, bitsandbytes or torchao. Default: all."),
+        typer.Option(metavar="LIBRARY", help=f"{', '.join(LIBRARIES)}. Default: all."),
     ] = None,
 ) -> None:
     """Run a training program unchanged, with lowbit's optimizers in place of its own."""

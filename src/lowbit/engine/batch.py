@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import cached_property
 from itertools import repeat
 from operator import add, sub
@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from lowbit.backends.base import Kernel, Launcher
-from lowbit.backends.jobs import Inputs, Job, Region
+from lowbit.backends.jobs import Inputs, Job, Region, Scalars
 from lowbit.backends.tensors import ints_on
 from lowbit.engine.groups import Distinct, ScalarSets, StepGroups
 from lowbit.engine.preparation import Prepared
 from lowbit.engine.reader import Found, Reader
 from lowbit.engine.sharded_jobs import with_global_indices
-from lowbit.engine.sums import BlockSums
+from lowbit.engine.sums import BlockSums, MatrixSums, widest_float
 from lowbit.engine.survey import Survey
 from lowbit.formats.weights import WEIGHT
 from lowbit.ir.layout import real_view
@@ -46,7 +46,8 @@ class Batch:
         """Never for DTensors: a rank that skips on the host would miss the others' collectives."""
         first = self.first
         shares_launch = first.region is not None and not first.dtensor_descriptions
-        return shares_launch and first.plan.kernels.update.can_skip
+        is_all_in_kernel = not first.plan.trace.small_slots
+        return shares_launch and is_all_in_kernel and first.plan.kernels.update.can_skip
 
     def read(self, everything: Survey) -> Found | None:
         """Its tensors, or None unless all is as it was when its parameters were prepared."""
@@ -75,6 +76,13 @@ class Batch:
             self._by_step_differences = differences, Distinct.of(pairs)
         return self._by_step_differences[1]
 
+    def with_scalars(self, inputs: Inputs, of_groups: Sequence[Scalars]) -> Inputs:
+        """The same inputs, in which each group's scalars have these added."""
+        examples = self._by_step_differences[1].positions
+        more = (of_groups[self._group_indices[i]] for i in examples)
+        sets = [{**old, **new} for old, new in zip(inputs.scalar_sets, more, strict=True)]
+        return inputs._replace(scalar_sets=sets)
+
     def jobs(self, inputs: Inputs) -> list[Job]:
         """One for each parameter, on all of this rank's part."""
         return inputs.jobs([Region(plan.layout) for plan in self.plans])
@@ -95,9 +103,10 @@ class Batch:
 
     @cached_property
     def _needed_scalars(self) -> frozenset[str]:
-        """Those that the optimizer must give. A first pass may lead to more for the update."""
-        kernels = self.first.plan.kernels
-        return frozenset((kernels.first_pass or kernels.update).graph.scalars)
+        """Those that the optimizer must give. A `MatrixRule` adds its own for the update."""
+        plan = self.first.plan
+        matrix = plan.kernels.matrix
+        return frozenset(matrix.graph.scalars) if matrix else plan.trace.scalars
 
     @cached_property
     def _launch_update(self) -> Launcher:
@@ -110,12 +119,26 @@ class Batch:
         return self._block_sums(self.first.plan.kernels.squares)
 
     @cached_property
-    def first_pass_sums(self) -> BlockSums:
-        return self._block_sums(self.first.plan.kernels.first_pass)
+    def totals(self) -> BlockSums:
+        return self._block_sums(self.first.plan.kernels.totals)
 
     @cached_property
-    def position_tensor(self) -> Tensor:
-        return ints_on(self.first.plan.kernels.update.device, self.positions)
+    def pass_sums(self) -> Sequence[BlockSums | MatrixSums]:
+        plan, shares = self.first.plan, self.first.region is not None
+        if not plan.trace.uses_rows_or_columns:
+            return list(map(self._block_sums, plan.kernels.passes))
+        found = []
+        for kernel, (_, means) in zip(plan.kernels.passes, plan.trace.passes, strict=True):
+            pers = {buffer: node.detail.per for buffer, node in means.items()}
+            found.append(MatrixSums(kernel, pers, plan.shard, len(self.plans), shares))
+        return found
+
+    @cached_property
+    def element_counts(self) -> Tensor:
+        """Of each whole parameter, and at least 1. A complex number counts twice."""
+        device = self.first.plan.kernels.update.device
+        counts = [max(x.shard.size * (1 + x.storage.dtype.is_complex), 1) for x in self.plans]
+        return ints_on(device, counts).to(widest_float(device))
 
     def _block_sums(self, kernel: Kernel | None) -> BlockSums:
         assert kernel is not None

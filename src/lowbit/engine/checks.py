@@ -4,6 +4,7 @@ import torch
 
 from lowbit.backends.tensors import has_memory, is_plain
 from lowbit.engine.frameworks import check_not_fsdp1
+from lowbit.engine.rule import Rule
 from lowbit.state.dtensors import local
 from lowbit.state.storage import full_precision
 
@@ -12,6 +13,14 @@ _DTYPES = (
     *(torch.complex64, torch.complex128),
 )
 _ORDINARY = (torch.nn.Parameter, torch.Tensor)
+
+
+def check_bits(rule: Rule, bits: int) -> None:
+    if bits == 2 and not rule.trains_with_2_bits:
+        raise ValueError(
+            "bits=2 is only for Adam and AdamW without amsgrad, which make up for what it rounds "
+            "away; use bits=4"
+        )
 
 
 def check_dtypes(param: torch.Tensor, gradient: torch.dtype) -> None:

@@ -1,14 +1,15 @@
 """The wrappers of an optimizer: how to tell them, and what cannot be right under them."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import repeat
 from types import FrameType
 from typing import Any
 
 import torch
 
-from lowbit.engine.rule import TwoPassRule
+from lowbit.engine.rule import TotalsRule
+from lowbit.engine.tracing import needs_whole_tensors
 from lowbit.state.contents import Contents, Group
 from lowbit.state.options import clip_limit
 
@@ -35,18 +36,24 @@ def check_not_fsdp1(param: torch.Tensor) -> None:
         )
 
 
-def check_step(contents: Contents, groups: Iterable[Group]) -> None:
+def check_step(contents: Contents, groups: Sequence[Group]) -> None:
     """Raise if a step of these groups cannot be right under the wrapper that is asking for it."""
     if clip_limit(contents.defaults) is not None and _is_called_from((_ZERO, "deepspeed.runtime.")):
         raise RuntimeError(
             "under ZeRO, max_grad_norm would see only this rank's gradients; clip with "
             "DeepSpeed's gradient_clipping, or for ZeroRedundancyOptimizer with clip_grad_norm_"
         )
-    rules = map(contents.algorithm.rule, groups)
-    if _is_called_from(_FLATTENING) and any(isinstance(rule, TwoPassRule) for rule in rules):
+    rules = list(map(contents.algorithm.rule, groups))
+    if any(isinstance(x, TotalsRule) for x in rules) and _is_called_from((_ZERO, *_FLATTENING)):
         raise RuntimeError(
-            f"{contents.name} needs each tensor whole, and DeepSpeed hands it flat partitions with "
-            "no tensor boundaries; use FSDP2, or an elementwise optimizer such as AdamW"
+            f"{contents.name} needs sums over all parameters, and under ZeRO each rank's optimizer "
+            "sees only its own share; use FSDP2 or plain DDP"
+        )
+    if _is_called_from(_FLATTENING) and any(map(needs_whole_tensors, rules)):
+        name = contents.name + " with factored=True" * any(x.get("factored") for x in groups)
+        raise RuntimeError(
+            f"{name} needs each tensor whole, and DeepSpeed hands it flat partitions with no "
+            "tensor boundaries; use FSDP2, or an elementwise optimizer such as plain AdamW"
         )
 
 

@@ -65,6 +65,7 @@ class TakesVerdicts:
             _is_plain_scalers_step(sys._getframe(1))
             and "step_engine" in vars(optimizer)  # a wrapper may inherit from its optimizer's class
             and optimizer.step_engine.can_skip_on_device
+            and not optimizer.keeps_state_in_groups
             and _inside_torchs_wrappers(optimizer.step) is self._own_step
             and not _has_hooks(optimizer)
         ):

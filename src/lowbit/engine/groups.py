@@ -5,6 +5,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from lowbit.backends.jobs import Scalars
+from lowbit.engine.checks import check_bits
 from lowbit.engine.plan import Planner, planner_for
 from lowbit.engine.rule import IS_NEW, Rule
 from lowbit.state.contents import Contents, Group
@@ -77,6 +78,7 @@ def _plan(contents: Contents, group: Group, rule: Rule) -> GroupPlan:
     make_plain(group, contents.defaults)
     if strays := [slot for slot in rule.slots if slot not in contents.algorithm.slots]:
         raise TypeError(f"{contents.name}.slots lacks its rule's {strays[0]}")
+    check_bits(rule, group["bits"])
     machine = contents.backend, contents.offload
     switches = bool(group.get("maximize")), clip_limit(contents.defaults) is not None
     return GroupPlan(planner_for(rule, Precision.of(group), *machine, *switches), group["seed"])

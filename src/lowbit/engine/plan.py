@@ -9,17 +9,17 @@ from lowbit.backends import kernel_for
 from lowbit.backends.base import Kernel
 from lowbit.backends.staging import StagedKernel
 from lowbit.engine.checks import check_dtypes
-from lowbit.engine.rule import Rule, TwoPassRule
+from lowbit.engine.rule import MatrixRule, Rule, TotalsRule
 from lowbit.engine.tracing import (
     Operands,
-    first_pass_graph,
+    Trace,
     gradient_storage,
+    matrix_graph,
     squares_graph,
-    step_graph,
-    sums_of,
+    totals_graph,
+    trace_of,
 )
-from lowbit.formats.base import Per
-from lowbit.ir.expr import Graph
+from lowbit.ir.expr import WHOLE_TENSOR, Graph
 from lowbit.ir.layout import Layout
 from lowbit.state.dtensors import is_dtensor, shard_of
 from lowbit.state.offload import is_offloaded, state_device
@@ -31,7 +31,9 @@ from lowbit.state.weight import Weight
 
 class Kernels(NamedTuple):
     update: Kernel
-    first_pass: Kernel | None  # of a `TwoPassRule`
+    passes: tuple[Kernel, ...]  # see `passes`
+    matrix: Kernel | None  # of a `MatrixRule`
+    totals: Kernel | None  # of a `TotalsRule`
     squares: Kernel | None  # of the gradient, where it is clipped
 
 
@@ -40,13 +42,14 @@ class Plan(NamedTuple):
 
     kernels: Kernels
     rule: Rule
+    trace: Trace
     operands: Operands
     storage: Storage
     shard: Shard
     layout: Layout
     state_device: torch.device
     specs: tuple[TensorSpec, ...]  # of this rank's part of the state
-    #: Does its rule need more than a few numbers for each tensor? It then steps by itself, so
+    #: Does its rule need scratch memory for every element? It then steps by itself, so
     #: that only one tensor's scratch memory is needed at a time.
     steps_alone: bool
 
@@ -76,13 +79,15 @@ class Planner:
         return plan
 
     def _make(self, param: torch.Tensor, gradient: torch.dtype | Encoding) -> Plan:
-        dtype, rule, precision = full_precision(param.dtype), self._rule, self._precision
+        dtype, precision = full_precision(param.dtype), self._precision
+        encoding = precision.encoding_for(param)
+        rule = self._rule.for_parameter(param, encoding is not None)
         if isinstance(gradient, Encoding):
             stored = gradient_storage(dtype.to_real(), gradient)
         else:
             check_dtypes(param, gradient)
             stored = gradient_storage(gradient.to_real())
-        storage = Storage(rule.slots, precision.encoding_for(param), dtype)
+        storage = Storage(rule.slots, encoding, dtype)
         weight = Weight.of(param.dtype, precision.master_bits)
         operands = Operands(weight, stored, storage.simplest(), self._maximize, self._clip)
         storage.check_fits(shard := shard_of(param))
@@ -90,32 +95,37 @@ class Planner:
         residual = [weight.residual.spec(shard.shape)] if weight.residual else []
         specs = (*residual, *storage.specs(shard))
 
-        sums = sums_of(rule, operands).values() if isinstance(rule, TwoPassRule) else ()
-        alone = bool(storage.small_slots) or any(x.per is not Per.TENSOR for x in sums)
-        if alone and not sums:
-            raise TypeError(f"{type(rule).__name__} can only have slots with a value per element")
-        if alone and param.is_complex():
+        rounding = precision.rounding if operands.state.block_size else "nearest"
+        trace = trace_of(rule, operands, rounding) if operands.block_size != WHOLE_TENSOR else None
+        if trace is None or (trace.uses_rows_or_columns and not shard.has_plain_rows):
+            operands = operands._replace(spreads=True)
+            trace = trace_of(rule, operands, rounding)
+        if trace.uses_rows_or_columns and param.is_complex():
             raise ValueError("it is complex, and this optimizer works on real rows and columns")
-        kernels = self._kernels(operands, param.device, layout)
+        kernels = self._kernels(rule, trace, operands, param.device, layout)
         kept_on = state_device(param.device, self._offload)
-        return Plan(kernels, rule, operands, storage, shard, layout, kept_on, specs, alone)
+        alone = isinstance(rule, MatrixRule) or (trace.uses_rows_or_columns and operands.spreads)
+        return Plan(kernels, rule, trace, operands, storage, shard, layout, kept_on, specs, alone)
 
-    def _kernels(self, operands: Operands, device: torch.device, layout: Layout) -> Kernels:
+    def _kernels(
+        self, rule: Rule, trace: Trace, operands: Operands, device: torch.device, layout: Layout
+    ) -> Kernels:
         in_state = (*operands.weight.buffers[1:], *operands.state.buffers)
         staged = frozenset(buffer.name for buffer in in_state)
 
-        def build(graph: Graph, reads_state: bool = True) -> Kernel:
+        def build(graph: Graph) -> Kernel:
             kernel = kernel_for(graph, device, self._backend, layout.row_length, layout.rows)
-            if reads_state and staged and is_offloaded(device, self._offload):
+            reads_state = any(buffer.name in staged for buffer in graph.buffers)
+            if reads_state and is_offloaded(device, self._offload):
                 return staged_kernel(kernel, staged)
             return kernel
 
-        rule = self._rule
-        rounding = self._precision.rounding if operands.state.block_size else "nearest"
         return Kernels(
-            build(step_graph(rule, operands, rounding)),
-            build(first_pass_graph(rule, operands)) if isinstance(rule, TwoPassRule) else None,
-            build(squares_graph(operands.gradient), reads_state=False) if operands.clip else None,
+            build(trace.update),
+            tuple(build(x.graph) for x in trace.passes),
+            build(matrix_graph(rule, operands)) if isinstance(rule, MatrixRule) else None,
+            build(totals_graph(rule, operands)) if isinstance(rule, TotalsRule) else None,
+            build(squares_graph(operands.gradient)) if operands.clip else None,
         )
 
 

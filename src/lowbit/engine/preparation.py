@@ -25,7 +25,7 @@ from lowbit.engine.tracing import GRADIENT, dense_gradient
 from lowbit.formats.weights import WEIGHT
 from lowbit.ir.layout import real_view
 from lowbit.ir.noise import key_for
-from lowbit.state import dtensors, live
+from lowbit.state import dtensors, forms, live
 from lowbit.state.contents import Contents, Member
 from lowbit.state.keys import RESIDUAL_KEYS, is_of_slots
 from lowbit.state.options import is_pinned
@@ -78,10 +78,11 @@ def prepare(contents: Contents, survey: Survey, position: int, group_plan: Group
     state_keys = tuple(dict.keys(state))
     sharded = [x for x in (param, *(state[key] for key in of_state)) if dtensors.is_dtensor(x)]
     kind = (dtensors.is_dtensor(param), dtensors.sharding_key(param), param.is_complex())
+    shape = plan.shard if plan.trace.uses_rows_or_columns else None  # see `SmallValues`
     return Prepared(
         plan=plan,
         group_plan=group_plan,
-        batch_key=_token_for((plan.kernels, *kind, has_new_slot, is_pending, state_keys)),
+        batch_key=_token_for((plan.kernels, *kind, shape, has_new_slot, is_pending, state_keys)),
         region=_shared_region(plan, job, param),
         weight_bytes=bytes_spanned(tensors[WEIGHT]),
         noise_number=state["number"],
@@ -124,9 +125,9 @@ def _fitting_state(contents: Contents, member: Member, plan: Plan) -> tuple[dict
     its first step really happens.
     """
     state = contents.state.get(member.param)
-    if isinstance(state, dict) and _fits(dict(state), plan, member.param):
+    if isinstance(state, dict) and _fits(contents, dict(state), plan, member.param):
         return state, False
-    entry = live.entry_for(contents, member)
+    entry = forms.in_form_of(contents, member, live.entry_for(contents, member), plan.storage.slots)
     old = entry.storage.slots
     if entry.tensors or entry.residual:
         entry = live.converted(contents, member, entry, replace(plan.storage, slots=old))
@@ -146,7 +147,7 @@ def _fitting_state(contents: Contents, member: Member, plan: Plan) -> tuple[dict
     return contents.state[member.param], False
 
 
-def _fits(state: Mapping[Any, Any], plan: Plan, param: Tensor) -> bool:
+def _fits(contents: Contents, state: Mapping[Any, Any], plan: Plan, param: Tensor) -> bool:
     """Is the state exactly what the kernels expect? Frameworks write straight into it."""
     step = state.get("step")
     if type(step) is not Tensor or (step.dtype, step.dim(), step.is_cpu) != (torch.int64, 0, True):
@@ -168,7 +169,9 @@ def _fits(state: Mapping[Any, Any], plan: Plan, param: Tensor) -> bool:
         ):
             return False
     # A slot may have been assigned beside its codes, and an unused residual would go stale.
-    held = sum(key in RESIDUAL_KEYS or is_of_slots(key, plan.storage.slots) for key in state)
+    slots, translation = plan.storage.slots, contents.algorithm.translation
+    slots += translation.other_form(slots) if translation else ()
+    held = sum(key in RESIDUAL_KEYS or is_of_slots(key, slots) for key in state)
     return held == len(plan.specs) and type(state.get("number")) is int
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from lowbit.backends.atomic import interrupt_held_back
@@ -46,7 +47,7 @@ class Watcher(Protocol):
 class Program:
     """The step of some prepared parameters. It holds no tensor of theirs.
 
-    Its batches run in *stages*: a stage's first passes, then its updates. All are in the first,
+    Its batches run in *stages*: a stage's passes, then its updates. All are in the first,
     except a parameter that steps alone, or shares memory with another and so has to take turns.
     Sharded matrices have a stage for as many of them as there are ranks.
     """
@@ -124,13 +125,23 @@ class Program:
         if (limit := clip_limit(contents.defaults)) is not None:
             norm = phases.gradient_norm(works) if norm is None else norm
             phases.clip(works, norm, limit)
+        if self._batches[0].first.plan.kernels.totals:
+            _hand_out_totals(contents, groups, works)
         for stage in self._stages:
-            phases.first_passes([works[i] for i in stage])
+            phases.run_passes([works[i] for i in stage])
             with interrupt_held_back():  # until each weight, its state and its counter agree
                 for i in stage:
                     _update(contents, works[i], watcher)
                     works[i].inputs = works[i].inputs._replace(tensors={})  # free its scratch
         return norm
+
+
+def _hand_out_totals(contents: Contents, groups: StepGroups, works: Sequence[Work]) -> None:
+    if not contents.totals:  # a parameter that is listed twice steps again with the same ones
+        contents.totals.update(phases.totals(works))
+    scalars = [contents.algorithm.scalars_from_totals(x, contents.totals) for x in groups.groups]
+    for work in works:
+        work.inputs = work.batch.with_scalars(work.inputs, scalars)
 
 
 def _stages_of(batches: Sequence[Batch], survey: Survey, tied: set[int]) -> list[list[int]]:
@@ -164,7 +175,7 @@ def _update(contents: Contents, work: Work, watcher: Watcher | None) -> None:
         watcher.before(contents, updates := list(map(Update, *columns)))
     batch.update(found, work.inputs)
     for name, values in work.small_slots.items():
-        found.tensors[name][0].copy_(values)
+        torch._foreach_copy_(list(found.tensors[name]), values.unbind())
     if batch.first.has_pending_state:
         for position, state in enumerate(survey.states):
             live.put(contents, survey.member(position), state)

@@ -1,5 +1,7 @@
 """What an algorithm is: a rule over full-precision values, which knows nothing of storage."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
@@ -8,7 +10,7 @@ import torch
 
 from lowbit.backends.jobs import Scalars
 from lowbit.formats.base import Per, Slot
-from lowbit.ir.expr import Buffer, Expr, Level, fma, load, scalar, where
+from lowbit.ir.expr import Buffer, Expr, fma, load, reduction_of_matrix, scalar, where
 from lowbit.state.storage import Storage
 
 #: The scalar behind `State.is_new`.
@@ -18,23 +20,19 @@ MATRIX = "matrix"
 
 
 class State(dict[str, Expr]):
-    """The value of each slot per element, by name. A slot starts at zero.
+    """The value of each slot, by name. A slot starts at zero.
 
     Attributes:
         eps: the scalar "eps", to add to the root of a squared slot before dividing by it.
         is_new: a condition that holds in the step in which a slot starts.
+        old_weight: the weight before this step, for `Rule.compensate`.
     """
 
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, old_weight: Expr) -> None:
         super().__init__(storage.decode())
         self.eps = storage.eps()
         self.is_new = scalar(IS_NEW) > 0.0
-        self._dtype = storage.dtype
-
-    def computed(self, name: str, per: Per, dtype: torch.dtype | None = None) -> Expr:
-        """What a `TwoPassRule` has returned from `between` under that name."""
-        level = Level.TENSOR if per is Per.TENSOR else Level.ELEMENT
-        return load(Buffer(name, dtype or self._dtype, level))
+        self.old_weight = old_weight
 
 
 class Rule(ABC):
@@ -43,6 +41,10 @@ class Rule(ABC):
     Rules of one class with equal attributes share their kernels. So attributes are the switches
     that change the arithmetic; numbers come in at run time, through `scalar`.
     """
+
+    @property
+    def trains_with_2_bits(self) -> bool:
+        return False
 
     @property
     @abstractmethod
@@ -62,6 +64,10 @@ class Rule(ABC):
         """
         return weight
 
+    def for_parameter(self, param: torch.Tensor, is_quantized: bool) -> Rule:
+        """The rule that this parameter gets. It may depend on its shape and dtype, and no more."""
+        return self
+
     def __eq__(self, other: object) -> bool:
         return type(self) is type(other) and vars(self) == vars(other)
 
@@ -69,57 +75,21 @@ class Rule(ABC):
         return hash((type(self), *vars(self).values()))
 
 
-class Sum(NamedTuple):
-    """The sum of an expression over each row, each column or the whole tensor.
+class TotalsRule(Rule):
+    """A rule that needs sums over all the optimizer's parameters before any of them can step.
 
-    With `Per.ELEMENT` nothing is added up, and the rule gets the values as they are.
-    """
-
-    of: Expr
-    per: Per
-
-
-class TwoPassRule(Rule):
-    """A rule that needs more than one element: a first pass, torch's operations, then `update`.
-
-    Weight and state change only with `update`, so a failure before it leaves both as they were.
+    The optimizer's `scalars_from_totals` hands them on to `update`.
     """
 
     @abstractmethod
-    def first_pass(self, weight: Expr, grad: Expr, state: State) -> Mapping[str, Sum]:
-        """The sums that it needs, by name."""
-
-    @abstractmethod
-    def between(self, values: dict[str, torch.Tensor], scalars: Scalars) -> Scalars:
-        """By name, what `update` reads with `State.computed`, and any further scalars.
-
-        It gets the sums and the old values of its slots per row, column or tensor, in the shapes
-        of `Per.shape_for`, and returns those slots' new values too. All are whole, on all ranks.
-
-        If it has only sums per tensor and no such slot, one call serves many parameters. Each
-        value is then a vector with an entry for each of them, and so may a scalar be.
-        """
+    def totals(self, weight: Expr, grad: Expr, state: State) -> Mapping[str, Expr]:
+        """The values to add up, by the name of their total."""
 
 
-class NormRule(TwoPassRule):
-    """A rule that needs only L2 norms of the whole tensor. It reads them with `State.computed`."""
-
-    @abstractmethod
-    def norms(self, weight: Expr, grad: Expr, state: State) -> Mapping[str, Expr]:
-        """The values to take the norm of, by the name of that norm."""
-
-    def first_pass(self, weight: Expr, grad: Expr, state: State) -> Mapping[str, Sum]:
-        return {name: Sum(x * x, Per.TENSOR) for name, x in self.norms(weight, grad, state).items()}
-
-    def between(self, values: dict[str, torch.Tensor], scalars: Scalars) -> Scalars:
-        return {name: squares.sqrt() for name, squares in values.items()}
-
-
-class MatrixRule(TwoPassRule):
+class MatrixRule(Rule):
     """A rule that transforms a matrix as a whole. A 3-D parameter is a stack of matrices.
 
-    `update` reads the result with `State.computed(MATRIX, Per.ELEMENT, matrix_dtype)`. Where a
-    matrix is sharded, one rank transforms it for all.
+    Where a matrix is sharded, one rank transforms it for all.
     """
 
     matrix_dtype: ClassVar[torch.dtype]
@@ -136,17 +106,39 @@ class MatrixRule(TwoPassRule):
     def scalars_for_shape(self, rows: int, columns: int, scalars: Scalars) -> Scalars:
         """Further scalars for `update`."""
 
-    def first_pass(self, weight: Expr, grad: Expr, state: State) -> Mapping[str, Sum]:
-        return {MATRIX: Sum(self.matrix(weight, grad, state), Per.ELEMENT)}
+    @property
+    def transformed(self) -> Expr:
+        """The result of `transform`, for `update` to use."""
+        return load(Buffer(MATRIX, self.matrix_dtype))
 
-    def between(self, values: dict[str, torch.Tensor], scalars: Scalars) -> Scalars:
-        """Its matrix, or its whole matrices of a stack, are in `matrix_dtype`."""
-        matrices = values.pop(MATRIX)
-        if matrices.dim() == 2:
-            return {MATRIX: self.transform(matrices, scalars)}
-        for matrix in matrices:
-            matrix.copy_(self.transform(matrix, scalars))
-        return {MATRIX: matrices}
+
+class Mean(NamedTuple):
+    """The detail of a node that `mean` or `rms` has made."""
+
+    per: Per
+    is_root: bool
+
+
+def mean(x: Expr, per: Per = Per.TENSOR) -> Expr:
+    """The mean of each row, of each column or of the whole tensor, over all its shards.
+
+    Rows and columns are the last two dimensions, and a vector is one row. The mean per column of
+    a value per row is one value for each matrix.
+    """
+    return _reduced(x, Mean(per, is_root=False))
+
+
+def rms(x: Expr, per: Per = Per.TENSOR) -> Expr:
+    """The root of the `mean` of the squares."""
+    return _reduced(x * x, Mean(per, is_root=True))
+
+
+def _reduced(x: Expr, detail: Mean) -> Expr:
+    if not isinstance(x, Expr) or x.kind != "float":
+        raise TypeError("a mean is of a float expression; for a condition, use where(x, 1.0, 0.0)")
+    if detail.per not in (Per.ROW, Per.COLUMN, Per.TENSOR):
+        raise TypeError(f"a mean is per Per.ROW, Per.COLUMN or Per.TENSOR, not {detail.per!r}")
+    return reduction_of_matrix(x, detail)
 
 
 def with_decay(grad: Expr, weight: Expr) -> Expr:

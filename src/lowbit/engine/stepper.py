@@ -45,6 +45,7 @@ class Stepper:
     ) -> Tensor | None:
         """Step, unless `skip` holds other than 0. Returns the gradients' norm, if it clips."""
         contents.refuse_inside_dense_state("a step")
+        contents.algorithm.check_can_step()
         if not survey.params:
             return None
         groups = self._groups.read(contents, survey.groups)

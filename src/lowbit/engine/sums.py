@@ -1,10 +1,11 @@
-"""Sums over each of many tensors, and over the ranks that hold their shards.
+"""Sums over each of many tensors, or over their rows and columns.
 
-A kernel writes one sum for each block into scratch memory, and torch adds those up in float64.
-Rounded to fp32, the result then does not show how threads or ranks shared the work.
+A kernel writes one sum for each block, or for each column of a band, into scratch memory. torch
+adds those up in float64. Rounded to fp32, the result then does not show how threads shared the
+work.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import accumulate
 
@@ -12,78 +13,124 @@ import torch
 from torch import Tensor
 
 from lowbit.backends.base import Kernel
-from lowbit.backends.jobs import Inputs, Region, Slices
+from lowbit.backends.jobs import Column, Inputs, Region, Slices
 from lowbit.backends.tensors import ints_on
+from lowbit.formats.base import Per
+from lowbit.ir.expr import Buffer, Level
 from lowbit.ir.layout import Layout
+from lowbit.state.shard import Shard
 
-_MOST_BLOCKS = 1 << 18  # in one launch, unless one tensor has more
+#: In one launch, unless one tensor has more. On a GPU, each launch costs host time.
+_MOST_BLOCKS, _MOST_BLOCKS_ON_A_GPU = 1 << 18, 1 << 21
+
+
+class _Launch:
+    """For a run of the tensors, whose sums fit into the scratch memory."""
+
+    def __init__(
+        self, kernel: Kernel, layouts: Sequence[Layout], tensors: slice, share_launch: bool
+    ) -> None:
+        self._kernel, self._tensors = kernel, tensors
+        self._regions = list(map(Region, layouts[tensors]))
+        self._launcher = kernel.launcher(self._regions) if share_launch else None
+        self._is_for_all = len(self._regions) == len(layouts)
+        #: How many blocks each of its tensors has.
+        self.sizes = [_blocks(kernel, layout) for layout in layouts[tensors]]
+
+    def run(self, inputs: Inputs, outputs: Mapping[str, Column]) -> None:
+        own = (inputs if self._is_for_all else inputs.only(self._tensors)).with_tensors(outputs)
+        own = own._replace(skip=None)  # a skipped step's norm must not look like zero
+        if self._launcher:
+            self._launcher(own)
+        else:
+            self._kernel.run(own.jobs(self._regions))
+
+
+def _blocks(kernel: Kernel, layout: Layout) -> int:
+    assert kernel.graph.block_size is not None
+    return torch.Size(layout.shape_of(kernel.graph.block_size)).numel()
+
+
+def _launches(kernel: Kernel, layouts: Sequence[Layout], share_launch: bool) -> Iterator[_Launch]:
+    most = _MOST_BLOCKS if kernel.device.type == "cpu" else _MOST_BLOCKS_ON_A_GPU
+    start, total = 0, 0
+    for i, count in enumerate(_blocks(kernel, layout) for layout in layouts):
+        if total and total + count > most:
+            yield _Launch(kernel, layouts, slice(start, i), share_launch)
+            start, total = i, 0
+        total += count
+    yield _Launch(kernel, layouts, slice(start, len(layouts)), share_launch)
 
 
 class BlockSums:
     """Runs a kernel that writes only sums per block, on tensors of these layouts."""
 
     def __init__(self, kernel: Kernel, layouts: Sequence[Layout], share_launch: bool) -> None:
-        size = kernel.graph.block_size
-        assert size is not None
-        blocks = [torch.Size(layout.shape_of(size)).numel() for layout in layouts]
-        self._launches = [
-            _Launch(kernel, layouts, blocks, tensors, share_launch) for tensors in _split(blocks)
-        ]
+        self._graph, self._device = kernel.graph, kernel.device
+        self._launches = []
+        for launch in _launches(kernel, layouts, share_launch):
+            sizes = launch.sizes * len(self._graph.written)
+            lengths = ints_on(self._device, sizes) if len(launch.sizes) > 1 else None
+            self._launches.append((launch, list(accumulate(launch.sizes, initial=0)), lengths))
 
     def per_tensor(self, inputs: Inputs) -> Tensor:
         """This rank's sums: a row for each buffer that it writes, and a column for each tensor."""
-        found = [launch.per_tensor(inputs) for launch in self._launches]
+        found = [self._run(inputs, *launch) for launch in self._launches]
         return torch.cat(found, 1) if len(found) > 1 else found[0]
 
+    def for_each_buffer(self, inputs: Inputs) -> list[Tensor]:
+        return list(self.per_tensor(inputs))
 
-def _split(blocks: Sequence[int]) -> Iterator[slice]:
-    """Runs of tensors whose sums fit into one launch's scratch memory."""
-    start, total = 0, 0
-    for i, count in enumerate(blocks):
-        if total and total + count > _MOST_BLOCKS:
-            yield slice(start, i)
-            start, total = i, 0
-        total += count
-    yield slice(start, len(blocks))
+    def _run(
+        self, inputs: Inputs, launch: _Launch, edges: list[int], lengths: Tensor | None
+    ) -> Tensor:
+        names, wide = self._graph.written, widest_float(self._device)
+        dtype = self._graph.float_dtype
+        scratch = torch.zeros(len(names), edges[-1], dtype=dtype, device=self._device)
+        outputs = (Slices(row, edges[:-1], launch.sizes) for row in scratch.unbind())
+        launch.run(inputs, dict(zip(names, outputs, strict=True)))
+        if lengths is None:
+            return scratch.sum(1, keepdim=True, dtype=wide)
+        sums = torch.segment_reduce(scratch.view(-1).to(wide), "sum", lengths=lengths, unsafe=True)
+        return sums.view(len(names), -1)
 
 
-class _Launch:
+class MatrixSums:
+    """Runs a pass on `count` tensors of one shape. `pers` says what each buffer's sums are for."""
+
     def __init__(
-        self,
-        kernel: Kernel,
-        layouts: Sequence[Layout],
-        blocks: Sequence[int],
-        tensors: slice,
-        share_launch: bool,
+        self, kernel: Kernel, pers: Mapping[Buffer, Per], shard: Shard, count: int, shares: bool
     ) -> None:
-        self._kernel, self._tensors, self._sizes = kernel, tensors, blocks[tensors]
-        self._is_for_all = len(self._sizes) == len(blocks)
-        *self._starts, self._total = accumulate(self._sizes, initial=0)
-        self._regions = list(map(Region, layouts[tensors]))
-        self._launcher = kernel.launcher(self._regions) if share_launch else None
-        self._lengths = None
-        if len(self._sizes) > 1:
-            lengths = [*self._sizes] * len(kernel.graph.written)
-            self._lengths = ints_on(kernel.device, lengths)
+        self._kernel, self._pers, self._shard, self._count = kernel, pers, shard, count
+        self._layout = shard.layout()
+        self._launches = list(_launches(kernel, [self._layout] * count, shares))
 
-    def per_tensor(self, inputs: Inputs) -> Tensor:
-        graph, device = self._kernel.graph, self._kernel.device
-        scratch = torch.zeros(
-            len(graph.written), self._total, dtype=graph.float_dtype, device=device
-        )
-        own = inputs if self._is_for_all else inputs.only(self._tensors)
-        outputs = (Slices(row, self._starts, self._sizes) for row in scratch.unbind())
-        own = own.with_tensors(dict(zip(graph.written, outputs, strict=True)))
-        own = own._replace(skip=None)  # a skipped step's norm must not look like zero
-        if self._launcher:
-            self._launcher(own)
-        else:
-            self._kernel.run(own.jobs(self._regions))
-        if self._lengths is None:
-            return scratch.sum(1, keepdim=True, dtype=widest_float(device))
-        wide = scratch.view(-1).to(widest_float(device))
-        sums = torch.segment_reduce(wide, "sum", lengths=self._lengths, unsafe=True)
-        return sums.view(len(graph.written), -1)
+    def for_each_buffer(self, inputs: Inputs) -> list[Tensor]:
+        """This rank's sums, stacked, in the whole tensor's dimensions. Other ranks' rows get 0."""
+        parts = [self._run(inputs, launch) for launch in self._launches]
+        found = []
+        for per, sums in zip(self._pers.values(), zip(*parts, strict=True), strict=True):
+            shard = self._shard.stacked(self._count, per.summed_dims(len(self._shard.whole)))
+            joined = torch.cat(sums) if len(sums) > 1 else sums[0]
+            found.append(shard.in_zeros(joined.view(shard.shape)))
+        return found
+
+    def _run(self, inputs: Inputs, launch: _Launch) -> list[Tensor]:
+        size, device, scratch = self._kernel.graph.block_size, self._kernel.device, {}
+        for buffer in self._pers:
+            is_spread = buffer.level == Level.ELEMENT and not buffer.per
+            shape = self._shard.shape if is_spread else self._layout.shape_for(buffer, size)
+            count = len(launch.sizes)
+            scratch[buffer.name] = torch.empty(count, *shape, dtype=buffer.dtype, device=device)
+        launch.run(inputs, {name: Slices.of_each_row(x) for name, x in scratch.items()})
+        found, wide = [], widest_float(device)
+        for values, per in zip(scratch.values(), self._pers.values(), strict=True):
+            dims, wide = (
+                [dim + 1 for dim in per.summed_dims(values.dim() - 1)],
+                widest_float(device),
+            )
+            found.append(values.sum(dims, dtype=wide) if dims else values.to(wide))
+        return found
 
 
 @cache

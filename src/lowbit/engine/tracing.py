@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from lowbit.engine.rule import Rule, State, Sum, TwoPassRule
+from lowbit.engine.passes import EXTENTS, Extent, Input, Pass, Splitter
+from lowbit.engine.rule import MATRIX, MatrixRule, Rule, State, TotalsRule
 from lowbit.formats.base import GradientSlot, Per
 from lowbit.ir.expr import Buffer, Expr, Graph, Level, block_sum, in_order, load
 from lowbit.ir.noise import WEIGHT_STREAM, hashed_with_index, uniform
@@ -48,6 +49,7 @@ class Operands(NamedTuple):
     state: Storage
     maximize: bool = False
     clip: bool = False
+    spreads: bool = False  # see `Splitter`
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -61,24 +63,79 @@ class Operands(NamedTuple):
         [grad] = self.gradient.decode().values()
         if self.clip:
             grad = grad * load(Buffer(CLIP, self.state.dtype, Level.TENSOR))
-        return self.weight.decode(), -grad if self.maximize else grad, State(self.state)
+        weight = self.weight.decode()
+        return weight, -grad if self.maximize else grad, State(self.state, weight)
 
     def samples(self) -> dict[Buffer, Expr]:
         return self.state.samples() | _gradient_samples(self.gradient)
 
 
+class Trace(NamedTuple):
+    """A rule's step: its passes in order, and then the update, which alone writes in place."""
+
+    passes: tuple[Pass, ...]
+    update: Graph
+    inputs: tuple[Input, ...]  # of any of those graphs
+    small_slots: Mapping[str, Expr]  # their new values
+    scalars: frozenset[str]  # all that it uses
+    uses_rows_or_columns: bool
+
+    @property
+    def has_small_values(self) -> bool:
+        return bool(self.inputs or self.small_slots)
+
+
 @cache
-def step_graph(rule: Rule, operands: Operands, rounding: str) -> Graph:
-    """One step, in place."""
+def trace_of(rule: Rule, operands: Operands, rounding: str) -> Trace:
+    """The inputs of `update` have the same names whatever the operands. `Monitor` relies on it."""
     weight, grad, state = operands.decode()
+    small, dtype = Storage(rule.slots, None).small_slots, operands.state.dtype
+    state.update({name: load(Buffer(name, dtype)) for name in small})
     updated = rule.update(weight, grad, state)
-    _check_result(rule, updated, state)
+    splitter = Splitter(small, dtype, operands.spreads)
+    _check_result(rule, updated, state, splitter)
+    for value in (updated, *(state[slot.name] for slot in operands.state.slots)):
+        splitter.for_kernel(value)
     if lost := operands.state.lost(state, grad, rounding):
         updated = rule.compensate(updated, lost, state)
-    stores = operands.weight.encode(updated, uniform(WEIGHT_STREAM))
-    stores |= operands.state.encode(state, grad, rounding)
+    traced = operands.weight.encode(updated, uniform(WEIGHT_STREAM))
+    traced |= operands.state.encode(state, grad, rounding)
+    stores = {buffer: splitter.for_kernel(value) for buffer, value in traced.items()}
+
+    roots = [*traced.values(), *(state[name] for name in small)]
+    passes = tuple(_pass_for(means, splitter, operands) for means in splitter.means_by_pass(roots))
+    nodes = in_order(roots)
+    pers = [x.detail.per for x in nodes if x.op == "mean"] + [x.per for x in small.values()]
+    uses_rows = any(per is not Per.TENSOR for per in pers)
+    size = operands.block_size or (DEFAULT_BLOCK_SIZE if uses_rows else None)
     estimable = _estimable(stores, operands.state)
-    return Graph(stores, operands.block_size, operands.buffers, operands.samples(), estimable)
+    return Trace(
+        passes=passes,
+        update=Graph(stores, size, operands.buffers, operands.samples(), estimable),
+        inputs=tuple(splitter.inputs.values()),
+        small_slots={name: state[name] for name in small},
+        scalars=frozenset(node.detail for node in nodes if node.op == "scalar"),
+        uses_rows_or_columns=uses_rows,
+    )
+
+
+def needs_whole_tensors(rule: Rule) -> bool:
+    """Would it step differently if its parameters were joined into one, or cut into several?"""
+    single = torch.float32
+    state = Storage(rule.slots, None).simplest()
+    trace = trace_of(rule, Operands(Weight(single), gradient_storage(single), state), "nearest")
+    return trace.has_small_values or isinstance(rule, MatrixRule | TotalsRule)
+
+
+def _pass_for(means: list[Expr], splitter: Splitter, operands: Operands) -> Pass:
+    stores = dict(splitter.store_for(node, f"sums {i}") for i, node in enumerate(means))
+    return Pass(_reading_graph(stores, operands), dict(zip(stores, means, strict=True)))
+
+
+def _reading_graph(stores: Mapping[Buffer, Expr], operands: Operands) -> Graph:
+    """One that writes only scratch memory."""
+    size = operands.block_size or DEFAULT_BLOCK_SIZE
+    return Graph(stores, size, (), operands.samples(), _estimable(stores, operands.state))
 
 
 def _estimable(stores: Mapping[Buffer, Expr], state: Storage) -> Iterator[Expr]:
@@ -98,31 +155,34 @@ def _estimable(stores: Mapping[Buffer, Expr], state: Storage) -> Iterator[Expr]:
             yield from (divisor.args[0], node)
 
 
-def _check_result(rule: Rule, weight: object, state: State) -> None:
-    name, slots = type(rule).__name__, [slot.name for slot in rule.slots if slot.per is Per.ELEMENT]
-    if set(state) != set(slots):
-        raise TypeError(f"{name}.update left {list(state)} in state, and its slots are {slots}")
+def _check_result(rule: Rule, weight: object, state: State, splitter: Splitter) -> None:
+    name, pers = type(rule).__name__, {slot.name: slot.per for slot in rule.slots}
+    if set(state) != set(pers):
+        raise TypeError(f"{name}.update left {list(state)} in state, and its slots are {[*pers]}")
     for what, value in {"the weight that it returns": weight, **state}.items():
-        if not isinstance(value, Expr) or (value.kind, value.level) != ("float", Level.ELEMENT):
+        per, fits = pers.get(what, Per.ELEMENT), False
+        if isinstance(value, Expr) and value.kind == "float":
+            extent = splitter.extent(value)
+            fits = extent is Extent.ALL if per is Per.ELEMENT else extent in EXTENTS[per]
+        if not fits:
             raise TypeError(
-                f"in {name}.update, {what} must be an expression of a float per element"
+                f"in {name}.update, {what} must be an expression of a float per {per.value}"
             )
 
 
 @cache
-def sums_of(rule: TwoPassRule, operands: Operands) -> Mapping[str, Sum]:
-    return rule.first_pass(*operands.decode())
+def matrix_graph(rule: MatrixRule, operands: Operands) -> Graph:
+    """Write the matrix that is to be transformed."""
+    matrix = Buffer(MATRIX, operands.state.dtype)
+    return _reading_graph({matrix: rule.matrix(*operands.decode())}, operands)
 
 
 @cache
-def first_pass_graph(rule: TwoPassRule, operands: Operands) -> Graph:
-    """It writes only scratch: for a sum per tensor that of each block, and else each value."""
-    dtype, stores = full_precision(operands.weight.dtype), {}
-    for name, (value, per) in sums_of(rule, operands).items():
-        value = block_sum(value) if per is Per.TENSOR else value
-        stores[Buffer(name, dtype, value.level)] = value
-    size = operands.block_size or DEFAULT_BLOCK_SIZE
-    return Graph(stores, size, (), operands.samples(), _estimable(stores, operands.state))
+def totals_graph(rule: TotalsRule, operands: Operands) -> Graph:
+    """Write each block's share of each total."""
+    terms, dtype = rule.totals(*operands.decode()), operands.state.dtype
+    stores = {Buffer(name, dtype, Level.BLOCK): block_sum(x) for name, x in terms.items()}
+    return _reading_graph(stores, operands)
 
 
 @cache

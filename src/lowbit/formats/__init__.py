@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from lowbit.formats.affine import Affine
-from lowbit.formats.base import Format, GradientSlot, MeanSlot, Slot
+from lowbit.formats.base import Format, GradientSlot, MeanSlot, OffsetSlot, RatioSlot, Slot
 from lowbit.formats.codebook import Codebook, Tabled
 from lowbit.formats.dynamic import Dynamic
+from lowbit.formats.four_levels import FourLevels
 from lowbit.formats.linear import Linear
 from lowbit.formats.log import Log
 from lowbit.formats.minifloat import GradientMinifloat, Minifloat
@@ -24,7 +25,7 @@ class Scheme(NamedTuple):
     """A choice of format for every kind of slot, with its defaults."""
 
     format_for: Callable[[Slot, int, int], Format]  # from the bits and the block size
-    bits: tuple[int, ...]
+    bits: tuple[int, ...]  # where state fits several, it is taken for the first
     block_size: int
     rounding: str
     compensated_bits: tuple[int, ...] = ()  # see Rule.compensate
@@ -34,15 +35,19 @@ class Scheme(NamedTuple):
 def _auto(slot: Slot, bits: int, size: int) -> Format:
     if isinstance(slot, GradientSlot):
         return GradientMinifloat(bits, size)
-    if slot.squared:
-        return Log(bits, size)
-    return Ratio(bits, size, Uniform(bits, size, slot.slow)) if slot.over else Minifloat(bits, size)
+    if slot.over or isinstance(slot, RatioSlot):
+        ratio = FourLevels(bits, size) if bits == 2 else Uniform(bits, size, slot.slow)
+        return Ratio(bits, size, ratio) if slot.over else ratio
+    # A 2-bit second moment takes steps that are too large.
+    return (Log if slot.squared else Minifloat)(max(bits, 4), size)
 
 
 def format_for(scheme: str, slot: Slot, bits: int, size: int) -> Format:
     """The scheme's choice, unless the slot needs what not every scheme has."""
     if isinstance(slot, MeanSlot):
         return Tangent(bits, size, Minifloat(bits, size))
+    if isinstance(slot, OffsetSlot):
+        return Uniform(16, size, steady=True)
     if slot.slow and bits < 8:
         return _auto(slot, 8, size)
     return SCHEMES[scheme].format_for(slot, bits, size)
@@ -53,7 +58,7 @@ def _scaled(family: type[Scaled]) -> Callable[[Slot, int, int], Format]:
 
 
 SCHEMES = {
-    "auto": Scheme(_auto, (4, 8, 16), 128, "stochastic", compensated_bits=(4,)),
+    "auto": Scheme(_auto, (4, 8, 16, 2), 128, "stochastic", compensated_bits=(2, 4)),
     "dynamic": Scheme(_scaled(Dynamic), (4, 8), 256, "nearest"),
     "linear": Scheme(_scaled(Linear), (4, 8, 16), 256, "stochastic"),
     "affine": Scheme(lambda _, bits, size: Affine(bits, size), (4, 8, 16), 256, "stochastic"),

@@ -62,7 +62,8 @@ class Slot:
         slow: it is `over` another, and remembers thousands of steps, whose rounding errors add
             up. It never gets under 8 bits, and its format is one that rounds less often.
         per: a slot per row, column or tensor is small. So it is never quantized, and every rank
-            holds all of it. Only a `TwoPassRule` can have one.
+            holds all of it. A rule computes its new value with `mean` or `rms`.
+        keepdim: False drops from a small slot's shape the dimensions that its values span.
     """
 
     name: str
@@ -72,10 +73,30 @@ class Slot:
     accumulates: bool = True
     slow: bool = False
     per: Per = Per.ELEMENT
+    keepdim: bool = True
+
+    def shape_for(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of its values, for a parameter of that shape."""
+        if self.keepdim:
+            return self.per.shape_for(shape)
+        summed = self.per.summed_dims(len(shape))
+        return tuple(size for dim, size in enumerate(shape) if dim not in summed)
 
 
 class MeanSlot(Slot):
     """The mean of the values whose mean square it is `over`. A rule takes their variance."""
+
+
+class RatioSlot(Slot):
+    """A momentum that the rule keeps divided by its root + eps, so that it is the update itself."""
+
+
+class WeightCopySlot(Slot):
+    """Values near the weight, where the difference is all that matters. It is never quantized."""
+
+
+class OffsetSlot(Slot):
+    """That difference. It sums up a whole run's steps, and so gets 16 bits in every scheme."""
 
 
 class GradientSlot(Slot):

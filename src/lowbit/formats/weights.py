@@ -92,7 +92,9 @@ class WithResidual(HalfPrecision):
 
     def encode(self, value: Expr, context: Context) -> Parts:
         patterns, lacking, spare = self._patterns(value), LACKING_BITS[self.dtype], self._spare_bits
-        if spare < 0:
+        if spare < 0 and context.noise is NEAREST:  # ties go to even, or they would add up
+            patterns = patterns + ((1 << (-spare - 1)) - 1) + ((patterns >> -spare) & 1)
+        elif spare < 0:
             patterns = patterns + below(context.noise, -spare)
         rest = (patterns << (32 - lacking)) >> (32 - lacking - spare)
         values = self._rounded(value, patterns, NEAREST), where(value.equals(value), rest, 0)

@@ -15,6 +15,8 @@ from lowbit.optim.adam import AdamW
 from lowbit.optim.base import Optimizer
 from lowbit.optim.catalogue import BY_LOWER_CASE_NAME, OPTIMIZERS
 from lowbit.optim.muon import Muon
+from lowbit.optim.schedule_free import AdamWScheduleFree
+from lowbit.optim.transformers_adafactor import Adafactor
 
 __all__ = ["attach", "trainer_optimizer"]
 
@@ -23,7 +25,7 @@ _OPTIM = re.compile(
     r"(paged_)?(adamw|ademamix|lion|sgd|adagrad|rmsprop)(?:_torch|_torch_fused|_bnb)?(?:_(\d+)bit)?"
 )
 #: How many of the betas in the arguments Trainer gives to each. It gives eps to all but Lion.
-_BETAS = {"Adam": 2, "AdamW": 2, "LAMB": 2, "Lion": 2, "AdEMAMix": 3}
+_BETAS = {"Adam": 2, "AdamW": 2, "LAMB": 2, "Lion": 2, "AdEMAMix": 3, "AdamWScheduleFree": 2}
 _BETA3 = 0.9999
 
 _built: WeakSet[object] = WeakSet()
@@ -116,6 +118,10 @@ def _chosen(args: Any, algorithm: Any) -> tuple[Any, dict[str, Any]]:
             raise ValueError(f"algorithm must be one of {', '.join(OPTIMIZERS)}, not {algorithm!r}")
         return BY_LOWER_CASE_NAME[algorithm.lower()], {}
     name = getattr(args.optim, "value", args.optim)
+    if name == "adafactor":
+        return Adafactor, {"scale_parameter": False, "relative_step": False}
+    if name == "schedule_free_adamw":
+        return AdamWScheduleFree, {"warmup_steps": args.warmup_steps}
     if not (match := _OPTIM.fullmatch(name)):
         raise ValueError(
             f"lowbit has no optimizer for optim={name!r}; name one, as in attach(trainer, 'AdamW')"

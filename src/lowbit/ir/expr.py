@@ -47,12 +47,20 @@ class Buffer:
     earlier ones have the lower bits. Each row starts a new byte, and its last is filled with zeros.
 
     A buffer with one value per tensor can only be read.
+
+    With `per`, it has entries for the rows or columns of a `Layout`'s matrices:
+
+        "row"     is only read, and has the level of a block: the value of the block's row.
+        "column"  is only read, and has the level of an element: the value of its column.
+        "band"    is only written, with a value per element. It gets their sum down each column
+                  of each band of rows. So no two tasks of a launch add to the same entry.
     """
 
     name: str
     dtype: torch.dtype
     level: Level = Level.ELEMENT
     packed_bits: int | None = None
+    per: Literal["row", "column", "band"] | None = None
 
     @property
     def kind(self) -> Kind:
@@ -247,6 +255,17 @@ block_max, block_min = _reduction("block_max", "int"), _reduction("block_min", "
 block_sum = _reduction("block_sum", "int", "float")
 
 
+def reduction_of_matrix(x: Expr, detail: Any) -> Expr:
+    """A value that no kernel can compute. `engine.passes` replaces it before one sees it."""
+    return _node("mean", (x,), "float", Level.ELEMENT, detail)
+
+
+def with_args(node: Expr, args: Sequence[Expr]) -> Expr:
+    """The same operation on other arguments of the same kinds."""
+    level = node.level if node.op in REDUCTIONS else max(x.level for x in args)
+    return _node(node.op, tuple(args), node.kind, level, node.detail)
+
+
 def in_order(roots: Iterable[Expr]) -> list[Expr]:
     """Every node that the roots need, each after its arguments."""
     seen: dict[Expr, None] = {}
@@ -293,6 +312,8 @@ class Graph:
         self.scalars: tuple[str, ...] = tuple(n.detail for n in self.nodes if n.op == "scalar")
         self.draws_noise = any(node.op == "key" for node in self.nodes)
         self.packed_widths = sorted({b.packed_bits for b in self.buffers if b.packed_bits})
+        self.has_matrices = any(buffer.per for buffer in self.buffers)
+        self.has_bands = any(buffer.per == "band" for buffer in self.buffers)
         wide = any(buffer.dtype == torch.float64 for buffer in self.buffers)
         self.float_dtype = torch.float64 if wide else torch.float32
         if len({buffer.name for buffer in self.buffers}) < len(self.buffers):
@@ -306,6 +327,8 @@ class Graph:
             raise TypeError("a graph with values per block needs a block size")
         if block_size is None and self.packed_widths:
             raise TypeError("a graph with packed buffers needs a block size, to have rows")
+        if block_size in (None, WHOLE_TENSOR) and self.has_matrices:
+            raise TypeError("a graph with values per row or column needs blocks inside its rows")
 
     def without_estimates(self) -> Graph:
         return Graph(self.stores, self.block_size, self.buffers, self.samples)

@@ -15,9 +15,11 @@ from typing import NamedTuple
 
 import torch
 
-from lowbit.ir.expr import WHOLE_TENSOR
+from lowbit.ir.expr import WHOLE_TENSOR, Buffer
 
 _MIN_ROW = 128
+#: The rows of a matrix that make a band. Its last band may have fewer.
+BAND = 128
 
 
 class Piece(NamedTuple):
@@ -32,6 +34,8 @@ class Piece(NamedTuple):
 @dataclass(frozen=True)
 class Layout:
     """A shape, split into the dimensions that count rows and those that make up a row.
+
+    The rows along the last of the `leading` dimensions make up one matrix.
 
     >>> Layout.of((64, 32, 3, 3))
     Layout(leading=(64,), trailing=(32, 3, 3))
@@ -66,20 +70,55 @@ class Layout:
     def size(self) -> int:
         return self.rows * self.row_length
 
+    @cached_property
+    def matrix_rows(self) -> int:
+        return self.leading[-1] if self.leading else 1
+
+    @cached_property
+    def matrices(self) -> int:
+        return math.prod(self.leading[:-1])
+
+    @cached_property
+    def bands(self) -> int:
+        """In each matrix."""
+        return ceil_div(self.matrix_rows, BAND)
+
+    def shape_for(self, buffer: Buffer, block_size: int | None) -> tuple[int, ...]:
+        """The shape of that buffer's tensor."""
+        if buffer.per is None:
+            return self.shape_of(buffer.span(block_size))
+        if buffer.per == "row":
+            return (*self.leading, 1)
+        return (*self.leading[:-1], self.bands if buffer.per == "band" else 1, self.row_length)
+
     def shape_of(self, span: int) -> tuple[int, ...]:
         """The shape of a tensor with one entry for every `span` elements of each row."""
         return (1,) if span == WHOLE_TENSOR else (*self.leading, ceil_div(self.row_length, span))
 
-    def entries_of(self, piece: Piece, span: int) -> slice:
-        """Where a piece lies in such a tensor, once flattened."""
-        if span == WHOLE_TENSOR:
+    def of_piece(self, piece: Piece) -> Layout:
+        """A piece has some whole matrices, or lies inside one."""
+        matrices = piece.rows // self.matrix_rows
+        leading = (matrices, self.matrix_rows) if matrices > 1 else (piece.rows,)
+        return Layout(leading, (piece.row_length,))
+
+    def entries_of(self, piece: Piece, buffer: Buffer, block_size: int | None) -> slice:
+        """Where a piece lies in that buffer's tensor, once flattened."""
+        if (span := buffer.span(block_size)) == WHOLE_TENSOR:
             return slice(0, 1)
         row, column = divmod(piece.first_element, self.row_length)
-        first = row * ceil_div(self.row_length, span) + column // span
-        return slice(first, first + piece.rows * ceil_div(piece.row_length, span))
+        matrix, in_matrix = divmod(row, self.matrix_rows)
+        first = {
+            None: row * ceil_div(self.row_length, span) + column // span,
+            "row": row,
+            "column": matrix * self.row_length + column,
+            "band": (matrix * self.bands + in_matrix // BAND) * self.row_length,
+        }[buffer.per]
+        return slice(first, first + math.prod(self.of_piece(piece).shape_for(buffer, block_size)))
 
-    def pieces(self, limit: int, block_size: int) -> Iterator[Piece]:
-        """Cover the tensor with pieces of about `limit` elements, cut between blocks."""
+    def pieces(self, limit: int, block_size: int, whole_bands: bool = False) -> Iterator[Piece]:
+        """Cover the tensor with pieces of about `limit` elements, cut between blocks or bands."""
+        if whole_bands:
+            limit = max(limit // (BAND * self.row_length), 1) * BAND * self.row_length
         dims = self.leading + self.trailing
         if self.size <= limit:
             yield Piece((), self.rows, self.row_length, 0)

@@ -55,7 +55,7 @@ def _suggestion(x: Reading, drift: float, lost: float) -> dict[str, Any]:
     encoding = x.precision.encoding if x.is_quantized else None
     usual = Precision.of({**DEFAULTS, "bits": encoding.bits if encoding else 32})
     is_usual = (encoding, x.precision.rounding) == (usual.encoding, usual.rounding)
-    noisy = x.is_rounded or (encoding and encoding.bits == 4 and is_usual)
+    noisy = x.is_rounded or (encoding and encoding.bits <= 4 and is_usual)
     drifts = drift > (_MOST_NOISY_DRIFT if noisy else _MOST_DRIFT)
     if not drifts and x.largest_step <= _MOST_STEP * x.largest_true_step:
         return {}

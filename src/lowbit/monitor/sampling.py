@@ -7,7 +7,7 @@ from torch import Tensor
 from lowbit.backends import kernel_for
 from lowbit.backends.jobs import Job
 from lowbit.formats.weights import WEIGHT
-from lowbit.ir.expr import WHOLE_TENSOR, Buffer
+from lowbit.ir.expr import WHOLE_TENSOR, Buffer, Level
 from lowbit.ir.layout import Layout, ceil_div
 from lowbit.state.recode import recode
 from lowbit.state.shard import Shard
@@ -25,6 +25,16 @@ def read_weight(weight: Weight, job: Job, positions: Tensor, out: Tensor, backen
     layout = Layout.of(out.shape)
     kernel = kernel_for(join_graph(weight), out.device, backend, layout.row_length)
     kernel.run([Job({**picked, MASTER.name: out}, layout)])
+
+
+def read_input(buffer: Buffer, job: Job, positions: Tensor) -> Tensor:
+    """What an earlier phase has given the elements at those positions, or the whole tensor."""
+    values, layout = job.tensors[buffer.name], job.layout
+    if buffer.level == Level.TENSOR:
+        return values
+    rows, columns = positions // layout.row_length, positions % layout.row_length
+    in_all_columns = rows // layout.matrix_rows * layout.row_length + columns
+    return values.take({None: positions, "row": rows, "column": in_all_columns}[buffer.per])
 
 
 def read_slots(storage: Storage, job: Job, positions: Tensor, backend: str) -> dict[str, Tensor]:

@@ -16,11 +16,10 @@ from lowbit.backends import kernel_for
 from lowbit.backends.jobs import Inputs, Job
 from lowbit.engine.program import Update
 from lowbit.engine.sums import BlockSums
-from lowbit.engine.tracing import GRADIENT, gradient_storage, squares_graph, step_graph
+from lowbit.engine.tracing import GRADIENT, gradient_storage, squares_graph, trace_of
 from lowbit.formats.weights import WEIGHT
-from lowbit.ir.expr import Level
 from lowbit.ir.layout import Layout, real_view
-from lowbit.monitor.sampling import read_slots, read_weight
+from lowbit.monitor.sampling import read_input, read_slots, read_weight
 from lowbit.state.contents import Contents
 from lowbit.state.dtensors import local
 from lowbit.state.options import Precision
@@ -142,9 +141,9 @@ class Shadow:
         plan, device = updates[0].plan, updates[0].param.device
         self._backend = backend = contents.backend
         weight, gradient, state = plan.operands[:3]
-        # Clipping and a rule's first pass have added these.
+        # Clipping and a rule's passes have added these.
         computed = [x for x in plan.kernels.update.graph.buffers if x not in plan.operands.buffers]
-        is_followed = all(buffer.level == Level.TENSOR for buffer in computed)
+        is_followed = plan.kernels.matrix is None
         jobs, precisions = [], {}
         for update in filter(_can_lose, updates):
             sample, job = self._sample_for(contents, update.param), update.job
@@ -158,8 +157,7 @@ class Shadow:
             grad.copy_(read_slots(gradient, job, at, backend)[GRADIENT])
             tensors = {WEIGHT: true, GRADIENT: grad, **sample.slots}
             for buffer in computed:
-                values = job.tensors[buffer.name]
-                tensors[buffer.name] = values if buffer.level == Level.TENSOR else values.take(at)
+                tensors[buffer.name] = read_input(buffer, job, at)
             jobs.append(Job(tensors, Layout((), true.shape), job.scalars))
 
             group = update.group
@@ -172,6 +170,8 @@ class Shadow:
                 is_followed,
             )
             sample.steps, sample.lr = sample.steps + 1, group["lr"]
+            if sample.lr is None:  # Adafactor can choose its own
+                sample.lr = 0.0
             if isinstance(sample.lr, Tensor):  # a scheduler may write to it before `end_step`
                 sample.lr = sample.lr.clone()
             sample.extremes = self._extremes(gradient, job)
@@ -180,8 +180,10 @@ class Shadow:
                 weight=Weight(torch.float32),
                 gradient=gradient_storage(torch.float32),
                 state=Storage(state.slots, None),
+                spreads=True,
             )
-            kernel_for(step_graph(plan.rule, plain, "nearest"), device, backend, _MOST).run(jobs)
+            graph = trace_of(plan.rule, plain, "nearest").update
+            kernel_for(graph, device, backend, _MOST).run(jobs)
 
     @torch.inference_mode(False)
     @torch.no_grad()

@@ -2,58 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lowbit.backends.jobs import Scalars
-from lowbit.engine.rule import Rule, State, with_decay
-from lowbit.formats.base import Slot
-from lowbit.ir.expr import Expr, fma, maximum, scalar, where
+from lowbit.engine.rule import Rule
+from lowbit.optim import factored as factoring
+from lowbit.optim.adam_rule import WITH_AMSGRAD, AdamRule
 from lowbit.optim.base import Optimizer
-from lowbit.optim.moments import MOMENTS, check_moments, moment_scalars, update_moments
+from lowbit.optim.moments import check_moments, moment_scalars
 from lowbit.state.contents import Group
-from lowbit.state.options import Options
+from lowbit.state.options import FACTORED, Options, choice
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-_SLOTS = (*MOMENTS, Slot("max_exp_avg_sq", signed=False, squared=True, accumulates=False))
-
-
-@dataclass(frozen=True)
-class AdamRule(Rule):
-    decoupled: bool = True
-    amsgrad: bool = False
-
-    @property
-    def slots(self) -> tuple[Slot, ...]:
-        return _SLOTS if self.amsgrad else MOMENTS
-
-    def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
-        decayed, ratio = self.split(weight, grad, state)
-        return fma(-(scalar("lr") * scalar("correction")), ratio, decayed)
-
-    def split(self, weight: Expr, grad: Expr, state: State) -> tuple[Expr, Expr]:
-        """The weight after its decay, and the direction before its bias correction."""
-        if self.decoupled:
-            weight = weight * scalar("1 - lr * weight_decay")
-        else:
-            grad = with_decay(grad, weight)
-        m, v = update_moments(grad, state)
-        if self.amsgrad:
-            v = state["max_exp_avg_sq"] = maximum(state["max_exp_avg_sq"], v)
-        return weight, m / (v.sqrt() + state.eps)
-
-    def compensate(self, weight: Expr, lost: Mapping[str, Expr], state: State) -> Expr:
-        ratio = lost["exp_avg"]
-        if self.amsgrad:
-            own, peak = (state[slot.name].sqrt() + state.eps for slot in _SLOTS[1:])
-            ratio = ratio * where(own < peak, own / peak, 1.0)
-        return fma(-(scalar("lr") * scalar("later_steps")), ratio, weight)
 
 
 class Adam(Optimizer):
@@ -64,9 +28,13 @@ class Adam(Optimizer):
         w = w - lr * (m / (1 - beta1**t)) / (sqrt(v / (1 - beta2**t)) + eps)
 
     It takes torch's arguments and `lowbit.options.Options`. `foreach` and `fused` have no effect.
+
+    With `factored=True`, a matrix's v is a row vector times a column vector, which halves the
+    state. That changes the algorithm, and not only its storage: steps differ from Adam's.
     """
 
-    slots = _SLOTS
+    slots = (*WITH_AMSGRAD, *factoring.SLOTS)
+    translation = factoring.FactoredTranslation()
     name_in_bitsandbytes = "Adam"
     identifying_keys = ("lr", "betas", "eps", "weight_decay", "amsgrad")
 
@@ -85,6 +53,7 @@ class Adam(Optimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
+        factored: bool = False,
         **options: Unpack[Options],
     ) -> None:
         hyperparameters = {
@@ -100,16 +69,31 @@ class Adam(Optimizer):
             "fused": fused,
             "decoupled_weight_decay": decoupled_weight_decay,
         }
+        if factored is not False:  # a distributed checkpoint without the key must still load
+            hyperparameters[FACTORED] = factored
         super().__init__(params, hyperparameters, options)
 
     def check(self, group: Group) -> None:
         check_moments(group)
+        if FACTORED in group and choice(group, FACTORED, (False, True)):
+            _refuse_amsgrad(group)
 
     def rule(self, group: Group) -> Rule:
+        if group.get(FACTORED):
+            _refuse_amsgrad(group)
+            return factoring.FactoredRule(bool(group["decoupled_weight_decay"]))
         return AdamRule(bool(group["decoupled_weight_decay"]), bool(group["amsgrad"]))
 
     def scalars(self, group: Group, step: int) -> Scalars:
-        return moment_scalars(group, step)
+        scalars = moment_scalars(group, step)
+        if group.get(FACTORED):
+            scalars |= factoring.factored_scalars(group, step, scalars)
+        return scalars
+
+
+def _refuse_amsgrad(group: Group) -> None:
+    if group["amsgrad"]:
+        raise ValueError("amsgrad needs a maximum for each element, which factored=True lacks")
 
 
 class AdamW(Adam):
@@ -140,6 +124,7 @@ class AdamW(Adam):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = True,
+        factored: bool = False,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(
@@ -155,6 +140,7 @@ class AdamW(Adam):
             differentiable=differentiable,
             fused=fused,
             decoupled_weight_decay=decoupled_weight_decay,
+            factored=factored,
             **options,
         )
 

@@ -12,7 +12,7 @@ from lowbit.backends.jobs import Scalars
 from lowbit.engine.rule import Rule, State, lerp
 from lowbit.formats.base import Slot
 from lowbit.ir.expr import Expr, fma, scalar
-from lowbit.optim.adam import AdamRule
+from lowbit.optim.adam_rule import AdamRule
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import check_sizes, number_of
 from lowbit.optim.moments import MOMENTS, check_moments, moment_scalars

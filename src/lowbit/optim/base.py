@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, overload
 
 import torch
@@ -13,11 +13,12 @@ from torch._compile import _disable_dynamo  # the public one imports the whole c
 from torch.optim.optimizer import ParamsT
 
 from lowbit.backends import fork
+from lowbit.backends.atomic import interrupt_held_back
 from lowbit.backends.jobs import Scalars
 from lowbit.checkpoint import VERSION, VERSION_KEY, exporter
 from lowbit.checkpoint.importer import read_checkpoint
 from lowbit.engine import frameworks, grad_scaler
-from lowbit.engine.checks import check_parameter
+from lowbit.engine.checks import check_bits, check_parameter
 from lowbit.engine.engine import Engine
 from lowbit.engine.modes.base import check_no_rival
 from lowbit.engine.modes.option import follow_option
@@ -31,6 +32,7 @@ from lowbit.state.dense import dense_state
 from lowbit.state.keys import BOOKKEEPING
 from lowbit.state.options import Precision
 from lowbit.state.parameter_state import ParameterState
+from lowbit.state.translation import Translation
 
 _UNSUPPORTED = {
     "capturable": "a replay would repeat one step's bias correction and rounding noise. "
@@ -69,6 +71,9 @@ class Optimizer(torch.optim.Optimizer):
     grad_norm: torch.Tensor | None = None
 
     takes_sparse_gradients: ClassVar[bool] = False
+    #: Do its groups hold values that each step changes, such as a count of steps?
+    keeps_state_in_groups: ClassVar[bool] = False
+    translation: ClassVar[Translation | None] = None
     #: The algorithm's name among bitsandbytes' optimizers, if it can resume their runs.
     name_in_bitsandbytes: ClassVar[str | None] = None
 
@@ -113,6 +118,19 @@ class Optimizer(torch.optim.Optimizer):
         """For each parameter its group, or a copy with the settings that it has for itself."""
         return groups
 
+    def scalars_from_totals(self, group: Group, totals: Mapping[str, float]) -> Scalars:
+        """For the update of a `TotalsRule`, the scalars that replace some of `scalars`."""
+        raise NotImplementedError
+
+    def needs_lr(self, group: Group) -> bool:
+        return True
+
+    def check_can_step(self) -> None:
+        """Raise RuntimeError if the groups, as they are now, do not allow a step."""
+
+    def advance_groups(self, totals: Mapping[str, float]) -> None:
+        """With `keeps_state_in_groups`, write the step that has been taken into the groups."""
+
     def slots_for(self, group: Group) -> tuple[Slot, ...]:
         """The slots that the group's state may hold."""
         return self.slots
@@ -132,8 +150,11 @@ class Optimizer(torch.optim.Optimizer):
             for slot in self.slots:
                 encoding.format_for(slot)  # raises if the scheme cannot hold it
         # A schedule can overshoot zero, and what a run saved must load.
-        check_range("lr", group["lr"], signed=resumed)
+        if self.needs_lr(group):
+            check_range("lr", group["lr"], signed=resumed)
         self.check(group)
+        if group["bits"] == 2:
+            check_bits(self.rule(group), 2)
         for key, reason in _UNSUPPORTED.items():
             if group.get(key):
                 raise ValueError(f"{key}=True is not supported, only False: {reason}")
@@ -180,7 +201,7 @@ class Optimizer(torch.optim.Optimizer):
         """What the lower layers get in place of the optimizer."""
         self.step_engine.settle(self.state)
         dense_params = self.step_engine.dense_params
-        return Contents(self, self.param_groups, self.state, self.defaults, dense_params)
+        return Contents(self, self.param_groups, self.state, self.defaults, dense_params, {})
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -203,8 +224,10 @@ class Optimizer(torch.optim.Optimizer):
             follow_option(self.step_engine, self.current_contents)
             contents = self.current_contents()
             check_no_rival(contents, self.step_engine.mode)
-            if (norm := self.step_engine.step(contents, verdict)) is not None:
-                self.grad_norm = norm
+            with interrupt_held_back() if self.keeps_state_in_groups else nullcontext():
+                if (norm := self.step_engine.step(contents, verdict)) is not None:
+                    self.grad_norm = norm
+                self.advance_groups(contents.totals)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:

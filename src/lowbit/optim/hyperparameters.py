@@ -28,22 +28,44 @@ def check_sizes(group: Group, *keys: str) -> None:
         check_range(key, group[key])
 
 
-def check_betas(group: Group, count: int) -> None:
-    betas = group["betas"]
-    listed = hasattr(betas, "__len__") and getattr(betas, "ndim", 1) == 1
-    if not listed or len(betas) != count:
+def check_positive(group: Group, *keys: str) -> None:
+    for key in keys:
+        check_range(key, group[key], signed=True)
+        if group[key] <= 0:
+            raise ValueError(f"{key} must be above 0, not {group[key]!r}")
+
+
+def check_count(group: Group, key: str, count: int) -> None:
+    values = group[key]
+    listed = hasattr(values, "__len__") and getattr(values, "ndim", 1) == 1
+    if not listed or len(values) != count:
         what = "a pair of" if count == 2 else count
-        raise ValueError(f"betas must be {what} numbers, not {betas!r}")
-    for i, beta in enumerate(betas):
+        raise ValueError(f"{key} must be {what} numbers, not {values!r}")
+
+
+def check_betas(group: Group, count: int) -> None:
+    check_count(group, "betas", count)
+    for i, beta in enumerate(group["betas"]):
         check_range(f"betas[{i}]", beta, below=1)
+
+
+def check_pair_of_sizes(group: Group, key: str) -> None:
+    check_count(group, key, 2)
+    for i, value in enumerate(group[key]):
+        check_range(f"{key}[{i}]", value)
+
+
+def check_real(param: torch.Tensor, algorithm: str) -> None:
+    if param.is_complex():
+        raise ValueError(f"{algorithm} is for real parameters, not {param.dtype}; use AdamW")
 
 
 def warn_of_long_memory(group: Group, name: str, decay: Number) -> None:
     """Each step adds a fortieth of a 4-bit momentum's variance, which its decay must remove."""
-    if group["bits"] == 4 and decay > 0.97:
+    if group["bits"] in (2, 4) and decay > 0.97:
         warnings.warn(
-            f"with {name}={float(decay):g}, a 4-bit momentum gathers rounding noise as large as "
-            "itself; use bits=8",
+            f"with {name}={float(decay):g}, a {group['bits']}-bit momentum gathers rounding noise "
+            "as large as itself; use bits=8",
             stacklevel=3,
         )
 
@@ -55,6 +77,16 @@ def number_of(value: Number) -> Number:
     if isinstance(value, torch.Tensor):
         return value.item() if value.is_cpu else value.detach()
     return float(value)
+
+
+def at_most(value: Number, limit: float) -> Number:
+    return value.clamp(max=limit) if isinstance(value, torch.Tensor) else min(value, limit)
+
+
+def at_least(value: Number, limit: Number) -> Number:
+    if isinstance(value, torch.Tensor):
+        return value.clamp(min=torch.as_tensor(limit).to(value))
+    return limit.clamp(min=value) if isinstance(limit, torch.Tensor) else max(value, limit)
 
 
 def is_used(value: Number) -> bool:

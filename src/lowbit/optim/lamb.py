@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lowbit.backends.jobs import Scalars
-from lowbit.engine.rule import NormRule, Rule, State, with_decay
-from lowbit.formats.base import Per
+from lowbit.engine.rule import Rule, State, rms, with_decay
 from lowbit.ir.expr import Expr, fma, scalar, where
 from lowbit.optim.base import Optimizer
 from lowbit.optim.moments import MOMENTS, check_moments, moment_scalars, update_moments
@@ -21,26 +20,26 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class LAMBRule(NormRule):
+class LAMBRule(Rule):
     slots = MOMENTS
 
-    def norms(self, weight: Expr, grad: Expr, state: State) -> Mapping[str, Expr]:
-        return {"|w|": weight, "|u|": _direction(weight, grad, state)}
-
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
-        return fma(-_step_size(state), _direction(weight, grad, state), weight)
+        update_moments(grad, state)
+        direction = _direction(weight, state)
+        return fma(-_step_size(weight, direction), direction, weight)
 
     def compensate(self, weight: Expr, lost: Mapping[str, Expr], state: State) -> Expr:
-        return fma(-(_step_size(state) * scalar("later_steps")), lost["exp_avg"], weight)
+        step_size = _step_size(state.old_weight, _direction(state.old_weight, state))
+        return fma(-(step_size * scalar("later_steps")), lost["exp_avg"], weight)
 
 
-def _direction(weight: Expr, grad: Expr, state: State) -> Expr:
-    m, v = update_moments(grad, state)
-    return with_decay(scalar("correction") * (m / (v.sqrt() + state.eps)), weight)
+def _direction(weight: Expr, state: State) -> Expr:
+    ratio = state["exp_avg"] / (state["exp_avg_sq"].sqrt() + state.eps)
+    return with_decay(scalar("correction") * ratio, weight)
 
 
-def _step_size(state: State) -> Expr:
-    w, u = state.computed("|w|", Per.TENSOR), state.computed("|u|", Per.TENSOR)
+def _step_size(weight: Expr, direction: Expr) -> Expr:
+    w, u = rms(weight), rms(direction)
     return scalar("lr") * where(w.equals(0.0) | u.equals(0.0), 1.0, w / u)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -10,8 +9,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lowbit.backends.jobs import Scalars
-from lowbit.engine.rule import NormRule, Rule, State, with_decay
-from lowbit.formats.base import Per, Slot
+from lowbit.engine.rule import Rule, State, rms, with_decay
+from lowbit.formats.base import Slot
 from lowbit.ir.expr import Expr, fma, scalar, where
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import check_sizes, numbers_of, warn_of_long_memory
@@ -25,7 +24,7 @@ _SLOTS = (Slot("momentum_buffer"),)
 
 
 @dataclass(frozen=True)
-class LARSRule(NormRule):
+class LARSRule(Rule):
     has_momentum: bool
     nesterov: bool
 
@@ -33,11 +32,8 @@ class LARSRule(NormRule):
     def slots(self) -> tuple[Slot, ...]:
         return _SLOTS if self.has_momentum else ()
 
-    def norms(self, weight: Expr, grad: Expr, state: State) -> Mapping[str, Expr]:
-        return {"|w|": weight, "|g|": grad}
-
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
-        w, g = state.computed("|w|", Per.TENSOR), state.computed("|g|", Per.TENSOR)
+        w, g = rms(weight), rms(grad)
         momentum = scalar("momentum")
         trust = scalar("trust_coefficient") * w / fma(scalar("weight_decay"), w, g)
         trust = where(w.equals(0.0) | g.equals(0.0), 1.0, trust)

@@ -8,6 +8,7 @@ from lowbit.formats.ratio import Ratio
 from lowbit.ir.expr import Expr, fma, scalar
 from lowbit.optim.hyperparameters import (
     Number,
+    at_most,
     check_betas,
     check_sizes,
     number_of,
@@ -24,9 +25,14 @@ _MOST_LATER_STEPS = 10.0
 
 def update_moments(grad: Expr, state: State) -> tuple[Expr, Expr]:
     m = fma(scalar("1 - beta1"), grad, scalar("beta1") * state["exp_avg"])
+    state["exp_avg"] = m
+    return m, update_second_moment(grad, state)
+
+
+def update_second_moment(grad: Expr, state: State) -> Expr:
     v = fma(scalar("1 - beta2") * grad, grad, scalar("beta2") * state["exp_avg_sq"])
-    state["exp_avg"], state["exp_avg_sq"] = m, v
-    return m, v
+    state["exp_avg_sq"] = v
+    return v
 
 
 def moment_scalars(group: Group, step: int) -> dict[str, Number]:
@@ -48,13 +54,15 @@ def moment_scalars(group: Group, step: int) -> dict[str, Number]:
         "1 - lr * weight_decay": 1 - lr * decay,
         "root_bias": root_bias,
         "correction": root_bias / (1 - beta1**step),
-        "later_steps": root_bias * _at_most(beta1 / (1 - beta1), _MOST_LATER_STEPS),
+        "later_steps": root_bias * later_steps(group, beta1),
         EPS: eps * root_bias,
     }
 
 
-def _at_most(value: Number, limit: float) -> Number:
-    return min(value, limit) if isinstance(value, float) else value.clamp(max=limit)
+def later_steps(group: Group, beta1: Number) -> Number:
+    """Two bits always round a block towards zero, so all that they lose must be made up."""
+    steps = beta1 / (1 - beta1)
+    return steps if group["bits"] == 2 else at_most(steps, _MOST_LATER_STEPS)
 
 
 def check_moments(group: Group, betas: int = 2) -> None:

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lowbit.backends.jobs import Scalars
-from lowbit.engine.rule import MATRIX, MatrixRule, Rule, State, lerp
-from lowbit.formats.base import Per, Slot
+from lowbit.engine.rule import MatrixRule, Rule, State, lerp
+from lowbit.formats.base import Slot
 from lowbit.ir.expr import Expr, fma, scalar
 from lowbit.optim import muon_groups
-from lowbit.optim.adam import AdamRule
+from lowbit.optim.adam_rule import AdamRule
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import check_range, check_sizes, numbers_of, warn_of_long_memory
 from lowbit.optim.moments import MOMENTS, check_moments, moment_scalars
@@ -54,8 +54,7 @@ class MuonRule(MatrixRule):
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
         _update_momentum(grad, state)
         decayed = weight * scalar("1 - lr * weight_decay")
-        orthogonal = state.computed(MATRIX, Per.ELEMENT, self.matrix_dtype)
-        return fma(-scalar("step_size"), orthogonal, decayed)
+        return fma(-scalar("step_size"), self.transformed, decayed)
 
 
 def _update_momentum(grad: Expr, state: State) -> Expr:

@@ -25,7 +25,7 @@ from lowbit.patching import absent
 from lowbit.patching.imports import ImportWatcher
 from lowbit.patching.stand_in import StandIn, stand_in_for
 from lowbit.patching.targets import LIBRARIES, Library, Replacement, substitute
-from lowbit.state.options import DEFAULTS
+from lowbit.state.options import DEFAULTS, FACTORED
 from lowbit.text import printable
 
 NOTHING_REPLACED = "lowbit: no optimizer was replaced, since the program built none that we have"
@@ -94,7 +94,7 @@ class Patch:
 
     def _replace_classes(self, library: Library) -> None:
         """A class can be imported from its library's module, and from the one that defines it."""
-        inside = f"{library.module}."
+        inside = f"{library.package or library.module}."
         modules = [x for name, x in list(sys.modules.items()) if f"{name}.".startswith(inside)]
         for name, replacement in library.replacements.items():
             original = getattr(sys.modules[library.module], name, None)
@@ -166,8 +166,9 @@ def check_patch(libraries: tuple[str, ...], options: Mapping[str, Any]) -> None:
     for name in libraries:
         if name not in LIBRARIES:
             raise ValueError(f"lowbit can patch {', '.join(map(repr, LIBRARIES))}, not {name!r}")
-    for key in options.keys() - DEFAULTS.keys():
-        raise TypeError(f"{key!r} is none of lowbit's options: {', '.join(DEFAULTS)}")
+    known = (*DEFAULTS, FACTORED)
+    for key in options.keys() - set(known):
+        raise TypeError(f"{key!r} is none of lowbit's options: {', '.join(known)}")
     AdamW([torch.empty(0)], **options)
 
 
@@ -178,8 +179,10 @@ def patch(*libraries: str, **options: Any) -> Patch:
     nothing else in them. A line on stderr says what is replaced, and what is left and why.
 
     Args:
-        libraries: any of "torch", "bitsandbytes" and "torchao". The default is all.
-        options: `lowbit.options.Options`. They win over the width in a class's name.
+        libraries: any of "torch", "bitsandbytes", "torchao", "transformers", "came_pytorch",
+            "prodigyopt" and "schedulefree". The default is all.
+        options: `lowbit.options.Options`, and `factored`. They win over the width in a class's
+            name. An optimizer that cannot take them stays as it is.
 
     >>> import lowbit, torch
     >>> with lowbit.patch(bits=4):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from lowbit.compat.bitsandbytes import optim as bitsandbytes
+from lowbit.compat.transformers import Adafactor
 from lowbit.engine.checks import check_parameter
 from lowbit.optim.adam import Adam, AdamW
 from lowbit.optim.base import Optimizer
@@ -20,6 +21,7 @@ Replacement: TypeAlias = Callable[..., Optimizer]
 class Library(NamedTuple):
     module: str
     replacements: Mapping[str, Replacement]  # by the name of the class
+    package: str | None = None  # if modules outside `module` import those classes by name
 
 
 def _for_torchao(
@@ -34,12 +36,17 @@ def _for_torchao(
     return optimizer
 
 
-_TORCH = ("Adagrad", "Adam", "AdamW", "Muon", "RMSprop", "SGD")
+_TORCH = ("Adafactor", "Adagrad", "Adam", "AdamW", "Muon", "RMSprop", "SGD")
 _BITSANDBYTES = [name for name in bitsandbytes.__all__ if name != "GlobalOptimManager"]
 _TORCHAO = {
     f"{kind.__name__}{suffix}": partial(_for_torchao, kind, bits=bits)
     for kind in (Adam, AdamW)
     for suffix, bits in {"8bit": 8, "4bit": 4, "Fp8": 8}.items()
+}
+_OF_ONE_OPTIMIZER = {
+    "came_pytorch": "CAME",
+    "prodigyopt": "Prodigy",
+    "schedulefree": "AdamWScheduleFree",
 }
 
 LIBRARIES = {
@@ -48,6 +55,11 @@ LIBRARIES = {
         "bitsandbytes.optim", {name: getattr(bitsandbytes, name) for name in _BITSANDBYTES}
     ),
     "torchao": Library("torchao.optim", _TORCHAO),
+    "transformers": Library("transformers.optimization", {"Adafactor": Adafactor}, "transformers"),
+    **{
+        module: Library(module, {name: OPTIMIZERS[name]})
+        for module, name in _OF_ONE_OPTIMIZER.items()
+    },
 }
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, repeat
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
@@ -11,6 +11,7 @@ import torch
 
 from lowbit.backends.jobs import Scalars
 from lowbit.formats.base import Slot
+from lowbit.state.translation import Translation
 
 Group: TypeAlias = dict[str, Any]
 T = TypeVar("T")
@@ -27,8 +28,12 @@ class Algorithm(Protocol):
     def takes_sparse_gradients(self) -> bool: ...
     @property
     def name_in_bitsandbytes(self) -> str | None: ...
+    @property
+    def translation(self) -> Translation | None: ...
     def rule(self, group: Group) -> Any: ...
     def scalars(self, group: Group, step: int) -> Scalars: ...
+    def scalars_from_totals(self, group: Group, totals: Mapping[str, float]) -> Scalars: ...
+    def check_can_step(self) -> None: ...
     def slots_for(self, group: Group) -> tuple[Slot, ...]: ...
     def dense_state_has_step(self, group: Group) -> bool: ...
     def check_whole_group(self, group: Group, resumed: bool = False) -> None: ...
@@ -55,6 +60,7 @@ class Contents(NamedTuple):
     state: dict[Any, Any]
     defaults: Group
     dense_params: set[torch.Tensor]  # those inside `dense_state`
+    totals: dict[str, float]  # empty, until the step of a `TotalsRule` has found them
 
     @property
     def name(self) -> str:

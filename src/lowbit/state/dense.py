@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lowbit.backends.tensors import is_plain
-from lowbit.state import dtensors, live
+from lowbit.state import dtensors, forms, live
 from lowbit.state.contents import Contents, Member
 from lowbit.state.entry import Entry
 from lowbit.state.keys import our_part
@@ -57,7 +57,7 @@ def _open(contents: Contents, members: dict[torch.Tensor, Member]) -> dict[torch
     for param, member in members.items():
         entry = live.entry_for(contents, member)
         opened[param] = _Opened(_kind(param), entry, dict(contents.state.get(param, {})))
-        views[param] = _dense_view(contents, entry, param)
+        views[param] = _dense_view(contents, member, entry)
     for param, view in views.items():
         if opened[param].state:
             live.put(contents, members[param], view)
@@ -65,11 +65,11 @@ def _open(contents: Contents, members: dict[torch.Tensor, Member]) -> dict[torch
 
 
 @torch.inference_mode(False)
-def _dense_view(contents: Contents, entry: Entry, param: torch.Tensor) -> dict[str, Any]:
+def _dense_view(contents: Contents, member: Member, entry: Entry) -> dict[str, Any]:
     if not entry.step and not entry.tensors:
         return {}
     step = torch.tensor(entry.step, dtype=torch.int64, device="cpu")
-    return {"step": step, **live.decoded(contents, entry, param).placed_like(param)}
+    return {"step": step, **forms.as_reference(contents, member, entry).placed_like(member.param)}
 
 
 def _close(
@@ -112,7 +112,7 @@ def _edited_entry(contents: Contents, member: Member, old: _Opened | None) -> En
     """None if the block has only read it. Quantizing it again would then add a little error."""
     slots = contents.algorithm.slots_for(member.group)
     ours = our_part(contents.state.get(member.param, {}), slots)
-    if old and _are_equal(ours, _dense_view(contents, old.entry, member.param)):
+    if old and _are_equal(ours, _dense_view(contents, member, old.entry)):
         return None
     entry = live.entry_for(contents, member)
     live.wanted_storage(member, entry)  # it raises now, while nothing is stored
@@ -139,7 +139,6 @@ def _store(contents: Contents, member: Member, entry: Entry | None, old: _Opened
         assert old is not None
         state = our_part(old.state, contents.algorithm.slots_for(member.group))
     elif entry.step or entry.slot_count:
-        entry = live.converted(contents, member, entry, live.wanted_storage(member, entry))
-        state = live.state_of(contents, entry, member.param)
+        state = live.state_of(contents, forms.as_wanted(contents, member, entry), member.param)
     if state or member.param in contents.state:
         live.put(contents, member, state)

@@ -171,6 +171,17 @@ def sum_over_parts(values: Tensor, param: Any) -> Tensor:
     return summed.to(values.device)
 
 
+def mean_over_parts(part: Tensor, param: Any, dims: Sequence[int]) -> Tensor:
+    """The whole tensor's means along some dimensions, which stay. Every rank must call it."""
+    sums = shard_of(param).stacked(1, dims).in_zeros(part.sum(list(dims), keepdim=True)[None])[0]
+    return sum_over_parts(sums, param) / max(math.prod(param.shape[dim] for dim in dims), 1)
+
+
+def part_of_means(means: Tensor, param: Any, dims: Sequence[int]) -> Tensor:
+    """Of such means, those that belong to this rank's elements."""
+    return shard_of(param).stacked(1, dims).select(means[None])[0]
+
+
 def gather(part: Tensor, param: Any) -> Tensor:
     """The whole of a tensor that is cut as the parameter is. Every rank must call it."""
     if sharding_key(param) is None:

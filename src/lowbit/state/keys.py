@@ -24,7 +24,7 @@ WELL_KNOWN_SLOTS = frozenset(
         *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_avg_slow", "momentum_buffer"),
         *("square_avg", "grad_avg", "sum", "acc_delta", "exp_inf", "mu_product"),
         *("row_var", "col_var", "variance", "exp_avg_sq_row", "exp_avg_sq_col"),
-        *("exp_avg_var", "exp_avg_diff"),
+        *("exp_avg_var", "exp_avg_diff", "exp_avg_res_row", "exp_avg_res_col"),
     }
 )
 

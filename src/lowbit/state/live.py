@@ -11,16 +11,17 @@ from typing import Any
 import torch
 
 from lowbit.backends.tensors import plain_tensor
-from lowbit.formats.base import Per, Slot
+from lowbit.formats.base import Per, Slot, WeightCopySlot
 from lowbit.state.contents import Contents, Member
 from lowbit.state.dtensors import shard_of
 from lowbit.state.entry import Entry, read_entry, saved_shape, shape_tensor
-from lowbit.state.keys import RESIDUAL_KEYS, is_quantized_key, our_part
+from lowbit.state.keys import RESIDUAL_KEYS, is_of_slots, is_quantized_key, our_part
 from lowbit.state.offload import state_device
 from lowbit.state.options import Precision
 from lowbit.state.parameter_state import ParameterState
 from lowbit.state.recode import recode
 from lowbit.state.storage import EPS, Storage
+from lowbit.state.translation import Translation
 
 
 def entry_for(contents: Contents, member: Member) -> Entry:
@@ -96,8 +97,31 @@ def _read_live(contents: Contents, member: Member, state: dict[Any, Any]) -> Ent
 def read(contents: Contents, member: Member, state: Any) -> Entry:
     """Any state, checked as that of this parameter."""
     algorithm, (param, number, group) = contents.algorithm, member
-    known, needed = algorithm.slots_for(group), algorithm.rule(group).slots
+    known, needed = algorithm.slots_for(group), rule_for(contents, member).slots
+    if (translation := algorithm.translation) and isinstance(state, Mapping):
+        needed = _in_form_held(translation, needed, state)
     return read_entry(state, param, number, known, needed, algorithm.dense_state_has_step(group))
+
+
+def rule_for(contents: Contents, member: Member) -> Any:
+    is_quantized = Precision.of(member.group).encoding_for(member.param) is not None
+    return contents.algorithm.rule(member.group).for_parameter(member.param, is_quantized)
+
+
+def _in_form_held(
+    translation: Translation, slots: tuple[Slot, ...], state: Mapping[Any, Any]
+) -> tuple[Slot, ...]:
+    """These slots, or their other form if the state has that."""
+    other = translation.other_form(slots)
+    if not (keys := [key for key in state if is_of_slots(key, other)]):
+        return slots
+    replaced = translation.other_form(other)
+    if rivals := [key for key in state if is_of_slots(key, replaced)]:
+        raise ValueError(
+            f"it has {keys[0]!r} beside {rivals[0]!r}, which stands for the same values. Remove "
+            "what was added, and edit the state inside `with optimizer.dense_state():`"
+        )
+    return (*(slot for slot in slots if slot not in replaced), *other)
 
 
 def converted(contents: Contents, member: Member, entry: Entry, target: Storage) -> Entry:
@@ -127,6 +151,8 @@ def decoded(contents: Contents, entry: Entry, param: torch.Tensor) -> Entry:
 def wanted_storage(member: Member, entry: Entry) -> Storage:
     """The entry's slots in the group's format. Raises ValueError if shards would split a block."""
     encoding = Precision.of(member.group).encoding_for(member.param)
+    if any(isinstance(slot, WeightCopySlot) for slot in entry.storage.slots):
+        encoding = None  # until the next step makes an offset of it
     storage = replace(entry.storage, encoding=encoding)
     storage.check_fits(shard_of(member.param))
     return storage

@@ -10,6 +10,7 @@ from lowbit.ir.expr import Graph
 from lowbit.ir.layout import Layout
 from lowbit.state import dtensors, live
 from lowbit.state.contents import Contents, Member
+from lowbit.state.entry import Entry
 from lowbit.state.options import Precision
 from lowbit.state.storage import full_precision
 from lowbit.state.weight import MASTER, Weight, join_graph, residual_for, split_graph
@@ -23,16 +24,46 @@ def member_for(contents: Contents, param: torch.Tensor) -> Member:
     raise ValueError("that tensor is not one of this optimizer's parameters")
 
 
-@torch.no_grad()
 def read(contents: Contents, member: Member) -> torch.Tensor:
-    param, entry = member.param, live.entry_for(contents, member)
+    values = own_part(contents, member.param, live.entry_for(contents, member))
+    return dtensors.placed_like(values, member.param, member.param.shape)
+
+
+@torch.no_grad()
+def own_part(contents: Contents, param: torch.Tensor, entry: Entry) -> torch.Tensor:
+    """A copy of this rank's part of the weight, with the entry's residual if it has one."""
     weight, part = Weight.recognise(param.dtype, entry.residual), dtensors.local(param)
     if not weight.residual:
-        return param.detach().to(full_precision(param.dtype), copy=True)
+        return part.detach().to(full_precision(param.dtype), copy=True)
     residual = {k: plain_tensor(x, x.dtype, param.device, False) for k, x in entry.residual.items()}
     values = torch.empty(part.shape, dtype=torch.float32, device=param.device)
     _run(join_graph(weight), {WEIGHT: part, **residual, MASTER.name: values}, contents.backend)
-    return dtensors.placed_like(values, param, param.shape)
+    return values
+
+
+@torch.no_grad()
+def write_own_part(
+    contents: Contents, param: torch.Tensor, entry: Entry, values: torch.Tensor
+) -> None:
+    """The other way, rounded to nearest. The entry's residual is overwritten where it lies."""
+    weight = Weight.recognise(param.dtype, entry.residual)
+    if weight.residual:
+        residual = _split(contents, param, weight, values)
+        entry.residual[weight.residual.key].copy_(residual[weight.residual.key])
+    else:
+        dtensors.local(param).copy_(values)
+    torch.autograd.graph.increment_version(param)
+
+
+def _split(
+    contents: Contents, param: torch.Tensor, weight: Weight, values: torch.Tensor
+) -> dict[str, torch.Tensor]:
+    """Write the weight, and return the residual."""
+    part = dtensors.local(param)
+    residual = residual_for(part.shape, param.device, weight.residual, {})
+    single = plain_tensor(values, torch.float32, param.device, False)
+    _run(split_graph(weight), {WEIGHT: part, **residual, MASTER.name: single}, contents.backend)
+    return residual
 
 
 @torch.no_grad()
@@ -52,9 +83,7 @@ def write(contents: Contents, member: Member, values: torch.Tensor) -> None:
     weight = Weight.of(param.dtype, Precision.of(member.group).master_bits)
     part, values = dtensors.local(param), dtensors.part_of(values, param)
     if weight.residual:
-        residual = residual_for(part.shape, param.device, weight.residual, {})
-        single = plain_tensor(values, torch.float32, param.device, False)
-        _run(split_graph(weight), {WEIGHT: part, **residual, MASTER.name: single}, contents.backend)
+        residual = _split(contents, param, weight, values)
         state = live.state_of(contents, entry._replace(residual=residual), param)
         live.put(contents, member, state)
     elif param.dtype == full_precision(param.dtype):

@@ -23,7 +23,7 @@ class Options(TypedDict, total=False):
     """Keyword arguments of every optimizer. All but the last four can be set per group.
 
     Attributes:
-        bits: per value of state: 4, 8, 16 or 32.
+        bits: per value of state: 4, 8, 16 or 32. Adam and AdamW also take 2, for the momentum.
         scheme: "auto" for the best format for each slot, "dynamic" for the paper's codes,
             "linear", "affine", or a result of `fit_codebook` or its name.
         block_size: values that share a scale: a power of two from 32 to 4096, "tensor" for
@@ -73,6 +73,8 @@ UNSAVED_OPTIONS = ("backend", "max_grad_norm", "offload", "gradients")
 #: The options that describe state.
 FORMAT_OPTIONS = ("bits", "scheme", "block_size", "rounding", "min_size", "master_bits")
 SAVED_OPTIONS = (*FORMAT_OPTIONS, "seed")
+#: Adam's and AdamW's own option. Groups lack it unless it has been given.
+FACTORED = "factored"
 #: A group that has used codebooks holds their levels under this key.
 CODEBOOKS = "codebooks"
 
@@ -95,7 +97,7 @@ class Precision(NamedTuple):
 
     @staticmethod
     def of(options: Mapping[str, Any]) -> Precision:
-        bits = choice(options, "bits", (4, 8, 16, 32))
+        bits = choice(options, "bits", (2, 4, 8, 16, 32))
         name = scheme_name(options["scheme"])
         if isinstance(name, str) and name.startswith("codebook") and name not in SCHEMES:
             raise ValueError(
@@ -111,8 +113,10 @@ class Precision(NamedTuple):
         if bits == 32:
             return Precision(None, "nearest", min_size, master_bits)
         if bits not in scheme.bits:
-            valid = ", ".join(map(str, (*scheme.bits, 32)))
+            valid = ", ".join(map(str, (*sorted(scheme.bits), 32)))
             raise ValueError(f"with scheme={name!r}, bits must be one of {valid}, not {bits}")
+        if bits == 2 and rounding != "auto":
+            raise ValueError(f"bits=2 trains only with rounding='auto', not {rounding!r}")
         if rounding == "auto":
             rounding = "compensated" if bits in scheme.compensated_bits else scheme.rounding
         return Precision(Encoding(name, bits, block_size), rounding, min_size, master_bits)

@@ -74,20 +74,38 @@ class Shard:
     def shape(self) -> tuple[int, ...]:
         return tuple(sum(map(len, segments)) for segments in self.segments)
 
+    @property
+    def size(self) -> int:
+        """Of the whole."""
+        return math.prod(self.whole)
+
+    @property
+    def has_plain_rows(self) -> bool:
+        """Are a kernel's rows the last dimension, and is each rank's part one of its `runs`?"""
+        last = len(self.whole) - 1
+        is_one_run = all(cut.sections == 1 and cut.dim in (0, last) for cut in self.cuts)
+        return is_one_run and len(Layout.of(self.whole).trailing) == 1
+
     def of(self, whole: tuple[int, ...]) -> Shard:
         """The same cuts of a tensor of another shape."""
         return replace(self, whole=tuple(whole))
 
+    def stacked(self, count: int, summed_dims: Sequence[int]) -> Shard:
+        """The same part of that many such tensors in a stack, each summed along some dimensions."""
+        sizes = (1 if dim in summed_dims else size for dim, size in enumerate(self.whole))
+        cuts = (cut._replace(dim=cut.dim + 1) for cut in self.cuts if cut.dim not in summed_dims)
+        return Shard((count, *sizes), tuple(cuts))
+
     def select(self, tensor: torch.Tensor) -> torch.Tensor:
         """This rank's part of a whole tensor. It is a view, unless segments must be joined."""
-        for dim, segments in enumerate(self.segments):
-            parts = [tensor.narrow(dim, x.start, len(x)) for x in segments or [range(0)]]
+        for dim in {cut.dim for cut in self.cuts}:
+            parts = [tensor.narrow(dim, x.start, len(x)) for x in self.segments[dim] or [range(0)]]
             tensor = torch.cat(parts, dim) if len(parts) > 1 else parts[0]
         return tensor
 
-    def in_zeros(self, part: torch.Tensor, summed_dims: Sequence[int]) -> torch.Tensor:
-        """This rank's sums along some dimensions, in their places among zeros for the others'."""
-        for dim in {cut.dim for cut in self.cuts}.difference(summed_dims):
+    def in_zeros(self, part: torch.Tensor) -> torch.Tensor:
+        """This rank's part in its place in the whole, with zeros for the other ranks' parts."""
+        for dim in {cut.dim for cut in self.cuts}:
             whole = part.new_zeros(*part.shape[:dim], self.whole[dim], *part.shape[dim + 1 :])
             for local, segment in _with_local_slices(self.segments[dim]):
                 own = part.narrow(dim, local.start, len(segment))

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lowbit.formats import BLOCK_SIZES, SCHEMES, format_for
-from lowbit.formats.base import Context, Format, MeanSlot, Parts, Per, Slot
+from lowbit.formats.base import Context, Format, MeanSlot, Parts, Per, RatioSlot, Slot
 from lowbit.ir.expr import Buffer, Expr, load, maximum, scalar
 from lowbit.ir.noise import NEAREST, uniform
 from lowbit.state.shard import Shard
@@ -150,7 +150,7 @@ class Storage:
                 TensorSpec.of(b.name, b.dtype, layout.shape_of(b.span(size))) for b in self.buffers
             ]
         for name, slot in self.small_slots.items():
-            specs.append(TensorSpec(name, self.dtype.to_real(), slot.per.shape_for(shard.whole)))
+            specs.append(TensorSpec(name, self.dtype.to_real(), slot.shape_for(shard.whole)))
         return tuple(specs)
 
     def zeros(self, shard: Shard, device: torch.device) -> dict[str, torch.Tensor]:
@@ -233,7 +233,8 @@ class Storage:
                 values[slot.name], self._context(slot, values, grad, rounding)
             )
             for slot in self.slots
-            if slot.over and not slot.slow and not isinstance(slot, MeanSlot)
+            if isinstance(slot, RatioSlot)
+            or (slot.over and not slot.slow and not isinstance(slot, MeanSlot))
         }
 
     def samples(self) -> dict[Buffer, Expr]:

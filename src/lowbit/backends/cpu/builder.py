@@ -66,6 +66,9 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         """An intrinsic whose result has the type of its first argument."""
         return self.intrinsic(name, [args[0].type], args[0].type, *args)
 
+    def ceil_div(self, count: Value, size: int) -> Value:
+        return self.udiv(self.add(count, I64(size - 1)), I64(size))
+
     def combine(self, reduction: str, a: Value, b: Value) -> Value:
         """One step of a reduction, in each lane."""
         if reduction != "block_sum":

@@ -2,12 +2,12 @@
 
 from llvmlite import ir
 
-from lowbit.backends.cpu.builder import I8, I16, I32, I64, Builder, Value
+from lowbit.backends.cpu.builder import I8, I16, I32, Builder, Value
 
 
 def bytes_for(b: Builder, count: Value, bits: int) -> Value:
     """The bytes that hold that many codes."""
-    return b.udiv(b.add(count, I64(8 // bits - 1)), I64(8 // bits))
+    return b.ceil_div(count, 8 // bits)
 
 
 def read(b: Builder, pointer: Value, bits: int, signed: bool, lanes: int, mask: Value) -> Value:

@@ -92,7 +92,7 @@ class Schedule:
             return sum(x.dtype.itemsize for x in (*shares[phase], buffer)) / length
 
         if self.phases > 1:  # a single loop streams evenly, and the hardware sees it coming
-            streams = [b for b in self._graph.buffers if b.level == Level.ELEMENT]
+            streams = [b for b in self._graph.buffers if b.level == Level.ELEMENT and not b.per]
             for buffer in sorted(streams, key=lambda b: -b.dtype.itemsize):
                 shares[min(ends_first, key=partial(load_with, buffer))].append(buffer)
         return shares

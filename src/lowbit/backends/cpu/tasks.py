@@ -10,7 +10,7 @@ from enum import IntEnum
 from llvmlite import ir
 
 from lowbit.backends.base import SHORT_ROW
-from lowbit.backends.cpu.builder import I32, I64, POINTER, VOID, Builder, Value
+from lowbit.backends.cpu.builder import I1, I8, I32, I64, POINTER, VOID, Builder, Value
 from lowbit.backends.cpu.jit import Target
 from lowbit.backends.cpu.short_rows import ShortRowWriter
 from lowbit.backends.cpu.tiles import Run, TileWriter, loop_size
@@ -18,6 +18,7 @@ from lowbit.backends.cpu.vectors import STORED, scalar_type
 from lowbit.backends.jobs import Inputs, Region
 from lowbit.backends.table import KEY, Field, Records, Table, as_floats
 from lowbit.ir.expr import Graph, Level
+from lowbit.ir.layout import BAND
 
 TASK_SIZE = 1 << 16  # elements
 
@@ -69,7 +70,7 @@ def write_module(graph: Graph, target: Target, width: int) -> ir.Module:
             searching(b.icmp_signed(">=", task, b.get(record, I64, Field.STOP_TASK)))
             b.put(b.at(record, I64, records.steady_size), steady)
             b.put(b.at(other, I64, records.changing_size), changing)
-        run = _read_records(b, graph, table, record, other, task, _task_blocks(graph, width))
+        run = _read_records(b, graph, table, record, other, task, width)
         if width <= SHORT_ROW:
             ShortRowWriter(b, graph, run, target, width).write()
         else:
@@ -80,7 +81,7 @@ def write_module(graph: Graph, target: Target, width: int) -> ir.Module:
 
 
 def _read_records(
-    b: Builder, graph: Graph, table: Value, steady: Value, changing: Value, task: Value, blocks: int
+    b: Builder, graph: Graph, table: Value, steady: Value, changing: Value, task: Value, width: int
 ) -> Run:
     fields = {field.name: b.get(steady, I64, field) for field in Field}
     pointers = {
@@ -97,10 +98,28 @@ def _read_records(
             inputs[node] = b.get(table, scalar_type(graph, node), position)
         elif node.op == "load" and node.level == Level.TENSOR:
             inputs[node] = b.get(pointers[node.detail], STORED[node.detail.dtype])
-    first = b.mul(b.sub(task, fields["FIRST_TASK"]), I64(blocks))
-    stop = b.math("smin", b.add(first, I64(blocks)), fields["BLOCKS"])
-    rows = fields["ROW_LENGTH"], fields["FIRST_ELEMENT"], fields["ROW_GAP"]
+    in_job, length = b.sub(task, fields["FIRST_TASK"]), fields["ROW_LENGTH"]
+    if graph.has_bands:
+        per_row = b.ceil_div(length, loop_size(graph, width))
+        first, stop = (b.mul(x, per_row) for x in _band(b, in_job, fields["MATRIX_ROWS"]))
+    else:
+        blocks = I64(_task_blocks(graph, width))
+        first = b.mul(in_job, blocks)
+        stop = b.math("smin", b.add(first, blocks), fields["BLOCKS"])
+    for buffer in (x for x in graph.buffers if x.per == "band"):
+        pointers[buffer] = b.at(pointers[buffer], STORED[buffer.dtype], b.mul(in_job, length))
+        size = b.mul(length, I64(buffer.dtype.itemsize))
+        b.intrinsic("memset", [POINTER, I64], VOID, pointers[buffer], I8(0), size, I1(0))
+    rows = length, fields["FIRST_ELEMENT"], fields["ROW_GAP"], fields["MATRIX_ROWS"]
     return Run(pointers, inputs, *rows, first, stop)
+
+
+def _band(b: Builder, number: Value, matrix_rows: Value) -> tuple[Value, Value]:
+    """The first row of the band with that number, and the row after its last."""
+    bands = b.ceil_div(matrix_rows, BAND)
+    matrix = b.mul(b.udiv(number, bands), matrix_rows)
+    first = b.add(matrix, b.mul(b.urem(number, bands), I64(BAND)))
+    return first, b.math("smin", b.add(first, I64(BAND)), b.add(matrix, matrix_rows))
 
 
 def _float_mode(b: Builder, target: Target) -> Value:

@@ -31,13 +31,32 @@ def loop_size(graph: Graph, width: int) -> int:
 class Run(NamedTuple):
     """Blocks `first` to `stop` of one tensor, as LLVM values."""
 
-    pointers: Mapping[Buffer, Value]
+    pointers: Mapping[Buffer, Value]  # for sums over a band, to those of this band
     inputs: Mapping[Expr, Value]  # the scalars, the noise key, and what is read once per tensor
     row_length: Value
     first_element: Value
     row_gap: Value
+    matrix_rows: Value
     first: Value
     stop: Value
+
+
+class _Rows:
+    """Variables for the current row, and for where its matrix's columns start."""
+
+    def __init__(self, b: Builder, run: Run, row: Value) -> None:
+        self._b, self._run, self.row = b, run, b.variable(row)
+        matrix = b.udiv(row, run.matrix_rows)
+        self.first_column = b.variable(b.mul(matrix, run.row_length))
+        self._matrix_end = b.variable(b.mul(b.add(matrix, I64(1)), run.matrix_rows))
+
+    def advance_unless(self, row_goes_on: Value) -> None:
+        b, run = self._b, self._run
+        row = b.add(b.get(self.row, I64), b.select(row_goes_on, I64(0), I64(1)))
+        b.put(row, self.row)
+        with b.if_then(b.icmp_signed("==", row, b.get(self._matrix_end, I64)), likely=False):
+            b.put(b.add(row, run.matrix_rows), self._matrix_end)
+            b.put(b.add(b.get(self.first_column, I64), run.row_length), self.first_column)
 
 
 class _Block(NamedTuple):
@@ -47,6 +66,8 @@ class _Block(NamedTuple):
     start: Value  # of its elements in the tensor
     first_bytes: Mapping[int, Value]  # of its elements in a packed buffer, by the codes' width
     first_index: Value  # of its elements in the noise
+    first_column: Value  # among those of all matrices
+    column_in_row: Value
     scratch_start: Value
     shared: Mapping[Expr, Value]  # its own values, in every lane
     totals: Mapping[Expr, Value]  # variables for the reductions under way
@@ -75,12 +96,20 @@ class TileWriter:
         #: Where each of the tile's blocks starts, and where the last one ends.
         self.edges = builder.stack(I64, self.tile_blocks + 1)
         self.first_bytes = {n: builder.stack(I64, self.tile_blocks) for n in graph.packed_widths}
-        # LLVM drops this, with the work that fills it, if the graph never reads it.
+        # LLVM drops these, with the work that fills them, if the graph never reads them.
         self.first_indices = builder.stack(I32, self.tile_blocks)
+        self.first_columns, self.columns_in_row = (
+            builder.stack(I64, self.tile_blocks) for _ in range(2)
+        )
+        self.row_values = {
+            x: builder.stack(STORED[x.dtype], self.tile_blocks)
+            for x in graph.buffers
+            if x.per == "row"
+        }
 
     def write(self) -> None:
         b, run, size = self.b, self.run, I64(self.block_size)
-        per_row = b.udiv(b.add(run.row_length, I64(self.block_size - 1)), size)
+        per_row = b.ceil_div(run.row_length, self.block_size)
         first_column = b.mul(b.urem(run.first, per_row), size)
         first_row = b.udiv(run.first, per_row)
         start = b.add(b.mul(first_row, run.row_length), first_column)
@@ -91,6 +120,7 @@ class TileWriter:
             next_bytes[bits] = b.variable(b.add(rows_before, in_row))
         cursor, left_in_row = b.variable(start), b.variable(b.sub(run.row_length, first_column))
         skipped = b.variable(b.add(run.first_element, b.mul(first_row, run.row_gap)))
+        rows = _Rows(b, run, first_row) if self.graph.has_matrices else None
         with b.loop(run.first, run.stop, self.tile_blocks) as tile:
             count = b.math("smin", b.sub(run.stop, tile), I64(self.tile_blocks))
             b.put(b.get(cursor, I64), self.edges)
@@ -108,7 +138,18 @@ class TileWriter:
                 more = b.icmp_signed(">", left, size)
                 b.put(b.select(more, b.sub(left, size), run.row_length), left_in_row)
                 b.put(b.add(b.get(skipped, I64), b.select(more, I64(0), run.row_gap)), skipped)
+                if rows:
+                    self._place_in_matrix(rows, block, b.sub(run.row_length, left))
+                    rows.advance_unless(more)
             self._tile(tile, count)
+
+    def _place_in_matrix(self, rows: "_Rows", block: Value, column: Value) -> None:
+        b = self.b
+        b.put(column, self.columns_in_row, block)
+        b.put(b.add(b.get(rows.first_column, I64), column), self.first_columns, block)
+        for buffer, values in self.row_values.items():
+            own = b.get(self.run.pointers[buffer], STORED[buffer.dtype], b.get(rows.row, I64))
+            b.put(own, values, block)
 
     def _tile(self, tile: Value, count: Value) -> None:
         b, lanes = self.b, self.tile_blocks
@@ -129,6 +170,8 @@ class TileWriter:
             if node.op != "load" or node.level == Level.TENSOR:
                 return self._input(node, lanes)
             stored = STORED[node.detail.dtype]
+            if node.detail.per == "row":
+                return b.read(self.row_values[node.detail], stored, lanes)
             result = b.variable(b.splat(stored(None), lanes))
             for mask in masks():
                 b.put(b.read(self._address(node.detail, tile), stored, lanes, mask), result)
@@ -171,7 +214,11 @@ class TileWriter:
         first_bytes = {bits: b.get(x, I64, position) for bits, x in self.first_bytes.items()}
         in_scratch = b.mul(position, I64(self.block_size))
         first_index = b.get(self.first_indices, I32, position)
-        block = _Block(phase, start, first_bytes, first_index, in_scratch, shared, totals)
+        columns = (
+            b.get(self.first_columns, I64, position),
+            b.get(self.columns_in_row, I64, position),
+        )
+        block = _Block(phase, start, first_bytes, first_index, *columns, in_scratch, shared, totals)
         whole = b.and_(length, I64(-LANES))
         with b.loop(I64(0), whole, LANES) as offset:
             self._prefetch(block, offset)
@@ -220,6 +267,9 @@ class TileWriter:
             address = self._element_address(buffer, block, offset)
             if buffer.packed_bits:
                 packing.write(b, value, address, buffer.packed_bits, mask)
+            elif buffer.per == "band":
+                so_far = b.read(address, STORED[buffer.dtype], LANES, mask)
+                b.write(b.fadd(so_far, value), address, mask)
             else:
                 b.write(value, address, mask)
 
@@ -256,7 +306,8 @@ class TileWriter:
         if bits := buffer.packed_bits:
             in_block = b.udiv(offset, I64(8 // bits))
             return self._address(buffer, b.add(block.first_bytes[bits], in_block))
-        return self._address(buffer, b.add(block.start, offset))
+        starts = {None: block.start, "column": block.first_column, "band": block.column_in_row}
+        return self._address(buffer, b.add(starts[buffer.per], offset))
 
     def _kept_type(self, node: Expr) -> Type:
         """A vector of bools is packed in memory, where single lanes have no address."""

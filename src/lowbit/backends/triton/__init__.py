@@ -43,7 +43,7 @@ class TritonKernel(CompiledKernel):
         self._alignments = {
             buffer.name: program.vector * buffer.dtype.itemsize // buffer.span(None) or 1
             for buffer in graph.buffers
-            if buffer.level == Level.ELEMENT
+            if buffer.level == Level.ELEMENT and buffer.per != "band"
         }
 
     def launcher(self, regions: Sequence[Region]) -> Launcher:
@@ -75,7 +75,7 @@ class TritonKernel(CompiledKernel):
         if has_unaligned_address or length % self._program.vector:
             return Variant.UNALIGNED
         is_full = not region.row_gap and not length % self._program.width
-        return Variant.FULL_BLOCKS if is_full else Variant.ALIGNED
+        return Variant.FULL_BLOCKS if is_full and not self.graph.has_matrices else Variant.ALIGNED
 
     def _unaligned_jobs(self, inputs: Inputs) -> frozenset[int]:
         found: set[int] = set()
@@ -87,7 +87,7 @@ class TritonKernel(CompiledKernel):
 
     def _table(self, regions: Sequence[Region], chosen: Sequence[bool]) -> DeviceTable:
         sizes = self._program.block_size, self._program.tile_blocks
-        table = Table(self.graph, list(compress(regions, chosen)), *sizes)
+        table = Table(self.graph, list(compress(regions, chosen)), *sizes, splits_bands=True)
         return DeviceTable(table, self.graph.float_dtype, self.device)
 
     def _run(self, variant: Variant, on_device: DeviceTable, skip: torch.Tensor) -> None:

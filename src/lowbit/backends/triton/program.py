@@ -10,6 +10,7 @@ import triton.language as tl
 
 from lowbit.backends.triton.source import NAME, Style, print_kernel
 from lowbit.ir.expr import Graph, Level
+from lowbit.ir.layout import BAND
 
 _TILE_SIZE = 2048  # elements, or one block if that is larger
 # Each thread finds its tensor and scales anew. At 8, that costs a third more instructions.
@@ -40,11 +41,14 @@ class Program:
     def __init__(self, graph: Graph, width: int, for_nvidia: bool) -> None:
         self.width, self.block_size = width, graph.block_size or width
         self.tile_blocks = max(_TILE_SIZE // width, 1)
-        first = next(buffer for buffer in graph.buffers if buffer.level == Level.ELEMENT)
+        if graph.has_bands:
+            self.tile_blocks = min(self.tile_blocks, BAND)
+        first = next(x for x in graph.buffers if x.level == Level.ELEMENT and not x.per)
         self.vector = min(_LOAD_BYTES // first.dtype.itemsize, 8)
         self.functions = {}
         for variant in Variant:
-            style = Style(_BLOCKS_FIRST, for_nvidia, full_blocks=variant is Variant.FULL_BLOCKS)
+            full_blocks = variant is Variant.FULL_BLOCKS and not graph.has_matrices
+            style = Style(_BLOCKS_FIRST, for_nvidia, full_blocks)
             text, self.levels = print_kernel(graph, self.block_size, style)
             self.functions[variant] = triton.jit(
                 _define(text), do_not_specialize=["first_changing"]

@@ -65,17 +65,20 @@ class Source(NamedTuple):
 
 def print_kernel(graph: Graph, block_size: int, style: Style) -> Source:
     axes = ("BLOCKS", "CHUNKS", "LANES") if style.blocks_first else ("CHUNKS", "BLOCKS", "LANES")
-    lines = print_addressing(graph, block_size, axes, style.full_blocks)
+    once, lines = print_addressing(graph, block_size, axes, style.full_blocks)
     printer = _Printer(graph, axes, style)
     # Loads first, so that they are all in flight together.
     for node in sorted(graph.nodes, key=lambda node: node.op != "load"):
         lines.append(f"{printer.names[node]} = {printer.value(node)}")
-    if any(buffer.level == Level.BLOCK for buffer in graph.stores):
+    loaded = {node.detail for node in graph.nodes if node.op == "load"}
+    if any(buffer.level == Level.BLOCK for buffer in loaded.intersection(graph.stores)):
         lines.append("tl.debug_barrier()  # another warp may not have read its block's scale yet")
     lines += [printer.store(buffer, node) for buffer, node in graph.stores.items()]
+    if graph.has_bands:
+        lines = printer.down_the_band(lines)
     constants = [f"{name}: tl.constexpr" for name in ("CHUNKS", "BLOCKS", "LANES", "VECTOR")]
     arguments = ", ".join(["table", "job_of_task", "first_changing", "skip", "levels", *constants])
-    body = textwrap.indent("\n".join(lines), "    ")
+    body = textwrap.indent("\n".join(once + lines), "    ")
     return Source(f"def {NAME}({arguments}):\n{body}\n", printer.levels)
 
 
@@ -141,6 +144,8 @@ class _Printer:
 
     def store(self, buffer: Buffer, node: Expr) -> str:
         value = self.names[node]
+        if buffer.per == "band":
+            return f"sums{self._graph.buffers.index(buffer)} += {self._inside(value, '0.0')}"
         if buffer.dtype == torch.bfloat16:
             value = f"({value}.to(tl.float32).to(tl.int32, bitcast=True) >> 16)"
         if bits := buffer.packed_bits:
@@ -150,6 +155,18 @@ class _Printer:
             value = f"tl.sum({codes} << {shifts}, 3)"
         pointer, mask = self._place(buffer)
         return f"tl.store({pointer}, {value}.to({STORED[buffer.dtype]}), {mask})"
+
+    def down_the_band(self, lines: list[str]) -> list[str]:
+        """Repeat the lines for each tile of a band. Threads combine their sums only at its end."""
+        bands = [i for i, buffer in enumerate(self._graph.buffers) if buffer.per == "band"]
+        zeros = f"tl.zeros(({', '.join(self._axes)}), {self._types['float']})"
+        summed = f"{self._axes.index('BLOCKS')}, keep_dims=True"
+        return [
+            *(f"sums{i} = {zeros}" for i in bands),
+            "for down in range(0, height, BLOCKS):",
+            *(f"    {line}" for line in lines),
+            *(f"tl.store(p{i}, tl.sum(sums{i}, {summed}), in_columns)" for i in bands),
+        ]
 
     def _inside(self, value: str, otherwise: str) -> str:
         """The value in the whole tile, with another one past the end of a short block."""
@@ -164,5 +181,7 @@ class _Printer:
     def _place(self, buffer: Buffer) -> tuple[str, str | None]:
         """The buffer's pointers, and the mask of those that are inside it."""
         of_elements = f"in_bytes{buffer.packed_bits}" if buffer.packed_bits else "in_block"
+        if buffer.per == "column" and self._graph.has_bands:
+            of_elements = "in_columns"
         masks = {Level.TENSOR: None, Level.BLOCK: "in_job", Level.ELEMENT: of_elements}
         return f"p{self._graph.buffers.index(buffer)}", masks[buffer.level]

@@ -4,17 +4,18 @@ A direction is shortened until its norm is at most `max_unorm` times the weight'
 the papers' algorithms, and a learning rate that suits one does not suit the other.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lowbit.backends.jobs import Scalars
-from lowbit.engine.rule import NormRule, Rule, State
-from lowbit.formats.base import Per, Slot
+from lowbit.engine.rule import Rule, State, rms
+from lowbit.formats.base import Slot
 from lowbit.ir.expr import Expr, fma, scalar, where
-from lowbit.optim.adam import AdamRule, AdamW
+from lowbit.optim.adam import AdamW
+from lowbit.optim.adam_rule import AdamRule
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import check_sizes
 from lowbit.optim.sgd import SGD, SGDRule
@@ -22,20 +23,21 @@ from lowbit.state.contents import Group
 
 
 @dataclass(frozen=True)
-class CappedRule(NormRule):
+class CappedRule(Rule):
     inner: AdamRule | SGDRule
 
     @property
     def slots(self) -> tuple[Slot, ...]:
         return self.inner.slots
 
-    def norms(self, weight: Expr, grad: Expr, state: State) -> Mapping[str, Expr]:
-        return {"|w|": weight, "|u|": self._split(weight, grad, state)[1]}
+    def for_parameter(self, param: Tensor, is_quantized: bool) -> Rule:
+        inner = self.inner.for_parameter(param, is_quantized)
+        assert isinstance(inner, AdamRule | SGDRule)
+        return CappedRule(inner)
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
-        most = scalar("max_unorm") * state.computed("|w|", Per.TENSOR)
-        size = state.computed("|u|", Per.TENSOR)
         decayed, direction = self._split(weight, grad, state)
+        most, size = scalar("max_unorm") * rms(weight), rms(direction)
         return fma(-scalar("lr") * where(size > most, most / size, 1.0), direction, decayed)
 
     def _split(self, weight: Expr, grad: Expr, state: State) -> tuple[Expr, Expr]:

@@ -11,6 +11,7 @@ from lowbit.backends.tensors import overlapping
 from lowbit.engine.engine import Engine
 from lowbit.engine.modes.base import Mode, with_limit
 from lowbit.engine.modes.trainers import Trainer
+from lowbit.engine.rule import TotalsRule
 from lowbit.engine.stepper import Stepper
 from lowbit.engine.survey import Survey
 from lowbit.state.contents import Contents
@@ -87,6 +88,11 @@ class StepInBackward(Mode):
             )
 
     def check_parameters(self, contents: Contents) -> None:
+        if any(isinstance(contents.algorithm.rule(x), TotalsRule) for x in contents.groups):
+            raise RuntimeError(
+                f"step_in_backward cannot work with {contents.name}, which needs sums over all "
+                "gradients before any weight moves. quantize_gradients can"
+            )
         numbers = {local(param): number for param, number, _ in contents.listed()}
         dense = (p for p in numbers if p.layout is torch.strided and p.is_contiguous())
         weights = [p for p in dense if p.data_ptr()]

@@ -1,0 +1,115 @@
+"""CAME (Luo et al., arXiv 2307.02047)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from lowbit.backends.jobs import Scalars
+from lowbit.engine.rule import Rule, State, rms
+from lowbit.formats.base import Slot
+from lowbit.ir.expr import Expr, fma, scalar
+from lowbit.optim import factors
+from lowbit.optim.base import Optimizer
+from lowbit.optim.factors import MOMENTUM, OF_MATRICES, OF_VECTORS, WEIGHT_RMS
+from lowbit.optim.hyperparameters import (
+    check_betas,
+    check_pair_of_sizes,
+    check_positive,
+    check_real,
+    check_sizes,
+    number_of,
+    numbers_of,
+    warn_of_long_memory,
+)
+from lowbit.state.contents import Group
+from lowbit.state.options import Options
+from lowbit.state.storage import EPS
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_INSTABILITY = factors.factor_slots("exp_avg_res")
+
+
+@dataclass(frozen=True)
+class CAMERule(Rule):
+    is_for_matrices: bool = True
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        second = (*OF_MATRICES, *_INSTABILITY) if self.is_for_matrices else OF_VECTORS
+        return (MOMENTUM, *second, WEIGHT_RMS)
+
+    def for_parameter(self, param: Tensor, is_quantized: bool) -> Rule:
+        return CAMERule(param.dim() > 1)
+
+    def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
+        state[WEIGHT_RMS.name] = rms(weight)  # the reference keeps it, and programs log it
+        direction = factors.clipped_direction(grad, state, self.is_for_matrices)
+        move = momentum = factors.average_in(state, MOMENTUM, direction, "beta1")
+        if self.is_for_matrices:
+            residual = direction - momentum
+            squares = fma(residual, residual, scalar("added to residuals"))
+            move = momentum * factors.inverse_root(state, _INSTABILITY, squares, "beta3")
+        return fma(-scalar("lr"), move, weight * scalar("1 - lr * weight_decay"))
+
+
+class CAME(Optimizer):
+    """`came_pytorch.CAME` with a low-bit momentum. With F for a factored moving average:
+
+        u = g / sqrt(F(g**2 + eps[0])), scaled to an RMS of at most clip_threshold
+        m = beta1 * m + (1 - beta1) * u
+        w = w - lr * (m / sqrt(F((u - m)**2 + eps[1])) + weight_decay * w)
+
+    A vector's average is not factored, and its step is m alone. `lr` must be given. It takes
+    `lowbit.options.Options` too.
+    """
+
+    slots = (MOMENTUM, *OF_MATRICES, *_INSTABILITY, *OF_VECTORS, WEIGHT_RMS)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor | None = None,
+        eps: tuple[float, float] = (1e-30, 1e-16),
+        clip_threshold: float = 1.0,
+        betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
+        weight_decay: float = 0.0,
+        **options: Unpack[Options],
+    ) -> None:
+        hyperparameters = {
+            "lr": lr,
+            "eps": eps,
+            "clip_threshold": clip_threshold,
+            "betas": betas,
+            "weight_decay": weight_decay,
+        }
+        super().__init__(params, hyperparameters, options)
+
+    def check(self, group: Group) -> None:
+        check_betas(group, 3)
+        check_pair_of_sizes(group, "eps")
+        check_positive(group, "clip_threshold")
+        check_sizes(group, "weight_decay")
+        warn_of_long_memory(group, "betas[0]", group["betas"][0])
+
+    def check_parameter_suits(self, param: Tensor, group: Group) -> None:
+        check_real(param, "CAME")
+
+    def rule(self, group: Group) -> Rule:
+        return CAMERule()
+
+    def scalars(self, group: Group, step: int) -> Scalars:
+        found = numbers_of(group, "lr", "weight_decay", "clip_threshold")
+        for i, beta in enumerate(map(number_of, group["betas"]), 1):
+            found |= {f"beta{i}": beta, f"1 - beta{i}": 1 - beta}
+        return found | {
+            "1 - lr * weight_decay": 1 - found["lr"] * found["weight_decay"],
+            "added to squares": float(group["eps"][0]),
+            "added to residuals": float(group["eps"][1]),
+            EPS: 0.0,
+        }

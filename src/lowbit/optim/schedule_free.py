@@ -1,0 +1,227 @@
+"""Schedule-free AdamW (Defazio et al., arXiv 2405.15682)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from lowbit.backends.atomic import interrupt_held_back
+from lowbit.backends.jobs import Scalars
+from lowbit.engine.checks import check_parameter
+from lowbit.engine.rule import Rule, State, with_decay
+from lowbit.engine.sums import widest_float
+from lowbit.formats.base import OffsetSlot, Slot, WeightCopySlot
+from lowbit.ir.expr import Expr, fma, scalar, where
+from lowbit.ir.layout import real_view
+from lowbit.optim.base import Optimizer
+from lowbit.optim.hyperparameters import check_betas, check_range, check_sizes
+from lowbit.optim.moments import MOMENTS, update_second_moment
+from lowbit.state import live, master
+from lowbit.state.contents import Contents, Group, Member
+from lowbit.state.entry import Entry
+from lowbit.state.options import Options, choice
+from lowbit.state.storage import EPS
+from lowbit.state.translation import Subject, Translation
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_Z, _OFFSET, _SQUARES = WeightCopySlot("z"), OffsetSlot("z_offset"), MOMENTS[1]
+_PIECE = 1 << 20  # elements to hold in float64 at a time
+
+
+@dataclass(frozen=True)
+class ScheduleFreeRule(Rule):
+    keeps_offset: bool = False  # z - y, in place of z
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return (_OFFSET if self.keeps_offset else _Z, _SQUARES)
+
+    def for_parameter(self, param: Tensor, is_quantized: bool) -> Rule:
+        return ScheduleFreeRule(is_quantized)
+
+    def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
+        ratio = grad / (update_second_moment(grad, state).sqrt() + state.eps)
+        move = scalar("lr") * with_decay(scalar("root_bias") * ratio, weight)
+        share, beta1 = scalar("share"), scalar("beta1")
+        if self.keeps_offset:
+            offset = state[_OFFSET.name]
+            state[_OFFSET.name] = (1.0 - share) * fma(-beta1, move, offset)
+        else:
+            z = where(state.is_new, weight, state[_Z.name])
+            offset, state[_Z.name] = where(z.equals(weight), 0.0, z - weight), z - move
+        return weight + fma(share, offset, (beta1 * (1.0 - share) - 1.0) * move)
+
+
+class _OffsetTranslation(Translation):
+    """In eval mode the weight is x, and z - x is (z - y) / beta1."""
+
+    own, reference = (_OFFSET,), (_Z,)
+
+    def to_reference(self, values: Mapping[str, Tensor], subject: Subject) -> dict[str, Tensor]:
+        assert subject.weight is not None
+        return {_Z.name: subject.weight + values[_OFFSET.name] / self._share(subject)}
+
+    def to_own(self, values: Mapping[str, Tensor], subject: Subject) -> dict[str, Tensor]:
+        assert subject.weight is not None
+        offset = (values[_Z.name] - subject.weight).nan_to_num_(0.0, 0.0, 0.0)
+        return {_OFFSET.name: offset * self._share(subject)}
+
+    def _share(self, subject: Subject) -> float:
+        return 1.0 if subject.group["train_mode"] else float(subject.group["betas"][0])
+
+
+class AdamWScheduleFree(Optimizer):
+    """`schedulefree.AdamWScheduleFree` with low-bit state. With u the direction of RMSprop:
+
+        z = z - lr * (u + weight_decay * y)
+        x = a running average of z
+        y = beta1 * x + (1 - beta1) * z
+
+    The weights hold y after `train()` and x after `eval()`. Call `train()` before stepping, and
+    `eval()` before evaluating or saving the model. It takes `lowbit.options.Options` too.
+    `foreach` has no effect.
+    """
+
+    slots = (_Z, _OFFSET, _SQUARES)
+    translation = _OffsetTranslation()
+    keeps_state_in_groups = True
+    identifying_keys = (
+        *("lr", "betas", "eps", "weight_decay", "warmup_steps", "r", "weight_lr_power"),
+        *("k", "train_mode", "weight_sum", "lr_max"),
+    )
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 0.0025,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        warmup_steps: int = 0,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
+        foreach: bool | None = True,
+        **options: Unpack[Options],
+    ) -> None:
+        hyperparameters = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "warmup_steps": warmup_steps,
+            "r": r,
+            "weight_lr_power": weight_lr_power,
+            "foreach": foreach,
+        }
+        progress = {"k": 0, "weight_sum": 0.0, "lr_max": -1.0, "scheduled_lr": 0.0}
+        super().__init__(params, hyperparameters | progress | {"train_mode": False}, options)
+
+    def train(self) -> None:
+        """Put y into the weights, where gradients are taken."""
+        self._switch(to_training=True)
+
+    def eval(self) -> None:
+        """Put the average x into the weights, which is the model to evaluate and to keep."""
+        self._switch(to_training=False)
+
+    def _switch(self, to_training: bool) -> None:
+        if all(group["train_mode"] == to_training for group in self.param_groups):
+            return
+        contents = self.current_contents()
+        contents.refuse_inside_dense_state("train() or eval()")
+        members = {x.param: x for x in contents.members() if x.group["train_mode"] != to_training}
+        entries = [(x, live.entry_for(contents, x)) for x in members.values()]
+        entries = [(member, entry) for member, entry in entries if entry.tensors]
+        for member, _ in entries:
+            check_parameter(member.param)
+        with interrupt_held_back():
+            for member, entry in entries:
+                _move_weight(contents, member, entry, to_training)
+            for group in self.param_groups:
+                group["train_mode"] = to_training
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict) and self.param_groups:
+            param_group.setdefault("train_mode", self.param_groups[0]["train_mode"])
+        super().add_param_group(param_group)
+
+    def check(self, group: Group) -> None:
+        check_betas(group, 2)
+        if not group["betas"][0]:
+            raise ValueError("betas[0] must be above 0, or the weights hold no average to evaluate")
+        check_sizes(group, "eps", "weight_decay", "warmup_steps", "k", "weight_sum")
+        for key in ("r", "weight_lr_power", "lr_max"):
+            check_range(key, group[key], signed=True)
+        choice(group, "train_mode", (False, True))
+
+    def check_can_step(self) -> None:
+        """Distributed checkpoints start the state with a step at lr 0, in either mode."""
+        for group in self.param_groups:
+            if not group["train_mode"] and (group["lr"] or any(self.state.values())):
+                raise RuntimeError(
+                    "AdamWScheduleFree is in eval mode; call optimizer.train() before the forward "
+                    "pass, and optimizer.eval() before evaluating or saving"
+                )
+
+    def rule(self, group: Group) -> Rule:
+        return ScheduleFreeRule()
+
+    def scalars(self, group: Group, step: int) -> Scalars:
+        beta1, beta2 = map(float, group["betas"])
+        progress, share = _after_step(group)
+        root_bias = (1 - beta2 ** progress["k"]) ** 0.5
+        return {
+            "lr": progress["scheduled_lr"],
+            "share": share,
+            "beta1": beta1,
+            "beta2": beta2,
+            "1 - beta2": 1 - beta2,
+            "weight_decay": float(group["weight_decay"]),
+            "root_bias": root_bias,
+            EPS: float(group["eps"]) * root_bias,
+        }
+
+    def advance_groups(self, totals: Mapping[str, float]) -> None:
+        for group in self.param_groups:
+            if group["train_mode"]:
+                group.update(_after_step(group)[0])
+
+    def dense_state_has_step(self, group: Group) -> bool:
+        return False
+
+
+def _after_step(group: Group) -> tuple[dict[str, float], float]:
+    """The group's values after the coming step, and that step's share in the average."""
+    k, warmup = group["k"] + 1, group["warmup_steps"]
+    lr = float(group["lr"]) * (k / warmup if k - 1 < warmup else 1.0)
+    lr_max = max(lr, float(group["lr_max"]))
+    weight = k ** group["r"] * lr_max ** group["weight_lr_power"]
+    total = float(group["weight_sum"]) + weight
+    progress = {"k": k, "scheduled_lr": lr, "lr_max": lr_max, "weight_sum": total}
+    return progress, weight / total if total else 0.0
+
+
+@torch.no_grad()
+def _move_weight(contents: Contents, member: Member, entry: Entry, to_training: bool) -> None:
+    """Each result is rounded once, to nearest. So a second round trip changes nothing more."""
+    param, beta1 = member.param, float(member.group["betas"][0])
+    slots = live.decoded(contents, entry, param).tensors
+    weight = master.own_part(contents, param, entry).contiguous()
+    has_offset = _OFFSET.name in slots
+    if has_offset:
+        gain = (1 / beta1 - 1) * (1 if to_training else -1)
+    else:
+        gain = 1 - (beta1 if to_training else 1 / beta1)
+    flat = (real_view(x).view(-1) for x in (weight, slots[(_OFFSET if has_offset else _Z).name]))
+    for own, other in zip(*(x.split(_PIECE) for x in flat), strict=True):
+        wide = own.to(widest_float(own.device))
+        offset = other.to(wide) if has_offset else (other - wide).nan_to_num_(0.0, 0.0, 0.0)
+        own.copy_(wide + gain * offset)
+    master.write_own_part(contents, param, entry, weight)

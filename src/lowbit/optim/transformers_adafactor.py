@@ -1,0 +1,147 @@
+"""Adafactor as transformers has it. Users find it in `lowbit.compat.transformers`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from lowbit.backends.jobs import Scalars
+from lowbit.engine.rule import Rule, State, rms
+from lowbit.formats.base import Slot
+from lowbit.ir.expr import Expr, fma, maximum, scalar
+from lowbit.optim import factors
+from lowbit.optim.base import Optimizer
+from lowbit.optim.factors import MOMENTUM, OF_MATRICES, OF_VECTORS, WEIGHT_RMS
+from lowbit.optim.hyperparameters import (
+    Number,
+    check_pair_of_sizes,
+    check_positive,
+    check_range,
+    check_real,
+    check_sizes,
+    number_of,
+    numbers_of,
+    warn_of_long_memory,
+)
+from lowbit.state.contents import Group
+from lowbit.state.options import Options
+from lowbit.state.storage import EPS
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+@dataclass(frozen=True)
+class TransformersAdafactorRule(Rule):
+    has_momentum: bool
+    scale_parameter: bool
+    is_for_matrices: bool = True
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        second = OF_MATRICES if self.is_for_matrices else OF_VECTORS
+        return (*[MOMENTUM] * self.has_momentum, *second, WEIGHT_RMS)
+
+    def for_parameter(self, param: Tensor, is_quantized: bool) -> Rule:
+        return replace(self, is_for_matrices=param.dim() > 1)
+
+    def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
+        lr, state[WEIGHT_RMS.name] = scalar("lr"), rms(weight)
+        if self.scale_parameter:
+            lr = lr * maximum(scalar("least rms"), rms(weight))
+        move = factors.clipped_direction(grad, state, self.is_for_matrices) * lr
+        if self.has_momentum:
+            move = factors.average_in(state, MOMENTUM, move, "beta1")
+        return fma(weight, 1.0 - scalar("weight_decay") * lr, -move)
+
+
+class Adafactor(Optimizer):
+    """`transformers.Adafactor` as a fused kernel, with a low-bit momentum if `beta1` is given.
+
+    It differs from `lowbit.Adafactor` in more than its arguments: `eps[0]` is added to each
+    square, a fixed `lr` is not limited, and the decay is scaled as the step is. It takes
+    `lowbit.options.Options` too.
+    """
+
+    slots = (MOMENTUM, *OF_MATRICES, *OF_VECTORS, WEIGHT_RMS)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor | None = None,
+        eps: tuple[float, float] = (1e-30, 1e-3),
+        clip_threshold: float = 1.0,
+        decay_rate: float = -0.8,
+        beta1: float | None = None,
+        weight_decay: float = 0.0,
+        scale_parameter: bool = True,
+        relative_step: bool = True,
+        warmup_init: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        if lr is not None and relative_step:
+            raise ValueError("with relative_step=True, lr has no effect; give only one of them")
+        if warmup_init and not relative_step:
+            raise ValueError("warmup_init=True needs relative_step=True")
+        hyperparameters = {
+            "lr": lr,
+            "eps": eps,
+            "clip_threshold": clip_threshold,
+            "decay_rate": decay_rate,
+            "beta1": beta1,
+            "weight_decay": weight_decay,
+            "scale_parameter": scale_parameter,
+            "relative_step": relative_step,
+            "warmup_init": warmup_init,
+        }
+        super().__init__(params, hyperparameters, options)
+
+    def needs_lr(self, group: Group) -> bool:
+        return not group["relative_step"]
+
+    def check(self, group: Group) -> None:
+        check_pair_of_sizes(group, "eps")
+        check_positive(group, "clip_threshold")
+        check_sizes(group, "weight_decay")
+        check_range("decay_rate", group["decay_rate"], signed=True)
+        if group["decay_rate"] > 0:
+            raise ValueError(f"decay_rate must be at most 0, not {group['decay_rate']!r}")
+        if group["beta1"] is not None:
+            check_range("beta1", group["beta1"], below=1)
+            warn_of_long_memory(group, "beta1", group["beta1"])
+
+    def check_parameter_suits(self, param: Tensor, group: Group) -> None:
+        check_real(param, "Adafactor")
+
+    def rule(self, group: Group) -> Rule:
+        return TransformersAdafactorRule(group["beta1"] is not None, bool(group["scale_parameter"]))
+
+    def scalars(self, group: Group, step: int) -> Scalars:
+        beta1, share = number_of(group["beta1"] or 0.0), step ** float(group["decay_rate"])
+        return numbers_of(group, "weight_decay", "clip_threshold") | {
+            "lr": _relative_step(group, step),
+            "beta1": beta1,
+            "1 - beta1": 1 - beta1,
+            "beta2": 1 - share,
+            "1 - beta2": share,
+            "added to squares": float(group["eps"][0]),
+            "least rms": float(group["eps"][1]),
+            EPS: 0.0,
+        }
+
+    @staticmethod
+    def _get_lr(group: Group, state: Mapping[str, Any]) -> Number:
+        """The last step's. transformers' `AdafactorSchedule` calls this by its name."""
+        scale = max(group["eps"][1], float(state["RMS"])) if group["scale_parameter"] else 1.0
+        return _relative_step(group, int(state["step"])) * scale
+
+
+def _relative_step(group: Group, step: int) -> Number:
+    if not group["relative_step"]:
+        return number_of(group["lr"])
+    size: float = min(1e-6 * step if group["warmup_init"] else 1e-2, step**-0.5)
+    return size

@@ -1,0 +1,94 @@
+"""What Prodigy has beyond an update per element: its estimate `d`, and what that rules out."""
+
+from unittest import mock
+
+import pytest
+import torch
+from references import CASES
+from table import assert_identical, error, feed, params_of, snapshot, train, twins, weights
+
+import lowbit
+
+PRODIGY = CASES["prodigy"]
+
+
+@pytest.mark.parametrize(("bits", "bound"), [(32, 1e-3), (8, 0.05), (4, 0.25)])
+def test_d_follows_the_references_on_the_way_to_a_minimum(bits, bound):
+    start, target = weights((64, 128)), torch.randn(64, 128)
+    pair = lowbit.Prodigy(twins(start), bits=bits), PRODIGY.theirs(twins(start), d0=1e-6)
+    for _ in range(200):
+        noise = torch.randn_like(target)
+        for optimizer in pair:
+            [param] = params_of(optimizer)
+            param.grad = param.detach() - target + noise
+            optimizer.step()
+    ours, theirs = (optimizer.param_groups[0]["d"] for optimizer in pair)
+    assert type(ours) is float
+    assert theirs > 1e-2
+    assert ours == pytest.approx(theirs, rel=bound)
+
+
+def test_warm_up_from_lr_0_and_a_frozen_group_are_as_in_the_reference():
+    start = weights((64, 128), (64, 128))
+    pair = [
+        make([{"params": [a]}, {"params": [b], "lr": 0.0}], weight_decay=10.0)
+        for make, (a, b) in ((PRODIGY.ours, twins(start)), (PRODIGY.theirs, twins(start)))
+    ]
+    for step in range(10):
+        for optimizer in pair:
+            optimizer.param_groups[0]["lr"] = max(step - 1, 0) / 10
+        train(*pair, steps=1)
+        if step == 1:
+            assert_identical(params_of(pair[0]), start)
+    assert [group["k"] for group in pair[0].param_groups] == [8, 8]
+    for found, expected, first in zip(*map(params_of, pair), start, strict=True):
+        assert error(found, expected, first) < 0.05
+
+
+def test_a_step_reads_back_once_however_many_tensors_there_are():
+    train(optimizer := PRODIGY.ours(weights(*[(64, 128), (7,)] * 10)), steps=3)
+    reads = []
+
+    def counting(name):
+        original = getattr(torch.Tensor, name)
+        return mock.patch.object(torch.Tensor, name, lambda x: reads.append(name) or original(x))
+
+    with counting("item"), counting("tolist"), counting("__float__"), counting("__bool__"):
+        optimizer.step()
+    assert reads == ["tolist"]
+
+
+def test_unequal_rates_are_refused_before_anything_changes():
+    train(optimizer := PRODIGY.ours([{"params": [x]} for x in weights((64, 128), (5,))]), steps=2)
+    optimizer.param_groups[1]["lr"] = 0.5
+    before = snapshot(optimizer)
+    with pytest.raises(RuntimeError, match="must be the same or 0"):
+        optimizer.step()
+    assert_identical(snapshot(optimizer), before)
+
+
+def test_settings_without_effect_say_so():
+    a, b = weights((5,), (5,))
+    with pytest.warns(UserWarning, match="takes 'd_coef' from its first group"):
+        lowbit.Prodigy([{"params": [a]}, {"params": [b], "d_coef": 2.0}])
+    with pytest.warns(UserWarning, match="fsdp_in_use has no effect"):
+        lowbit.Prodigy([a], fsdp_in_use=True)
+
+
+def test_it_cannot_step_in_backward_but_takes_quantized_gradients():
+    with pytest.raises(RuntimeError, match="needs sums over all gradients"):
+        lowbit.Prodigy(weights((64, 128)), gradients="backward")
+    start = weights((64, 128))
+    ours, theirs = PRODIGY.ours(twins(start), gradients="quantized"), PRODIGY.theirs(twins(start))
+    for _ in range(10):
+        params_of(theirs)[0].grad = grad = torch.randn(64, 128) + 0.3
+        feed(params_of(ours)[0], grad)
+        ours.step(), theirs.step()
+    assert error(params_of(ours)[0], params_of(theirs)[0], start[0]) < 0.05
+
+
+def test_zero_redundancy_is_refused(one_rank):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    with pytest.raises(RuntimeError, match="sees only its own share"):
+        train(ZeroRedundancyOptimizer(weights((64, 128)), lowbit.Prodigy), steps=1)
