@@ -16,11 +16,12 @@ def print_table(headings, rows):
 def deviation(values):
     """The sample standard deviation. Unlike the library's, it takes a diverged run's infinity."""
     mean = sum(values) / len(values)
-    return math.sqrt(sum((value - mean) ** 2 for value in values) / (len(values) - 1))
+    return math.sqrt(sum((value - mean) ** 2 for value in values) / max(len(values) - 1, 1))
 
 
 def mean_and_deviation(values, digits, sign=""):
-    return f"{sum(values) / len(values):{sign}.{digits}f} ± {deviation(values):.{digits}f}"
+    mean = f"{sum(values) / len(values):{sign}.{digits}f}"
+    return f"{mean} ± {deviation(values):.{digits}f}" if len(values) > 1 else mean
 
 
 def finish(checks):

@@ -53,7 +53,12 @@ def progress(items, label, total):
 
 def training_steps(task, model, optimizer, seed, label):
     """Train through warm-up and cooldown. Yields each loss, with the gradients still in place."""
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda i: lr_factor(i, task.steps))
+    is_schedule_free = hasattr(optimizer, "train")
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda i: 1.0 if is_schedule_free else lr_factor(i, task.steps)
+    )
+    if is_schedule_free:
+        optimizer.train()
     batches = task.batches(torch.Generator().manual_seed(seed))
     model.train()
     for _ in progress(range(task.steps), label, task.steps):
@@ -67,6 +72,8 @@ def training_steps(task, model, optimizer, seed, label):
         optimizer.step()
         schedule.step()
         yield loss.item()
+    if is_schedule_free:
+        optimizer.eval()
 
 
 def train(task, make_optimizer, seed, label, give=torch.nn.Module.parameters):
@@ -83,6 +90,8 @@ def train(task, make_optimizer, seed, label, give=torch.nn.Module.parameters):
             return diverged
     with torch.no_grad():
         result = task.evaluate(model.eval())
+    if "d_max" in optimizer.defaults:  # Prodigy's estimate
+        result["d"] = optimizer.param_groups[0]["d"]
     return result if math.isfinite(result["loss"]) else diverged
 
 

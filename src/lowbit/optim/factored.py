@@ -46,15 +46,15 @@ class FactoredRule(AdamRule):
         return self if is_matrix and not param.is_complex() else AdamRule(self.decoupled)
 
     def direction(self, grad: Expr, state: State) -> Expr:
-        momentum = state[RATIO] * (_root(state) + scalar("last eps"))
-        momentum = fma(scalar("1 - beta1"), grad, scalar("beta1") * momentum)
+        decayed = state[RATIO] * _divisor(state, scalar("last eps"), scalar("beta1"))
+        momentum = fma(scalar("1 - beta1"), grad, decayed)
         square = where(grad * grad < _LARGEST_SQUARE, grad * grad, 0.0)
         for slot in SLOTS[1:]:
             old = scalar("beta2") * state[slot.name]
             state[slot.name] = fma(scalar("1 - beta2"), mean(square, slot.per), old)
         # The product can be far under an element's own second moment, so the step needs a limit.
         limit = scalar("largest ratio")
-        ratio = clamp(momentum / (_root(state) + state.eps), -limit, limit)
+        ratio = clamp(momentum / _divisor(state, state.eps), -limit, limit)
         state[RATIO] = fma(grad, 0.0, ratio)  # an infinite gradient still shows, as NaN
         return state[RATIO]
 
@@ -62,11 +62,13 @@ class FactoredRule(AdamRule):
         return super().compensate(weight, {"exp_avg": lost[RATIO]}, state)
 
 
-def _root(state: State) -> Expr:
+def _divisor(state: State, eps: Expr, gain: Expr | float = 1.0) -> Expr:
+    """gain * (root + eps), with as much of the work as possible done once per row or column."""
     rows, columns = state[ROWS], state[COLUMNS]
     overall = mean(rows, Per.COLUMN)
-    product = where(overall > 0.0, rows / overall, 0.0).sqrt() * columns.sqrt()
-    return maximum(product, minimum(rows.sqrt(), columns.sqrt()) * _LEAST_SHARE)
+    share = where(overall > 0.0, rows / overall, 0.0).sqrt()
+    least = (gain * fma(x.sqrt(), _LEAST_SHARE, eps) for x in (rows, columns))
+    return maximum(fma(gain * share, columns.sqrt(), gain * eps), minimum(*least))
 
 
 def factored_scalars(group: Group, step: int, scalars: Mapping[str, Number]) -> dict[str, Number]:
