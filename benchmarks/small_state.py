@@ -33,12 +33,21 @@ class ImagesWithAdamW(Images):
         self.hyperparameters = {"weight_decay": 0.01}
 
 
+class ShortFinetuning(Finetuning):
+    """It evaluates the first 8,192 held-out tokens, since all would take longer than a run."""
+
+    def evaluate(self, model):
+        self.splits = self.splits[0], self.splits[1][:8193]
+        return super().evaluate(model)
+
+
+#: With their steps. All runs together take some hours on one core.
 TASKS = {
-    "language": Language,
-    "multi30k": Translation,
-    "fashion-mnist": ImagesWithAdamW,
-    "sst-2": Sentiment,
-    "distilgpt2": Finetuning,
+    "language": (Language, 600),
+    "multi30k": (Translation, 250),
+    "fashion-mnist": (ImagesWithAdamW, 200),
+    "sst-2": (Sentiment, 32),
+    "distilgpt2": (ShortFinetuning, 40),
 }
 
 
@@ -115,7 +124,9 @@ def main():
     parser.add_argument("--optimizers", nargs="+", choices=PAIRS, default=list(PAIRS))
     parser.add_argument("--seeds", type=command.at_least(1), default=3)
     args = parser.parse_args()
-    tasks = {name: TASKS[name](args.data) for name in args.tasks}
+    tasks = {name: TASKS[name][0](args.data) for name in args.tasks}
+    for name, task in tasks.items():
+        task.steps = TASKS[name][1]
     journal = command.start(parser, args, tasks.values())
     results = [
         compare(journal, name, task, label, range(args.seeds))

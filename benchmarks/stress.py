@@ -7,7 +7,9 @@ has the means, and the error's standard deviation.
 """
 
 import argparse
+import importlib
 import math
+import re
 from functools import partial
 
 import command
@@ -24,6 +26,21 @@ OPTIMIZERS = {
     "SGD": ("SGD", {"momentum": 0.9}),
 }
 OTHERS = {name: (name, {"weight_decay": 0}) for name in ("RMSprop", "Adagrad", "Lion", "AdEMAMix")}
+#: Their rows have the reference package's own steps as the truth.
+REFERENCES = {
+    "Adafactor": ("torch.optim", {"lr": 1e-3}),
+    "CAME": ("came_pytorch", {"lr": 1e-3}),
+    "Prodigy": ("prodigyopt", {"d0": 1e-3, "growth_rate": 1.0, "d_coef": 0.0}),  # d stays put
+    "AdamWScheduleFree": ("schedulefree", {}),
+}
+#: For AdamW alone. Factored rows show the change of algorithm as well as that of storage.
+SMALL_FORMATS = {
+    "2-bit": {"bits": 2},
+    "factored, 32-bit": {"factored": True, "bits": 32},
+    "factored": {"factored": True},
+    "factored, 4-bit": {"factored": True, "bits": 4},
+    "factored, 2-bit": {"factored": True, "bits": 2},
+}
 FORMATS = {
     "default": {},
     "4-bit": {"bits": 4},
@@ -54,12 +71,17 @@ CASES = {
 
 
 def measure(optimizer, options, seed, factor, steps, at_risk):
-    name, arguments = (OPTIMIZERS | OTHERS)[optimizer]
+    if optimizer in REFERENCES:
+        name, (module, arguments) = optimizer, REFERENCES[optimizer]
+    else:
+        module, (name, arguments) = "torch.optim", (OPTIMIZERS | OTHERS)[optimizer]
     torch.manual_seed(seed)
     params = [torch.nn.Parameter(torch.zeros(SHAPE)) for _ in range(2)]
     ours = getattr(lowbit, name)(params[:1], seed=seed, **options, **arguments)
-    fp32 = getattr(torch.optim, name, None) or partial(getattr(lowbit, name), bits=32)
+    fp32 = getattr(importlib.import_module(module), name, partial(getattr(lowbit, name), bits=32))
     theirs = fp32(params[1:], **arguments)
+    if hasattr(ours, "train"):
+        ours.train(), theirs.train()
     moved, largest = torch.zeros(2, *SHAPE)[..., at_risk], torch.zeros(2)
     for step in range(steps):
         params[0].grad = params[1].grad = (torch.randn(SHAPE) + 0.3) * factor(step)
@@ -80,11 +102,14 @@ def cell(optimizer, options, case, seeds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=command.at_least(1), default=1)
-    seeds = parser.parse_args().seeds
+    parser.add_argument("--rows", default="", help="only those whose label matches this pattern")
+    args = parser.parse_args()
+    chosen = [(name, *x) for name in OPTIMIZERS for x in FORMATS.items()]
+    chosen += [("AdamW", *x) for x in SMALL_FORMATS.items()]
+    chosen += [(name, "default", {}) for name in OTHERS | REFERENCES]
     rows = [
-        [f"{name}, {label}", *(cell(name, options, case, seeds) for case in CASES.values())]
-        for name in OPTIMIZERS | OTHERS
-        for label, options in FORMATS.items()
-        if name in OPTIMIZERS or label == "default"
+        [f"{name}, {label}", *(cell(name, options, case, args.seeds) for case in CASES.values())]
+        for name, label, options in chosen
+        if re.search(args.rows, f"{name}, {label}")
     ]
     report.print_table(["Gradients", *CASES], rows)

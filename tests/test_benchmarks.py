@@ -49,6 +49,16 @@ def assert_exit_code_follows_the_targets(code, output, targets):
     assert code == (1 if "MISSED" in verdicts else 0)
 
 
+def test_small_state_pairs_each_run_with_its_baseline(run, tmp_path):
+    (tmp_path / "wikitext-2").mkdir()
+    for split in ("valid", "test"):
+        (tmp_path / "wikitext-2" / f"{split}.txt").write_text("one two three four five " * 200)
+    chosen = ("--tasks", "language", "--optimizers", "factored-2", "Prodigy", "AdamWScheduleFree")
+    code, output, _ = run("small_state", "--data", tmp_path, "--steps", 2, "--seeds", 1, *chosen)
+    assert_exit_code_follows_the_targets(code, output, targets=4)
+    assert len((tmp_path / "small_state.jsonl").read_text().splitlines()) == 6
+
+
 @pytest.mark.parametrize(
     ("met", "expected"), [([True, True], 0), ([True, False], 1), ([False, True], 1)], ids=str
 )

@@ -15,11 +15,19 @@ RECIPES = {
     "fp32 state": (torch.float32, {"bits": 32}, None),
     "8-bit": (torch.float32, {}, None),
     "4-bit": (torch.float32, {"bits": 4}, None),
+    "factored": (torch.float32, {"factored": True}, None),
+    "factored, 4-bit": (torch.float32, {"factored": True, "bits": 4}, None),
+    "factored, 2-bit": (torch.float32, {"factored": True, "bits": 2}, None),
     "bf16": (torch.bfloat16, {}, None),
     "bf16, master_bits=24": (torch.bfloat16, {"master_bits": 24}, None),
     "bf16, quantize_gradients": (torch.bfloat16, {}, lowbit.quantize_gradients),
     "bf16, step_in_backward": (torch.bfloat16, {}, lowbit.step_in_backward),
     "bf16, step_in_backward, 4-bit": (torch.bfloat16, {"bits": 4}, lowbit.step_in_backward),
+    "bf16, step_in_backward, factored, 4-bit": (
+        torch.bfloat16,
+        {"factored": True, "bits": 4},
+        lowbit.step_in_backward,
+    ),
 }
 
 

@@ -12,14 +12,16 @@ ROOT = Path(lowbit.__file__).parent
 #: A release's names stay for good: this list only grows.
 PUBLIC = {
     "lowbit": """AdamW Adam SGD RMSprop Adagrad Lion AdEMAMix LAMB LARS Muon Monitor fit_codebook
+        Adafactor CAME Prodigy AdamWScheduleFree
         memory_report param_groups patch quantize quantize_gradients step_in_backward
         distributed extend integrations nn""",
     "lowbit.nn": "StableEmbedding",
     "lowbit.distributed": "compress_gradients",
-    "lowbit.extend": """Optimizer Rule Slot State Expr
-        clamp fma lerp maximum minimum scalar sign where""",
+    "lowbit.extend": """Optimizer Rule Slot State Expr Per
+        clamp fma lerp maximum mean minimum rms scalar sign where""",
     "lowbit.integrations.transformers": "attach trainer_optimizer",
     "lowbit.integrations.timm": "register",
+    "lowbit.compat.transformers": "Adafactor",
     "lowbit.compat.bitsandbytes": "nn optim",
     "lowbit.compat.bitsandbytes.nn": "Embedding StableEmbedding",
 }

@@ -6,10 +6,12 @@ of one more step.
 """
 
 import copy
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
 import torch
+from references import CASES, ready
 from table import (
     DEVICE,
     OPTIMIZERS,
@@ -30,13 +32,23 @@ from lowbit.state.options import Precision
 FOLDER = Path(__file__).parents[1] / "frozen"
 
 
+IN_COMPAT = "compat.transformers.Adafactor"
+ROWS = OPTIMIZERS | {name: (x.kind.__name__, x.arguments) for name, x in CASES.items()}
+ROWS["transformers"] = IN_COMPAT, CASES["transformers"].arguments
+STRANGE_SETTINGS = {IN_COMPAT: {"warmup_init": True}}  # loading must replace them
+
+
+def class_named(name):
+    return attrgetter(name)(lowbit)
+
+
 def cases():
     """By file name: a row of the table, the weights' dtype, and options."""
     found = {name: (name, torch.float32, {}) for name in OPTIMIZERS}
     bell = torch.randn(64, 128, generator=torch.Generator("cpu").manual_seed(0), device="cpu")
     for name in ("adamw", "rmsprop"):  # between them, every kind of slot
         for scheme, about in SCHEMES.items():
-            for bits in () if about.codebook else about.bits:
+            for bits in () if about.codebook else set(about.bits) - {2}:
                 found[f"{name}-{scheme}{bits}"] = (
                     name,
                     torch.float32,
@@ -46,7 +58,11 @@ def cases():
             options = {"scheme": lowbit.fit_codebook(bell, bits), "bits": bits}
             found[f"{name}-codebook{bits}"] = name, torch.float32, options
     del found["adamw"], found["rmsprop"]
+    found |= {name: (name, torch.float32, {}) for name in CASES}
+    for bits in (8, 4, 2):
+        found[f"adamw-factored{bits}"] = "adamw", torch.float32, {"factored": True, "bits": bits}
     return found | {
+        "adamw-auto2": ("adamw", torch.float32, {"bits": 2}),
         "ademamix-auto4": ("ademamix", torch.float32, {"bits": 4}),
         "adamw-fp32": ("adamw", torch.float32, {"bits": 32}),
         "adamw-one-scale": ("adamw", torch.float32, {"block_size": "tensor"}),
@@ -65,9 +81,9 @@ def step(optimizer, gradient):
 
 def freeze(path, name, dtype, options):
     torch.manual_seed(0)
-    kind, arguments = OPTIMIZERS[name]
+    kind, arguments = ROWS[name]
     [param] = params = weights((2, 133), dtype=dtype)
-    train(optimizer := getattr(lowbit, kind)(params, **arguments, **options, min_size=0))
+    train(optimizer := ready(class_named(kind)(params, **arguments, **options, min_size=0)))
     contents = {"class": kind, "weight": param.detach(), "saved": optimizer.state_dict()}
     contents |= {
         "dense": optimizer.dense_state_dict()["state"],
@@ -83,7 +99,9 @@ def freeze(path, name, dtype, options):
 def test_a_frozen_state_dict_opens_whole_and_goes_on(path):
     frozen = torch.load(path, DEVICE, weights_only=True)
     param = torch.nn.Parameter(frozen["weight"])
-    optimizer = getattr(lowbit, frozen["class"])([param], lr=123.0)
+    optimizer = class_named(frozen["class"])(
+        [param], **STRANGE_SETTINGS.get(frozen["class"], {"lr": 123.0})
+    )
     with pytest.warns(UserWarning, match="the checkpoint's own format is restored"):
         optimizer.load_state_dict(frozen["saved"])
     decoded = optimizer.dense_state_dict()["state"]
@@ -91,10 +109,13 @@ def test_a_frozen_state_dict_opens_whole_and_goes_on(path):
     assert_identical(optimizer.master_weight(param), frozen["master"])
     bound = 0.05 if frozen["class"] == "Muon" or param.itemsize == 2 else 1e-3
     truth = frozen["update"]
-    if Precision.of(group := optimizer.param_groups[0]).rounding == "compensated":
+    group = optimizer.param_groups[0]
+    if Precision.of(group).rounding == "compensated" and group["bits"] == 4:
         # That update holds its release's rounding noise. Without compensation, there is none.
         group["rounding"] = "stochastic"
-        exact = type(optimizer)(twins([param]), bits=32)
+        exact = type(optimizer)(
+            twins([param]), bits=32, **{k: group[k] for k in group.keys() & {"factored"}}
+        )
         exact.load_state_dict(optimizer.dense_state_dict() | {"state": frozen["dense"]})
         truth = step(exact, frozen["gradient"])
     assert error(step(optimizer, frozen["gradient"]), truth) < bound

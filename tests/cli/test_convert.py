@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+from references import CASES, SMALL_ADAMS, each
 from table import (
     NATIVE,
     OPTIMIZERS,
@@ -51,6 +52,33 @@ def test_shrinking_gives_what_loading_would(setup, command):
     direct, converted = (setup.ours(twins(params_of(theirs))) for _ in range(2))
     direct.load_state_dict(load("in")), converted.load_state_dict(load("out"))
     assert_identical(snapshot(converted), snapshot(direct))
+
+
+@each({x: CASES[x] for x in ("adafactor", "transformers", "came")} | SMALL_ADAMS)
+def test_state_with_rows_and_columns_shrinks_and_expands(case, command):
+    flags = ["--factored"] * case.arguments.get("factored", 0)
+    flags += ["--bits", case.arguments.get("bits", 8)]
+    make = torch.optim.AdamW if case.kind is lowbit.AdamW else case.theirs
+    theirs = saved_by(make, weights((64, 300), (3, 20, 130), (7, 9), (70_000,)))
+    assert command("convert", "in", "small", *flags)[0] == 0
+    direct, converted = (case.ours(twins(params_of(theirs))) for _ in range(2))
+    direct.load_state_dict(load("in")), converted.load_state_dict(load("small"))
+    assert_identical(converted.state_dict()["state"], direct.state_dict()["state"])
+    assert command("convert", "small", "out")[0] == 0
+    assert_identical(load("out")["state"], direct.dense_state_dict()["state"])
+
+
+@each({x: CASES[x] for x in ("prodigy", "schedule-free")})
+def test_state_that_is_relative_to_the_weights_can_only_change_its_width(case, command):
+    saved_by(case.theirs)
+    code, _, errors = command("convert", "in", "out")
+    assert (code, "distance from the weights" in errors) == (1, True)
+    ours = saved_by(case.ours)
+    assert "distance from the weights" in command("convert", "in", "out")[2]
+    assert command("convert", "in", "out", "--bits", 16)[0] == 0
+    (wider := case.ours(twins(params_of(ours)), bits=16)).load_state_dict(load("out"))
+    found, expected = (x.dense_state_dict()["state"] for x in (wider, ours))
+    torch.testing.assert_close(found, expected, rtol=0.01, atol=1e-6)
 
 
 @over(OPTIMIZERS, ["auto8", "auto4", "auto16", "dynamic"], NATIVE)

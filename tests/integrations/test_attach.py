@@ -1,5 +1,7 @@
 """`attach`, on the real Trainer."""
 
+from contextlib import nullcontext
+
 import pytest
 from table import assert_identical, is_quantized, needs_llvm, snapshot
 from tiny import tiny_trainer
@@ -37,7 +39,15 @@ def test_attach_follows_optim_and_its_arguments(optim, optim_args, kind, expecte
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "options"), [(None, {"gradients": "quantized"}), ("Muon", {})], ids=str
+    ("algorithm", "options"),
+    [
+        (None, {"gradients": "quantized"}),
+        ("Muon", {}),
+        ("CAME", {}),
+        ("Prodigy", {}),
+        ("AdamWScheduleFree", {}),
+    ],
+    ids=str,
 )
 def test_an_attached_trainer_resumes_to_the_bit(algorithm, options, tmp_path):
     def trained(**arguments):
@@ -51,6 +61,20 @@ def test_an_attached_trainer_resumes_to_the_bit(algorithm, options, tmp_path):
     assert is_quantized(straight, trainer.model.model.layers[0].mlp.up_proj.weight)
     head = straight.state[trainer.model.lm_head.weight]
     assert any(key.startswith("exp_avg_sq") for key in head)
+
+
+@pytest.mark.parametrize("optim", ["adafactor", "schedule_free_adamw"])
+@pytest.mark.parametrize("route", ["attach", "patch"])
+def test_trainers_own_names_give_the_same_run(optim, route, tmp_path):
+    ours, theirs = (tiny_trainer(tmp_path, optim=optim) for _ in range(2))
+    theirs.train()
+    if route == "attach":
+        attach(ours)
+    with lowbit.patch() if route == "patch" else nullcontext():
+        ours.train()
+    assert isinstance(unwrapped(ours.optimizer), lowbit.extend.Optimizer)
+    found, expected = ([x["loss"] for x in y.state.log_history[:-1]] for y in (ours, theirs))
+    assert found == pytest.approx(expected, rel=1e-3)
 
 
 def test_one_byte_gradients_follow_trainers_own_clipping_and_log(tmp_path):
@@ -72,8 +96,8 @@ def test_attach_raises_where_it_would_have_no_effect(tmp_path):
         trainer.train()
     with pytest.raises(ValueError, match="has an optimizer already"):
         attach(trainer)
-    with pytest.raises(ValueError, match="no optimizer for optim='adafactor'"):
-        attach(tiny_trainer(tmp_path, optim="adafactor"))
+    with pytest.raises(ValueError, match="no optimizer for optim='lomo'"):
+        attach(tiny_trainer(tmp_path, optim="lomo"))
     for options in ({"bits": 7}, {"gradients": "none"}, {"algorithm": "Shampoo"}):
         with pytest.raises(ValueError, match="must be one of"):
             attach(tiny_trainer(tmp_path), **options)

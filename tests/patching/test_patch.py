@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from references import ready
 from table import error, is_quantized, needs_llvm, params_of, train, twins, weights
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -25,6 +26,11 @@ CLASSES = [
     ("bitsandbytes.optim", "Adam", {"optim_bits": 8}, 8),
     ("bitsandbytes.optim", "AdamW32bit", {}, 32),
     ("torchao.optim", "AdamW8bit", {"block_size": 256, "bf16_stochastic_round": False}, 8),
+    ("torch.optim", "Adafactor", {}, 8),
+    ("transformers.optimization", "Adafactor", {"beta1": 0.9}, 8),
+    ("came_pytorch", "CAME", {"lr": 1e-3}, 8),
+    ("prodigyopt", "Prodigy", {"d0": 1e-3}, 8),
+    ("schedulefree", "AdamWScheduleFree", {}, 8),
 ]
 
 
@@ -34,7 +40,7 @@ def test_a_run_that_began_without_the_patch_goes_on_under_it(module, name, argum
     library = pytest.importorskip(module)
     original = getattr(library, name)
     with torch.compiler.set_stance("force_eager"):
-        train(theirs := original(weights((32, 256)), **arguments), steps=3)
+        train(theirs := ready(original(weights((32, 256)), **arguments)), steps=3)
         torch.save(theirs.state_dict(), file := io.BytesIO())
         start = twins(params_of(theirs))
         with lowbit.patch():
@@ -43,11 +49,23 @@ def test_a_run_that_began_without_the_patch_goes_on_under_it(module, name, argum
         ours.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
         train(ours, theirs, steps=3)
     assert getattr(library, name) is original
-    assert is_quantized(ours, params_of(ours)[0]) == (bits == 8)
+    has_codes = bits == 8 and (module, name) != ("torch.optim", "Adafactor")
+    assert is_quantized(ours, params_of(ours)[0]) == has_codes
     assert error(*params_of(ours), *params_of(theirs), start[0].detach()) < 0.05
     [line] = [x for x in capsys.readouterr().err.splitlines() if x.startswith("lowbit:")]
     assert line.startswith(f"lowbit: {module}.{name} is replaced by lowbit's")
     assert line.endswith(f"with {bits}-bit state")
+
+
+def test_factored_reaches_adam_and_leaves_the_others_as_they_are(capsys):
+    with lowbit.patch(factored=True, bits=2):
+        adam, sgd = torch.optim.AdamW(weights((64, 128))), torch.optim.SGD(weights((64, 128)))
+    train(adam, steps=1)
+    assert "exp_avg_ratio:levels2:128:codes" in adam.state[params_of(adam)[0]]
+    assert not isinstance(sgd, lowbit.SGD)
+    assert (
+        "SGD stays as it is: SGD got an unexpected argument 'factored'" in capsys.readouterr().err
+    )
 
 
 def test_only_the_optimizer_classes_of_the_named_libraries_change(capsys):

@@ -104,6 +104,9 @@ def _refusals(zero):
     for make, message in [
         (lowbit.LAMB, "LAMB needs each tensor whole"),
         (functools.partial(lowbit.LARS, lr=0.1), "LARS needs each tensor whole"),
+        (functools.partial(lowbit.AdamW, factored=True), "factored=True needs each tensor whole"),
+        (lowbit.Adafactor, "Adafactor needs each tensor whole"),
+        (lowbit.Prodigy, "sees only its own share"),
         (lowbit.Muon, "Muon needs each tensor whole"),
         (functools.partial(lowbit.AdamW, max_grad_norm=1.0), "gradient_clipping"),
         (in_backward, "cannot work with DeepSpeed"),

@@ -35,9 +35,9 @@ def register() -> None:
         arguments = inspect.signature(kind).parameters
         about = {
             "description": f"lowbit's {name}, with 8-bit state",
-            "has_eps": "eps" in arguments,
+            "has_eps": "eps" in arguments and isinstance(arguments["eps"].default, float),
             "has_betas": "betas" in arguments,
-            "num_betas": 3 if name == "AdEMAMix" else 2,
+            "num_betas": 3 if name in ("AdEMAMix", "CAME") else 2,
             "has_momentum": name in _WITH_MOMENTUM,
             "defaults": _DEFAULTS.get(name),
         }

@@ -25,7 +25,15 @@ _OPTIM = re.compile(
     r"(paged_)?(adamw|ademamix|lion|sgd|adagrad|rmsprop)(?:_torch|_torch_fused|_bnb)?(?:_(\d+)bit)?"
 )
 #: How many of the betas in the arguments Trainer gives to each. It gives eps to all but Lion.
-_BETAS = {"Adam": 2, "AdamW": 2, "LAMB": 2, "Lion": 2, "AdEMAMix": 3, "AdamWScheduleFree": 2}
+_BETAS = {
+    "Adam": 2,
+    "AdamW": 2,
+    "LAMB": 2,
+    "Lion": 2,
+    "AdEMAMix": 3,
+    "Prodigy": 2,
+    "AdamWScheduleFree": 2,
+}
 _BETA3 = 0.9999
 
 _built: WeakSet[object] = WeakSet()
