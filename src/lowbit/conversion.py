@@ -12,11 +12,10 @@ from lowbit.checkpoint import VERSION_KEY, bitsandbytes
 from lowbit.formats.base import Per, Slot
 from lowbit.ir.layout import Layout, ceil_div
 from lowbit.memory import tensors_in
-from lowbit.optim.adam import Adam
 from lowbit.optim.base import Optimizer
 from lowbit.optim.catalogue import class_for, with_any_lr
 from lowbit.state import forms, live
-from lowbit.state.keys import RESIDUAL_KEYS, our_part
+from lowbit.state.keys import RESIDUAL_KEYS, is_of_slots, our_part
 from lowbit.state.options import FACTORED, SAVED_OPTIONS, is_pinned, pin
 
 
@@ -86,12 +85,12 @@ def _convert(saved: Mapping[str, Any], options: Mapping[str, Any]) -> tuple[dict
         raise ValueError("a tensor in it has more elements than data")
     ours = VERSION_KEY in groups[0]
     direction = "shrunk" if not ours else "recoded" if options else "expanded"
-    _check_can_convert(kind, groups, direction, options)
     ids = [x for group in groups for x in group["params"]]
     by_text = {str(x): x for x in ids}  # a distributed checkpoint turns every key into text
     state = {by_text.get(key, key): value for key, value in state.items()}
     # What other code keeps in the state is passed on, and has no say in a parameter's shape.
     own = {k: our_part(x, kind.slots) for k, x in state.items() if isinstance(x, dict)}
+    _check_can_convert(kind, list(own.values()), direction, options)
     stand_ins = [
         {
             "params": [
@@ -127,13 +126,14 @@ def _convert(saved: Mapping[str, Any], options: Mapping[str, Any]) -> tuple[dict
 
 
 def _check_can_convert(
-    kind: type[Optimizer], groups: list[Any], direction: str, options: Mapping[str, Any]
+    kind: type[Optimizer], states: list[Any], direction: str, options: Mapping[str, Any]
 ) -> None:
-    if FACTORED in options and not issubclass(kind, Adam):
+    if FACTORED in options and not kind.can_be_factored:
         raise ValueError(f"only Adam and AdamW can be factored, and this is {kind.__name__}")
-    is_unquantized = all(group.get("bits", 32) == 32 for group in groups)
-    needs_weights = is_unquantized != (direction == "expanded" or options.get("bits") == 32)
-    if kind.translation and kind.translation.needs_weight and needs_weights:
+    if not kind.translation or not kind.translation.needs_weight:
+        return
+    has_offsets = any(is_of_slots(key, kind.translation.own) for x in states for key in x)
+    if has_offsets == (direction == "expanded" or options.get("bits") == 32):
         raise ValueError(
             f"quantized, {kind.__name__} keeps {kind.translation.reference[0].name!r} as its "
             "distance from the weights, which only the program has. There, load_state_dict takes "
@@ -164,7 +164,11 @@ def _stand_in(state: dict[str, Any], known: tuple[Slot, ...], was_quantizing: bo
     held = {key: x for key, x in state.items() if isinstance(x, torch.Tensor)}
     small = {x.name: x for x in known if x.per is not Per.ELEMENT and x.name in held}
     slots = {key: x for key, x in held.items() if key not in ("step", "shape", *small)}
-    plain = next((x for key, x in slots.items() if ":" not in key), torch.empty(0, 0, device="cpu"))
+    unquantized = [x for key, x in slots.items() if ":" not in key]
+    # Prodigy's reference flattens some of its slots.
+    plain = max(
+        unquantized, key=lambda x: (x.dim(), x.numel()), default=torch.empty(0, 0, device="cpu")
+    )
     dtype, shape = torch.promote_types(plain.dtype, torch.float32), plain.shape
     try:
         if not slots and (factors := {x.per: (x, held[x.name]) for x in small.values()}):

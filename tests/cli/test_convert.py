@@ -54,8 +54,8 @@ def test_shrinking_gives_what_loading_would(setup, command):
     assert_identical(snapshot(converted), snapshot(direct))
 
 
-@each({x: CASES[x] for x in ("adafactor", "transformers", "came")} | SMALL_ADAMS)
-def test_state_with_rows_and_columns_shrinks_and_expands(case, command):
+@each({x: CASES[x] for x in ("adafactor", "transformers", "came", "prodigy")} | SMALL_ADAMS)
+def test_state_with_other_shapes_than_its_weights_shrinks_and_expands(case, command):
     flags = ["--factored"] * case.arguments.get("factored", 0)
     flags += ["--bits", case.arguments.get("bits", 8)]
     make = torch.optim.AdamW if case.kind is lowbit.AdamW else case.theirs
@@ -68,7 +68,7 @@ def test_state_with_rows_and_columns_shrinks_and_expands(case, command):
     assert_identical(load("out")["state"], direct.dense_state_dict()["state"])
 
 
-@each({x: CASES[x] for x in ("prodigy", "schedule-free")})
+@each({x: CASES[x] for x in ("schedule-free",)})
 def test_state_that_is_relative_to_the_weights_can_only_change_its_width(case, command):
     saved_by(case.theirs)
     code, _, errors = command("convert", "in", "out")
@@ -79,6 +79,9 @@ def test_state_that_is_relative_to_the_weights_can_only_change_its_width(case, c
     (wider := case.ours(twins(params_of(ours)), bits=16)).load_state_dict(load("out"))
     found, expected = (x.dense_state_dict()["state"] for x in (wider, ours))
     torch.testing.assert_close(found, expected, rtol=0.01, atol=1e-6)
+    ours.param_groups[0]["bits"] = 32  # until its next step, the state is as it was
+    torch.save(ours.state_dict(), "in")
+    assert "distance from the weights" in command("convert", "in", "out")[2]
 
 
 @over(OPTIMIZERS, ["auto8", "auto4", "auto16", "dynamic"], NATIVE)

@@ -28,6 +28,36 @@ def test_d_follows_the_references_on_the_way_to_a_minimum(bits, bound):
     assert ours == pytest.approx(theirs, rel=bound)
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+def test_steps_that_other_code_undoes_do_not_count_as_progress(bits):
+    start, target = weights((64, 128)), torch.randn(64, 128)
+    pair = lowbit.Prodigy(twins(start), bits=bits), PRODIGY.theirs(twins(start), d0=1e-6)
+    for optimizer in pair:
+        [param] = params_of(optimizer)
+        for _ in range(150):
+            param.grad = param.detach() - target
+            optimizer.step()
+            param.data.copy_(param.data.clamp(start[0].data - 0.05, start[0].data + 0.05))
+    ours, theirs = (optimizer.param_groups[0]["d"] for optimizer in pair)
+    assert ours == pytest.approx(theirs, rel=0.1 if bits == 8 else 0.3)
+
+
+def test_the_starting_point_stays_where_it_was_first_rounded_to():
+    train(optimizer := PRODIGY.ours(weights((512, 128)), d_coef=0.0), steps=3)
+    before = optimizer.dense_state_dict()["state"][0]["p0"]
+    train(optimizer, steps=200)
+    assert error(optimizer.dense_state_dict()["state"][0]["p0"], before) < 1e-5
+
+
+def test_a_checkpoint_without_momentum_brings_its_own_betas():
+    train(theirs := PRODIGY.theirs(weights((64, 128)), betas=(0.0, 0.999)), steps=3)
+    ours = lowbit.Prodigy(twins(params_of(theirs)))
+    ours.load_state_dict(theirs.state_dict())
+    start = params_of(ours)[0].detach().clone()
+    train(ours, theirs, steps=3)
+    assert error(params_of(ours)[0], params_of(theirs)[0], start) < 0.05
+
+
 def test_warm_up_from_lr_0_and_a_frozen_group_are_as_in_the_reference():
     start = weights((64, 128), (64, 128))
     pair = [
@@ -73,6 +103,8 @@ def test_settings_without_effect_say_so():
         lowbit.Prodigy([{"params": [a]}, {"params": [b], "d_coef": 2.0}])
     with pytest.warns(UserWarning, match="fsdp_in_use has no effect"):
         lowbit.Prodigy([a], fsdp_in_use=True)
+    with pytest.warns(UserWarning, match="'factored' has no effect"):
+        lowbit.Prodigy([{"params": [a], "factored": True}])
 
 
 def test_it_cannot_step_in_backward_but_takes_quantized_gradients():

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from lowbit.formats.affine import Affine
-from lowbit.formats.base import Format, GradientSlot, MeanSlot, OffsetSlot, RatioSlot, Slot
+from lowbit.formats.base import FineSlot, Format, GradientSlot, MeanSlot, RatioSlot, Slot
 from lowbit.formats.codebook import Codebook, Tabled
 from lowbit.formats.dynamic import Dynamic
 from lowbit.formats.four_levels import FourLevels
@@ -46,7 +46,7 @@ def format_for(scheme: str, slot: Slot, bits: int, size: int) -> Format:
     """The scheme's choice, unless the slot needs what not every scheme has."""
     if isinstance(slot, MeanSlot):
         return Tangent(bits, size, Minifloat(bits, size))
-    if isinstance(slot, OffsetSlot):
+    if isinstance(slot, FineSlot):
         return Uniform(16, size, steady=True)
     if slot.slow and bits < 8:
         return _auto(slot, 8, size)

@@ -95,8 +95,8 @@ class WeightCopySlot(Slot):
     """Values near the weight, where the difference is all that matters. It is never quantized."""
 
 
-class OffsetSlot(Slot):
-    """That difference. It sums up a whole run's steps, and so gets 16 bits in every scheme."""
+class FineSlot(Slot):
+    """It gets 16 bits in every scheme: it holds weights, or the sum of a whole run's steps."""
 
 
 class GradientSlot(Slot):

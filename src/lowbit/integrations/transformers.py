@@ -35,6 +35,7 @@ _BETAS = {
     "AdamWScheduleFree": 2,
 }
 _BETA3 = 0.9999
+_AS_TRAINERS_ADAFACTOR = {"scale_parameter": False, "relative_step": False}
 
 _built: WeakSet[object] = WeakSet()
 
@@ -120,14 +121,16 @@ def _build(trainer: Any, algorithm: Any, options: Mapping[str, Any], groups: Any
 def _chosen(args: Any, algorithm: Any) -> tuple[Any, dict[str, Any]]:
     """The class, and the options that the name in `args.optim` stands for."""
     if isinstance(algorithm, type) and issubclass(algorithm, Optimizer):
-        return algorithm, {}
+        return algorithm, _AS_TRAINERS_ADAFACTOR if issubclass(algorithm, Adafactor) else {}
     if algorithm is not None:
         if not isinstance(algorithm, str) or algorithm.lower() not in BY_LOWER_CASE_NAME:
             raise ValueError(f"algorithm must be one of {', '.join(OPTIMIZERS)}, not {algorithm!r}")
+        if algorithm.lower() == "adafactor":  # torch's would take far smaller steps at this lr
+            return Adafactor, _AS_TRAINERS_ADAFACTOR
         return BY_LOWER_CASE_NAME[algorithm.lower()], {}
     name = getattr(args.optim, "value", args.optim)
     if name == "adafactor":
-        return Adafactor, {"scale_parameter": False, "relative_step": False}
+        return Adafactor, _AS_TRAINERS_ADAFACTOR
     if name == "schedule_free_adamw":
         return AdamWScheduleFree, {"warmup_steps": args.warmup_steps}
     if not (match := _OPTIM.fullmatch(name)):

@@ -35,6 +35,7 @@ class Adam(Optimizer):
 
     slots = (*WITH_AMSGRAD, *factoring.SLOTS)
     translation = factoring.FactoredTranslation()
+    can_be_factored = True
     name_in_bitsandbytes = "Adam"
     identifying_keys = ("lr", "betas", "eps", "weight_decay", "amsgrad")
 

@@ -71,6 +71,7 @@ class Optimizer(torch.optim.Optimizer):
     grad_norm: torch.Tensor | None = None
 
     takes_sparse_gradients: ClassVar[bool] = False
+    can_be_factored: ClassVar[bool] = False
     #: Do its groups hold values that each step changes, such as a count of steps?
     keeps_state_in_groups: ClassVar[bool] = False
     translation: ClassVar[Translation | None] = None
@@ -166,6 +167,9 @@ class Optimizer(torch.optim.Optimizer):
                 if meant := options.intended_option(key):
                     message = f"the group key {key!r} has no effect; did you mean {meant!r}?"
                     warnings.warn(message, stacklevel=2)
+            if param_group.get(options.FACTORED) and not self.can_be_factored:
+                message = "the group key 'factored' has no effect: only Adam and AdamW have it"
+                warnings.warn(message, stacklevel=2)
             self.check_whole_group(self.defaults | param_group)
         super().add_param_group(param_group)
         options.make_plain(param_group, self.defaults)

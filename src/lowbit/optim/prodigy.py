@@ -85,6 +85,11 @@ class Prodigy(Optimizer):
         progress = {"d": d0, "d_max": d0, "d_hat": d0, "d_numerator": 0.0, "d_denom": 0.0, "k": 0}
         super().__init__(params, hyperparameters | progress, options)
 
+    @property
+    def d0(self) -> float:
+        """The reference has this attribute."""
+        return float(self.defaults["d0"])
+
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict) and self.param_groups:
             first = self.param_groups[0]
@@ -118,7 +123,9 @@ class Prodigy(Optimizer):
             )
 
     def rule(self, group: Group) -> Rule:
-        first = next(iter(getattr(self, "param_groups", ())), group)  # checks come before any
+        """A group that is still being checked or loaded stands for itself."""
+        groups = getattr(self, "param_groups", ())
+        first = groups[0] if any(group is x for x in groups) else group
         return ProdigyRule(bool(first["betas"][0] > 0), bool(first["decouple"]), group["slice_p"])
 
     def scalars(self, group: Group, step: int) -> Scalars:

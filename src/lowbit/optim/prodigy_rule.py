@@ -1,14 +1,14 @@
-"""Prodigy's arithmetic per element, and how its slots differ from the reference's."""
+"""Prodigy's arithmetic per element, and the shapes in which its reference saves the slots."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lowbit.engine.rule import Rule, State, TotalsRule, with_decay
-from lowbit.formats.base import OffsetSlot, Slot, WeightCopySlot
+from lowbit.engine.rule import State, TotalsRule, with_decay
+from lowbit.formats.base import FineSlot, Slot
 from lowbit.formats.floats import SIGN
 from lowbit.ir.expr import Expr, element_index, fma, scalar, where, wrap
 from lowbit.optim.moments import MOMENTS
@@ -17,8 +17,10 @@ from lowbit.state.translation import Subject, Translation
 
 _MOMENTUM, _SQUARES = MOMENTS
 _SUM = Slot("s", over=_SQUARES.name, slow=True)
-_START, _OFFSET = WeightCopySlot("p0"), OffsetSlot("p0_offset")
-SLOTS = (_MOMENTUM, _SUM, _START, _OFFSET, _SQUARES)
+# A sum of the steps would be more exact, but would miss what other code does to the weights. A
+# step that a clamp or a norm limit has undone would count as progress, and d would run away.
+_START = FineSlot("p0", accumulates=False)
+SLOTS = (_MOMENTUM, _SUM, _START, _SQUARES)
 
 
 @dataclass(frozen=True)
@@ -26,19 +28,14 @@ class ProdigyRule(TotalsRule):
     has_momentum: bool
     decoupled: bool
     slice_p: int
-    keeps_offset: bool = False  # p0 - weight, in place of p0
 
     @property
     def slots(self) -> tuple[Slot, ...]:
-        start = _OFFSET if self.keeps_offset else _START
-        return (*[_MOMENTUM] * self.has_momentum, _SUM, start, _SQUARES)
-
-    def for_parameter(self, param: Tensor, is_quantized: bool) -> Rule:
-        return replace(self, keeps_offset=is_quantized)
+        return SLOTS if self.has_momentum else SLOTS[1:]
 
     def totals(self, weight: Expr, grad: Expr, state: State) -> Mapping[str, Expr]:
         grad = self._in_slice(self._with_decay(grad, weight))
-        offset = state[_OFFSET.name] if self.keeps_offset else _start(weight, state) - weight
+        offset = _start(weight, state) - weight
         progress = where(grad.equals(0.0), 0.0, grad * offset)  # a mask's offset is NaN
         return {
             "numerator": scalar("gain of numerator") * progress,
@@ -59,18 +56,11 @@ class ProdigyRule(TotalsRule):
         direction = m / (v.sqrt() + state.eps)
         if self.decoupled:
             direction = with_decay(direction, weight)
-        if not self.keeps_offset:
-            state[_START.name] = _start(weight, state)
-        return self._moved(weight, scalar("step size") * direction, state)
+        state[_START.name] = _start(weight, state)
+        return weight - scalar("step size") * direction
 
     def compensate(self, weight: Expr, lost: Mapping[str, Expr], state: State) -> Expr:
-        gain = scalar("step size") * scalar("later_steps")
-        return self._moved(weight, gain * lost[_MOMENTUM.name], state)
-
-    def _moved(self, weight: Expr, move: Expr, state: State) -> Expr:
-        if self.keeps_offset:
-            state[_OFFSET.name] = state[_OFFSET.name] + self._in_slice(move)
-        return weight - move
+        return weight - scalar("step size") * scalar("later_steps") * lost[_MOMENTUM.name]
 
     def _with_decay(self, grad: Expr, weight: Expr) -> Expr:
         return grad if self.decoupled else with_decay(grad, weight)
@@ -95,19 +85,7 @@ def _new_sum(grad: Expr, state: State) -> Expr:
 
 
 class ProdigyTranslation(Translation):
-    """The reference also flattens and slices `s` and `p0`, and keeps a `p0` of zeros as one 0."""
-
-    own, reference = (_OFFSET,), (_START,)
-
-    def to_reference(self, values: Mapping[str, Tensor], subject: Subject) -> dict[str, Tensor]:
-        assert subject.weight is not None
-        return {_START.name: subject.weight + values[_OFFSET.name]}
-
-    def to_own(self, values: Mapping[str, Tensor], subject: Subject) -> dict[str, Tensor]:
-        assert subject.weight is not None
-        offset = (values[_START.name] - subject.weight).nan_to_num_(0.0, 0.0, 0.0)
-        every = subject.group["slice_p"]
-        return {_OFFSET.name: _spread(offset.flatten()[::every], offset.shape, every)}
+    """The reference flattens and slices `s` and `p0`, and keeps a `p0` of zeros as one 0."""
 
     def from_saved(self, state: Mapping[Any, Any], subject: Subject) -> Mapping[Any, Any]:
         shape, every, found = subject.param.shape, subject.group["slice_p"], dict(state)

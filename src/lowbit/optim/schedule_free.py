@@ -15,7 +15,7 @@ from lowbit.backends.jobs import Scalars
 from lowbit.engine.checks import check_parameter
 from lowbit.engine.rule import Rule, State, with_decay
 from lowbit.engine.sums import widest_float
-from lowbit.formats.base import OffsetSlot, Slot, WeightCopySlot
+from lowbit.formats.base import FineSlot, Slot, WeightCopySlot
 from lowbit.ir.expr import Expr, fma, scalar, where
 from lowbit.ir.layout import real_view
 from lowbit.optim.base import Optimizer
@@ -31,7 +31,7 @@ from lowbit.state.translation import Subject, Translation
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_Z, _OFFSET, _SQUARES = WeightCopySlot("z"), OffsetSlot("z_offset"), MOMENTS[1]
+_Z, _OFFSET, _SQUARES = WeightCopySlot("z"), FineSlot("z_offset"), MOMENTS[1]
 _PIECE = 1 << 20  # elements to hold in float64 at a time
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -20,21 +19,22 @@ class Subject(NamedTuple):
     weight: Tensor | None  # this rank's part in full precision, if the translation `needs_weight`
 
 
-class Translation(ABC):
+class Translation:
     """A parameter's state has either the `own` slots or those of the `reference`, never both.
 
     Checkpoints of other libraries and `dense_state` have the reference's. Both directions take
-    and give this rank's part of unquantized values, by the slots' names.
+    and give this rank's part of unquantized values, by the slots' names. Where only the saved
+    shapes differ, both lists are empty.
     """
 
-    own: tuple[Slot, ...]
-    reference: tuple[Slot, ...]
+    own: tuple[Slot, ...] = ()
+    reference: tuple[Slot, ...] = ()
 
-    @abstractmethod
-    def to_reference(self, values: Mapping[str, Tensor], subject: Subject) -> dict[str, Tensor]: ...
+    def to_reference(self, values: Mapping[str, Tensor], subject: Subject) -> dict[str, Tensor]:
+        raise NotImplementedError
 
-    @abstractmethod
-    def to_own(self, values: Mapping[str, Tensor], subject: Subject) -> dict[str, Tensor]: ...
+    def to_own(self, values: Mapping[str, Tensor], subject: Subject) -> dict[str, Tensor]:
+        raise NotImplementedError
 
     def from_saved(self, state: Mapping[Any, Any], subject: Subject) -> Mapping[Any, Any]:
         """State that the reference has saved, with its tensors in the shapes of our slots."""
@@ -50,6 +50,6 @@ class Translation(ABC):
 
     def other_form(self, slots: Collection[Slot]) -> tuple[Slot, ...]:
         """The slots that state cannot have beside these."""
-        if self.own[0] in slots:
+        if any(slot in slots for slot in self.own[:1]):
             return self.reference
-        return self.own if self.reference[0] in slots else ()
+        return self.own if any(slot in slots for slot in self.reference[:1]) else ()
