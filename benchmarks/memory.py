@@ -87,6 +87,7 @@ def main():
         metavar="1..64",
         help="per micro-batch; few, since most CPUs multiply bf16 slowly",
     )
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
     parser.add_argument("--only", choices=RECIPES, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.only:
@@ -95,8 +96,8 @@ def main():
         return print(json.dumps(train(RECIPES[args.only], args.layers, args.tokens)))
 
     rows, checks = [], []
-    for name, recipe in RECIPES.items():
-        found = in_own_process(name, args)
+    for name in args.recipes:
+        recipe, found = RECIPES[name], in_own_process(name, args)
         held, peak = (found[key] / found["parameters"] for key in ("held", "peak"))
         megabytes = [
             f"{found[key] / 1e6:.0f}" for key in ("held", "activations", "gradient", "peak")

@@ -24,6 +24,7 @@ class Recipe(NamedTuple):
     dtype: torch.dtype = torch.bfloat16
     options: dict | None = None  # None for torch's AdamW
     mode: object = None
+    has_int8_weights: bool = False
 
     @property
     def micro_batches(self):
@@ -31,6 +32,8 @@ class Recipe(NamedTuple):
 
     def optimizer(self, model, **arguments):
         params = model.to(self.dtype).parameters()
+        if self.has_int8_weights:
+            lowbit.quantize_weights(model)
         if self.options is None:
             return torch.optim.AdamW(params, fused=True, **arguments)
         optimizer = lowbit.AdamW(params, **self.options, **arguments)
@@ -42,18 +45,23 @@ class Recipe(NamedTuple):
 BASELINE = "torch fp32"
 RECIPES = {
     BASELINE: Recipe(16.1, torch.float32),
+    "torch bf16": Recipe(8.1),
     "fp32": Recipe(10.1, torch.float32, {}),
     "master_bits=24": Recipe(7.1, options={"master_bits": 24}),
     "one-byte gradients": Recipe(5.1, options={}, mode=lowbit.quantize_gradients),
     "in backward": Recipe(4.1, options={}, mode=lowbit.step_in_backward),
     "in backward, 4-bit": Recipe(3.1, options={"bits": 4}, mode=lowbit.step_in_backward),
+    "int8 weights": Recipe(3.15, torch.bfloat16, {}, lowbit.step_in_backward, True),
+    "int8 weights, factored": Recipe(
+        2.15, torch.bfloat16, {"factored": True}, lowbit.step_in_backward, True
+    ),
 }
 
 
 def run(journal, task, name, seed):
     recipe, label = RECIPES[name], f"{name}, seed {seed}"
     task.micro_batches = recipe.micro_batches
-    noise = {} if name == BASELINE else {"seed": seed}
+    noise = {} if recipe.options is None else {"seed": seed}
     make = partial(recipe.optimizer, lr=task.lr, **task.hyperparameters, **noise)
     settings = {"recipe": name, "steps": task.steps, "lr": task.lr, "seed": seed}
     with ProductsThroughFp32():

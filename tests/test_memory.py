@@ -28,6 +28,12 @@ RECIPES = {
         {"factored": True, "bits": 4},
         lowbit.step_in_backward,
     ),
+    "int8 weights, step_in_backward": (torch.bfloat16, {}, lowbit.step_in_backward),
+    "int8 weights, step_in_backward, factored": (
+        torch.bfloat16,
+        {"factored": True},
+        lowbit.step_in_backward,
+    ),
 }
 
 
@@ -50,7 +56,11 @@ def allocated(model, optimizer):
     sums = [x.tensors for x in getattr(optimizer.step_engine.mode, "sums", {}).values()]
     gradients = sum(x.nbytes for x in tensors_in([sums, [p.grad for p in model.parameters()]]))
     optimizer.step()
-    return sum(param.nbytes for param in model.parameters()), gradients, state_bytes(optimizer)
+    return (
+        sum(x.nbytes for x in tensors_in(list(model.parameters()))),
+        gradients,
+        state_bytes(optimizer),
+    )
 
 
 @pytest.mark.parametrize("name", RECIPES)
@@ -60,6 +70,8 @@ def test_a_meta_models_estimate_is_what_each_recipe_allocates(name):
     assert list(report.recipes) == list(RECIPES)
     dtype, options, mode = RECIPES[name]
     model = network().to(dtype)
+    if "int8" in name:
+        lowbit.quantize_weights(model)
     optimizer = lowbit.AdamW(model.parameters(), **options)
     if mode:
         mode(optimizer)

@@ -21,6 +21,7 @@ from lowbit.optim.schedule_free import AdamWScheduleFree
 from lowbit.optim.sgd import SGD
 from lowbit.patching import patch
 from lowbit.quantized import quantize
+from lowbit.weights import dequantize_weights, quantize_weights
 
 __all__ = [
     "CAME",
@@ -38,6 +39,7 @@ __all__ = [
     "Muon",
     "Prodigy",
     "RMSprop",
+    "dequantize_weights",
     "distributed",
     "extend",
     "fit_codebook",
@@ -48,5 +50,6 @@ __all__ = [
     "patch",
     "quantize",
     "quantize_gradients",
+    "quantize_weights",
     "step_in_backward",
 ]

@@ -1,7 +1,6 @@
 """How much memory training takes, with each of the recipes for saving it."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -19,12 +18,16 @@ from lowbit.optim.base import Optimizer
 from lowbit.optim.catalogue import twin_of
 from lowbit.optim.muon import Muon
 from lowbit.optim.muon_groups import uses_muon
+from lowbit.optim.schedule_free import AdamWScheduleFree
 from lowbit.state.contents import Group
 from lowbit.state.dtensors import local, shard_of
 from lowbit.state.entry import bookkeeping_bytes
+from lowbit.state.int8.packing import packed_size
+from lowbit.state.int8.tensor import Int8Weight
 from lowbit.state.options import DEFAULTS, FACTORED, FORMAT_OPTIONS, Precision
 from lowbit.state.storage import Storage, TensorSpec, full_precision
 from lowbit.state.weight import Weight
+from lowbit.weights import selection
 
 
 class Usage(NamedTuple):
@@ -43,6 +46,7 @@ class _Recipe(NamedTuple):
     dtype: torch.dtype
     options: dict[str, Any]
     mode: str | None = None
+    has_int8_weights: bool = False
 
 
 _TWO_BITS = "factored, 2-bit"
@@ -60,6 +64,10 @@ _RECIPES = {
     "bf16, step_in_backward, 4-bit": _Recipe(torch.bfloat16, {"bits": 4}, "step_in_backward"),
     "bf16, step_in_backward, factored, 4-bit": _Recipe(
         torch.bfloat16, {FACTORED: True, "bits": 4}, "step_in_backward"
+    ),
+    "int8 weights, step_in_backward": _Recipe(torch.bfloat16, {}, "step_in_backward", True),
+    "int8 weights, step_in_backward, factored": _Recipe(
+        torch.bfloat16, {FACTORED: True}, "step_in_backward", True
     ),
 }
 _AS_IT_IS = "this optimizer"
@@ -109,9 +117,9 @@ class MemoryReport:
         lines = [f"{self.parameters:,} parameters, of which {trained}\n"]
         lines += [text.table(("recipe", *Usage._fields, "total", "per parameter"), rows)]
         lines += ["\nActivations are left out, and in a gradient mode so is the largest gradient."]
-        for names, reason in _summarised(self.unquantized):
+        for names, reason in text.summarised(self.unquantized):
             lines += [f"fp32 state for {names}: {reason}."]
-        for names, kind in _summarised(self.second_moments):
+        for names, kind in text.summarised(self.second_moments):
             lines += [f"Beside a 2-bit momentum, the second moment is {kind} for {names}."]
         if self.saving_nothing:
             (name, length), *rest = self.saving_nothing.items()
@@ -121,13 +129,6 @@ class MemoryReport:
                 "take what the codes save. A group with bits=32 needs no more memory."
             ]
         return "\n".join(lines)
-
-
-def _summarised(by_name: dict[str, str]) -> Iterator[tuple[str, str]]:
-    """Each distinct value, after the first name that has it and a count of the others."""
-    examples = {value: name for name, value in reversed(by_name.items())}
-    for value, count in Counter(by_name.values()).items():
-        yield text.printable(examples[value]) + f" and {count - 1} more" * (count > 1), value
 
 
 def memory_report(
@@ -171,11 +172,17 @@ def memory_report(
         if param.requires_grad:
             trained[param] = group
 
+    for_int8 = _for_int8(source, list(names))
+
     def usage(recipe: _Recipe | None) -> Usage:
-        each = [_usage(ours, param, trained.get(param), recipe) for param in names]
+        each = [_usage(ours, x, trained.get(x), recipe, x in for_int8) for x in names]
         return Usage(*map(sum, zip(*each, strict=True)))
 
-    recipes = {name: usage(recipe) for name, recipe in _RECIPES.items() if _suits(ours, recipe)}
+    recipes = {
+        name: usage(recipe)
+        for name, recipe in _RECIPES.items()
+        if _suits(ours, recipe) and (for_int8 or not recipe.has_int8_weights)
+    }
     if live is ours:
         recipes = {_AS_IT_IS: usage(None)} | recipes
     elif isinstance(live, torch.optim.Optimizer) and live.state:  # another's can only be measured
@@ -211,6 +218,20 @@ def dtype_of_recipe(name: str) -> torch.dtype:
     return _RECIPES[name].dtype
 
 
+def without_int8_recipes(report: MemoryReport) -> MemoryReport:
+    kept = {name: x for name, x in report.recipes.items() if not _RECIPES[name].has_int8_weights}
+    return replace(report, recipes=kept)
+
+
+def _for_int8(source: object, params: list[torch.Tensor]) -> set[torch.Tensor]:
+    """Those that `quantize_weights` takes. Without a model, every large matrix counts."""
+    if any(map(selection.is_sharded, params)):
+        return set()
+    if isinstance(source, torch.nn.Module):
+        return set(params) - selection.reasons_to_leave_alone(source).keys()
+    return {param for param in params if not selection.why_unsuited(param)}
+
+
 def _saves_nothing(optimizer: Optimizer, param: torch.Tensor, group: Group) -> bool:
     """Every row has scales of its own, which outweigh the codes if the rows are very short."""
     storage = _storage(optimizer, param, group, param.dtype).simplest()
@@ -231,6 +252,8 @@ def _storage(
 
 def _suits(optimizer: Optimizer, recipe: _Recipe) -> bool:
     groups = optimizer.param_groups
+    if recipe.has_int8_weights and isinstance(optimizer, AdamWScheduleFree):
+        return False
     if FACTORED in recipe.options:
         return isinstance(optimizer, Adam) and not any(group["amsgrad"] for group in groups)
     needs_totals = isinstance(optimizer.rule(groups[0]), TotalsRule)
@@ -250,11 +273,16 @@ def _following(optimizer: Optimizer, group: Group, recipe: _Recipe) -> Group:
 
 
 def _usage(
-    optimizer: Optimizer, param: torch.Tensor, group: Group | None, recipe: _Recipe | None
+    optimizer: Optimizer,
+    param: torch.Tensor,
+    group: Group | None,
+    recipe: _Recipe | None,
+    suits_int8: bool,
 ) -> Usage:
     cast = recipe and param.dtype in (torch.float32, torch.bfloat16, torch.float16)
     dtype, shard = recipe.dtype if recipe and cast else param.dtype, shard_of(param)
-    weights = math.prod(shard.shape) * dtype.itemsize
+    is_int8 = (suits_int8 and recipe.has_int8_weights) if recipe else isinstance(param, Int8Weight)
+    weights = packed_size(shard.shape) if is_int8 else math.prod(shard.shape) * dtype.itemsize
     if group is None:
         return Usage(weights, 0, 0)
     gradients = math.prod(shard.shape) * (_own_gradient_dtype(param) or dtype).itemsize
@@ -267,7 +295,7 @@ def _usage(
         gradients = _spec_bytes(*stored.specs(shard))
     storage = _storage(optimizer, param, group, dtype)
     state = _spec_bytes(*storage.specs(shard)) + bookkeeping_bytes(param)
-    if residual := Weight.of(dtype, precision.master_bits).residual:
+    if residual := Weight.of(torch.int8 if is_int8 else dtype, precision.master_bits).residual:
         state += _spec_bytes(residual.spec(shard.shape))
     return Usage(weights, 0 if mode == "step_in_backward" else gradients, state)
 

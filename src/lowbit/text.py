@@ -1,13 +1,21 @@
 """Plain tables for reports, and settings that users give as text."""
 
 import ast
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 
 def printable(value: object) -> str:
     """A user's name stays text: it cannot start a line, or send the terminal a command."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+
+
+def summarised(by_name: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Each distinct value, after the first name that has it and a count of the others."""
+    examples = {value: name for name, value in reversed(list(by_name.items()))}
+    for value, count in Counter(by_name.values()).items():
+        yield printable(examples[value]) + f" and {count - 1} more" * (count > 1), value
 
 
 def settings(assignments: Iterable[str]) -> dict[str, Any]:

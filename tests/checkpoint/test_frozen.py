@@ -94,7 +94,7 @@ def freeze(path, name, dtype, options):
 
 
 @pytest.mark.parametrize(
-    "path", sorted(FOLDER.glob("*/*.pt")), ids=lambda x: f"{x.parent.name}-{x.stem}"
+    "path", sorted(FOLDER.glob("v*/*.pt")), ids=lambda x: f"{x.parent.name}-{x.stem}"
 )
 def test_a_frozen_state_dict_opens_whole_and_goes_on(path):
     frozen = torch.load(path, DEVICE, weights_only=True)

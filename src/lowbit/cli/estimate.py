@@ -14,7 +14,7 @@ from lowbit.cli import setups
 from lowbit.cli.errors import UserError
 from lowbit.cli.flags import AsJson
 from lowbit.groups import param_groups
-from lowbit.memory import memory_report
+from lowbit.memory import memory_report, without_int8_recipes
 from lowbit.optim.catalogue import BY_LOWER_CASE_NAME, OPTIMIZERS, with_any_lr
 from lowbit.optim.muon import Muon
 
@@ -67,6 +67,8 @@ def estimate(
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*are 3-D")  # the report's first line says so
         report = memory_report(built, lambda _: with_any_lr(kind, groups, **momentum))
+    if base_4bit or ranks > 1:  # neither can have 8-bit weights
+        report = without_int8_recipes(report)
     report = setups.with_4_bit_base(report, built) if base_4bit else report
     report = setups.for_each_rank(report, ranks)
     if as_json:

@@ -97,7 +97,7 @@ class Batch:
         else:
             kernel, [job] = self.first.plan.kernels.update, self.jobs(inputs)
             kernel.run(with_global_indices(kernel.graph, job, params[0]))
-        if self.first.dtensor_descriptions:
+        if self.first.dtensor_descriptions or self.first.plan.operands.weight.is_int8:
             torch.autograd.graph.increment_version(params)
         found.counters.write(found.steps)
 

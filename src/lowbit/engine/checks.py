@@ -5,8 +5,12 @@ import torch
 from lowbit.backends.tensors import has_memory, is_plain
 from lowbit.engine.frameworks import check_not_fsdp1
 from lowbit.engine.rule import Rule
+from lowbit.formats.int8_weight import INT8_WEIGHT
+from lowbit.formats.weights import WEIGHT
 from lowbit.state.dtensors import local
+from lowbit.state.options import Precision
 from lowbit.state.storage import full_precision
+from lowbit.state.weight import tensors_of
 
 _DTYPES = (
     *(torch.float32, torch.bfloat16, torch.float16, torch.float64),
@@ -30,10 +34,28 @@ def check_dtypes(param: torch.Tensor, gradient: torch.dtype) -> None:
         raise ValueError(f"it is {param.dtype}, and its gradient is {gradient}")
 
 
+def check_suits_int8(param: torch.Tensor, precision: Precision) -> None:
+    """Raise ValueError unless this 8-bit weight can step with those options."""
+    if full_precision(param.dtype) != torch.float32:
+        raise ValueError(
+            f"it is an 8-bit weight that acts as {param.dtype}; use fp32, bf16 or fp16"
+        )
+    if param.shape != tensors_of(param)[WEIGHT].shape or not param.is_contiguous():
+        raise ValueError("it is a view of an 8-bit weight, and only a whole one can step")
+    encoding = precision.encoding_for(param)
+    if encoding and encoding.block_size != INT8_WEIGHT.block_size:
+        raise ValueError(
+            f"it is an 8-bit weight, and its state has other blocks than its own; give its group "
+            f"block_size={INT8_WEIGHT.block_size}"
+        )
+    if precision.master_bits:
+        raise ValueError("it is an 8-bit weight, which keeps no residual; leave out master_bits")
+
+
 def check_parameter(param: torch.Tensor) -> None:
     """Raise ValueError unless a kernel can write to it."""
     check_not_fsdp1(param)
-    param = local(param)
+    param = tensors_of(param)[WEIGHT]
     _check_memory(param, "its")
     if param.is_neg() or param.is_conj():
         raise ValueError("it is a lazily negated or conjugated view")

@@ -3,13 +3,13 @@
 import sys
 from collections.abc import Iterable, Sequence
 from itertools import repeat
-from types import FrameType
 from typing import Any
 
 import torch
 
 from lowbit.engine.rule import TotalsRule
 from lowbit.engine.tracing import needs_whole_tensors
+from lowbit.state.callers import is_called_from
 from lowbit.state.contents import Contents, Group
 from lowbit.state.options import clip_limit
 
@@ -38,18 +38,18 @@ def check_not_fsdp1(param: torch.Tensor) -> None:
 
 def check_step(contents: Contents, groups: Sequence[Group]) -> None:
     """Raise if a step of these groups cannot be right under the wrapper that is asking for it."""
-    if clip_limit(contents.defaults) is not None and _is_called_from((_ZERO, "deepspeed.runtime.")):
+    if clip_limit(contents.defaults) is not None and is_called_from((_ZERO, "deepspeed.runtime.")):
         raise RuntimeError(
             "under ZeRO, max_grad_norm would see only this rank's gradients; clip with "
             "DeepSpeed's gradient_clipping, or for ZeroRedundancyOptimizer with clip_grad_norm_"
         )
     rules = list(map(contents.algorithm.rule, groups))
-    if any(isinstance(x, TotalsRule) for x in rules) and _is_called_from((_ZERO, *_FLATTENING)):
+    if any(isinstance(x, TotalsRule) for x in rules) and is_called_from((_ZERO, *_FLATTENING)):
         raise RuntimeError(
             f"{contents.name} needs sums over all parameters, and under ZeRO each rank's optimizer "
             "sees only its own share; use FSDP2 or plain DDP"
         )
-    if _is_called_from(_FLATTENING) and any(map(needs_whole_tensors, rules)):
+    if is_called_from(_FLATTENING) and any(map(needs_whole_tensors, rules)):
         name = contents.name + " with factored=True" * any(x.get("factored") for x in groups)
         raise RuntimeError(
             f"{name} needs each tensor whole, and DeepSpeed hands it flat partitions with no "
@@ -83,15 +83,7 @@ class GuardedDefaults:
 
 def fills_in_defaults() -> bool:
     """Is ZeroRedundancyOptimizer the caller? It gives its arguments to every group."""
-    return _is_called_from((_ZERO,))
-
-
-def _is_called_from(modules: tuple[str, ...]) -> bool:
-    """These wrappers leave no mark on the optimizer or its parameters, but they call `step`."""
-    frame: FrameType | None = sys._getframe()
-    while frame and not str(frame.f_globals.get("__name__")).startswith(modules):
-        frame = frame.f_back
-    return frame is not None
+    return is_called_from((_ZERO,))
 
 
 def unwrapped(optimizer: object, only_transparent: bool = False) -> object:

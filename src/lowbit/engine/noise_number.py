@@ -59,8 +59,8 @@ def mixed_number(
         return number
     total = _checksum(param, weight, tensors, backend)
     if grad is not None:
-        signs = (grad > 0).to(weight.dtype)
-        total = total + 3 * _checksum(param, Weight(weight.dtype), {WEIGHT: signs}, backend)
+        signs = (grad > 0).to(param.dtype)
+        total = total + 3 * _checksum(param, Weight(param.dtype), {WEIGHT: signs}, backend)
     checksum = int(dtensors.sum_over_parts(total, param)) % 2**32
     return _FIRST_MIXED + (number * 0x9E3779B97F4A7C15 + checksum) % _FIRST_MIXED
 

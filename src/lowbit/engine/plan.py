@@ -8,7 +8,7 @@ import torch
 from lowbit.backends import kernel_for
 from lowbit.backends.base import Kernel
 from lowbit.backends.staging import StagedKernel
-from lowbit.engine.checks import check_dtypes
+from lowbit.engine.checks import check_dtypes, check_suits_int8
 from lowbit.engine.rule import MatrixRule, Rule, TotalsRule
 from lowbit.engine.tracing import (
     Operands,
@@ -73,7 +73,7 @@ class Planner:
     def plan_for(self, param: torch.Tensor, gradient: torch.dtype | Encoding) -> Plan:
         """The plan with a gradient of that dtype, or one that is quantized in that way."""
         shape = shard_of(param) if is_dtensor(param) else param.shape
-        kind = (shape, param.dtype, param.device, gradient, is_pinned(param))
+        kind = (shape, type(param), param.dtype, param.device, gradient, is_pinned(param))
         if (plan := self._plans.get(kind)) is None:
             plan = self._plans[kind] = self._make(param, gradient)
         return plan
@@ -88,7 +88,9 @@ class Planner:
             check_dtypes(param, gradient)
             stored = gradient_storage(gradient.to_real())
         storage = Storage(rule.slots, encoding, dtype)
-        weight = Weight.of(param.dtype, precision.master_bits)
+        weight = Weight.of_parameter(param, precision.master_bits)
+        if weight.is_int8:
+            check_suits_int8(param, precision)
         operands = Operands(weight, stored, storage.simplest(), self._maximize, self._clip)
         storage.check_fits(shard := shard_of(param))
         layout = shard.layout(param.is_complex())
@@ -110,8 +112,8 @@ class Planner:
     def _kernels(
         self, rule: Rule, trace: Trace, operands: Operands, device: torch.device, layout: Layout
     ) -> Kernels:
-        in_state = (*operands.weight.buffers[1:], *operands.state.buffers)
-        staged = frozenset(buffer.name for buffer in in_state)
+        residual = [operands.weight.residual.key] if operands.weight.residual else []
+        staged = frozenset([*residual, *(buffer.name for buffer in operands.state.buffers)])
 
         def build(graph: Graph) -> Kernel:
             kernel = kernel_for(graph, device, self._backend, layout.row_length, layout.rows)

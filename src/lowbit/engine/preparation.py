@@ -16,6 +16,7 @@ from lowbit.backends.fingerprints import fingerprints
 from lowbit.backends.jobs import Job, Region
 from lowbit.backends.tensors import bytes_spanned, has_memory
 from lowbit.engine.checks import check_parameter, usable_gradient
+from lowbit.engine.feedback import warn_without_feedback
 from lowbit.engine.groups import GroupPlan
 from lowbit.engine.noise_number import may_stand_still, mixed_number, needs_mixing
 from lowbit.engine.plan import Plan
@@ -30,7 +31,7 @@ from lowbit.state.contents import Contents, Member
 from lowbit.state.keys import RESIDUAL_KEYS, is_of_slots
 from lowbit.state.options import is_pinned
 from lowbit.state.parameter_state import ParameterState
-from lowbit.state.weight import residual_for
+from lowbit.state.weight import residual_for, tensors_of
 
 
 class Prepared(NamedTuple):
@@ -62,10 +63,12 @@ def prepare(contents: Contents, survey: Survey, position: int, group_plan: Group
     member, given = survey.member(position), survey.gradients[position]
     param = member.param
     plan, gradient = _checked(contents, member, given, group_plan)
+    if plan.operands.weight.is_int8:
+        warn_without_feedback(contents, member.group, plan.rule, plan.storage)
     state, has_new_slot = _fitting_state(contents, member, plan)
     parts = gradient.tensors if isinstance(gradient, QuantizedGradient) else {GRADIENT: gradient}
     of_state = {spec.key: dtensors.local(state[spec.key]) for spec in plan.specs}
-    tensors = {WEIGHT: dtensors.local(param), **parts, **of_state}
+    tensors = {**tensors_of(param), **parts, **of_state}
     job = Job({name: real_view(tensor) for name, tensor in tensors.items()}, plan.layout)
 
     is_pending = has_new_slot

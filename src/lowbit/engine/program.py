@@ -24,6 +24,7 @@ from lowbit.formats.weights import WEIGHT
 from lowbit.state import dtensors, live
 from lowbit.state.contents import Contents, Group
 from lowbit.state.options import clip_limit
+from lowbit.state.weight import tensors_of
 
 
 class Update(NamedTuple):
@@ -55,6 +56,7 @@ class Program:
     def __init__(self, survey: Survey, groups: StepGroups, prepared: Sequence[Prepared]) -> None:
         self._is_for = (survey.numbers, groups.index_of_param, groups.plans)
         self._weight_bytes = [member.weight_bytes for member in prepared]
+        self._has_int8_weights = any(member.plan.operands.weight.is_int8 for member in prepared)
         self._tied = self._tied_positions(survey)
         self._weight_addresses: list[Sequence[int]] | None = None  # by batch, at the last read
         tied = set(self._tied)
@@ -91,8 +93,9 @@ class Program:
         return [batch.read_unchecked(survey) for batch in self._batches]
 
     def _tied_positions(self, survey: Survey) -> list[int]:
-        params = survey.params
-        weights = list(map(dtensors.local, params)) if dtensors.has_any(params) else params
+        weights = survey.params
+        if self._has_int8_weights or dtensors.has_any(weights):
+            weights = [tensors_of(param)[WEIGHT] for param in weights]
         return overlapping_spans(addresses(weights), self._weight_bytes)
 
     def works(

@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain, repeat
-from operator import add, itemgetter
+from operator import add, attrgetter, itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -95,8 +95,11 @@ class Reader:
         def of_state(key: str) -> list[Any]:
             return values[keys.index(key) :: len(keys)]
 
-        stored = self._first.plan.operands.gradient
+        weight, stored, *_ = self._first.plan.operands
         columns: Columns = {"step": of_state("step"), WEIGHT: survey.params}
+        if weight.is_int8:
+            parts = list(map(attrgetter("parts"), survey.params))
+            columns |= {x.name: list(map(itemgetter(x.name), parts)) for x in weight.buffers}
         for buffer in stored.buffers:
             columns[buffer.name] = (
                 [gradient.tensors[buffer.name] for gradient in survey.gradients]

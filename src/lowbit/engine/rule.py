@@ -10,7 +10,7 @@ import torch
 
 from lowbit.backends.jobs import Scalars
 from lowbit.formats.base import Per, Slot
-from lowbit.ir.expr import Buffer, Expr, fma, load, reduction_of_matrix, scalar, where
+from lowbit.ir.expr import Buffer, Expr, const, fma, load, reduction_of_matrix, scalar, where
 from lowbit.state.storage import Storage
 
 #: The scalar behind `State.is_new`.
@@ -26,6 +26,8 @@ class State(dict[str, Expr]):
         eps: the scalar "eps", to add to the root of a squared slot before dividing by it.
         is_new: a condition that holds in the step in which a slot starts.
         old_weight: the weight before this step, for `Rule.compensate`.
+        room_for_debt: with error feedback, how much of the `Rule.momentum`, over its divisor,
+            may be rounding error on its way back to the weight. Otherwise None.
     """
 
     def __init__(self, storage: Storage, old_weight: Expr) -> None:
@@ -33,6 +35,27 @@ class State(dict[str, Expr]):
         self.eps = storage.eps()
         self.is_new = scalar(IS_NEW) > 0.0
         self.old_weight = old_weight
+        self.room_for_debt: Expr | None = None
+
+
+class Momentum(NamedTuple):
+    """A slot that moves the weight in proportion to itself: see `feedback`.
+
+    In each step it is multiplied by its decay, and moves the weight by -lr * gain * slot / divisor.
+
+    Attributes:
+        slot: its name.
+        decay: the name of that scalar.
+        gain: as above.
+        usual_size: of gain * slot / divisor. None if it is of the order of the gradient.
+        holds_lr: lr is a factor of what goes into the slot, and not of what comes out.
+    """
+
+    slot: str
+    decay: str
+    gain: Expr = const(1.0)
+    usual_size: Expr | None = None
+    holds_lr: bool = False
 
 
 class Rule(ABC):
@@ -63,6 +86,18 @@ class Rule(ABC):
         bound it, the move raises the next gradient and so the next move, and can diverge.
         """
         return weight
+
+    @property
+    def momentum(self) -> Momentum | None:
+        """The slot that can take an 8-bit weight's rounding error, if there is one.
+
+        A momentum that also goes into a sign, a norm or a variance cannot.
+        """
+        return None
+
+    def momentum_divisor(self, state: State) -> Expr:
+        """What the `momentum` is divided by, after the update."""
+        return const(1.0)
 
     def for_parameter(self, param: torch.Tensor, is_quantized: bool) -> Rule:
         """The rule that this parameter gets. It may depend on its shape and dtype, and no more."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from lowbit.engine.feedback import Feedback, momentum_for_feedback
 from lowbit.engine.passes import EXTENTS, Extent, Input, Pass, Splitter
 from lowbit.engine.rule import MATRIX, MatrixRule, Rule, State, TotalsRule
 from lowbit.formats.base import GradientSlot, Per
@@ -57,7 +58,7 @@ class Operands(NamedTuple):
 
     @property
     def block_size(self) -> int | None:
-        return self.state.block_size or self.gradient.block_size
+        return self.state.block_size or self.gradient.block_size or self.weight.block_size
 
     def decode(self) -> tuple[Expr, Expr, State]:
         [grad] = self.gradient.decode().values()
@@ -67,7 +68,7 @@ class Operands(NamedTuple):
         return weight, -grad if self.maximize else grad, State(self.state, weight)
 
     def samples(self) -> dict[Buffer, Expr]:
-        return self.state.samples() | _gradient_samples(self.gradient)
+        return self.weight.samples() | self.state.samples() | _gradient_samples(self.gradient)
 
 
 class Trace(NamedTuple):
@@ -91,6 +92,10 @@ def trace_of(rule: Rule, operands: Operands, rounding: str) -> Trace:
     weight, grad, state = operands.decode()
     small, dtype = Storage(rule.slots, None).small_slots, operands.state.dtype
     state.update({name: load(Buffer(name, dtype)) for name in small})
+    momentum = momentum_for_feedback(rule, operands.state) if operands.weight.is_int8 else None
+    feedback = Feedback(rule, momentum, operands.weight.loaded) if momentum else None
+    if feedback:
+        feedback.before_update(grad, state)
     updated = rule.update(weight, grad, state)
     splitter = Splitter(small, dtype, operands.spreads)
     _check_result(rule, updated, state, splitter)
@@ -98,8 +103,10 @@ def trace_of(rule: Rule, operands: Operands, rounding: str) -> Trace:
         splitter.for_kernel(value)
     if lost := operands.state.lost(state, grad, rounding):
         updated = rule.compensate(updated, lost, state)
-    traced = operands.weight.encode(updated, uniform(WEIGHT_STREAM))
-    traced |= operands.state.encode(state, grad, rounding)
+    parts = operands.weight.encode(updated, uniform(WEIGHT_STREAM))
+    if feedback:
+        parts = feedback.after_update(updated, parts, state)
+    traced = operands.weight.stores(parts) | operands.state.encode(state, grad, rounding)
     stores = {buffer: splitter.for_kernel(value) for buffer, value in traced.items()}
 
     roots = [*traced.values(), *(state[name] for name in small)]
@@ -200,7 +207,7 @@ def checksum_graph(weight: Weight) -> Graph:
     """Write each block's checksum."""
     checksums = Buffer(CHECKSUMS, torch.int32, Level.BLOCK)
     stores = {checksums: block_sum(hashed_with_index(weight.decode().bits()))}
-    return Graph(stores, DEFAULT_BLOCK_SIZE, weight.buffers)
+    return Graph(stores, DEFAULT_BLOCK_SIZE, weight.buffers, weight.samples())
 
 
 @cache

@@ -71,7 +71,7 @@ class ReplayWatch:
         noise = [
             (group["seed"], state["number"], int(state["step"]))
             for param, _, group in contents.listed()
-            if Weight.of(param.dtype, group["master_bits"]).is_rounded
+            if Weight.of_parameter(param, group["master_bits"]).is_rounded
             and "number" in (state := contents.state.get(param, {}))
             and not needs_mixing(state["number"], int(state["step"]))
         ]

@@ -112,6 +112,7 @@ class Context(NamedTuple):
     squared: bool = False  # of the slot
     divisor: Expr | None = None  # the new value of the slot that this one is `over`
     in_step: bool = True  # False for values from elsewhere, which no rule need have produced
+    old: Parts | None = None  # what is stored now, where the value is a weight
 
     def is_usable(self, value: Expr) -> Expr:
         """False for infinity and NaN, and for a value whose divisor is one of those."""

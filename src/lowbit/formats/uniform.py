@@ -10,7 +10,7 @@ from lowbit.ir.expr import Expr, Level, clamp, maximum
 from lowbit.ir.noise import below
 
 # Between these, a scale and its reciprocal stay normal numbers through every step below.
-_SMALLEST, _LARGEST = 2.0**-96, 2.0**96
+SMALLEST_SCALE, LARGEST_SCALE = 2.0**-96, 2.0**96
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,12 @@ class Uniform(Format):
         return parts["codes"].to_float() * (parts["scales"] * (1 / self._top))
 
     def encode(self, value: Expr, context: Context) -> Parts:
-        largest = largest_below(abs(value).bits(), _LARGEST)
-        scale = bfloat16_above(maximum(largest, pattern(_SMALLEST)), 2 if self.steady else 7)
+        largest = largest_below(abs(value).bits(), LARGEST_SCALE)
+        scale = bfloat16_above(maximum(largest, pattern(SMALLEST_SCALE)), 2 if self.steady else 7)
+        return {"codes": self.codes_under(scale, value, context.noise), "scales": scale}
+
+    def codes_under(self, scale: Expr, value: Expr, noise: Expr) -> Expr:
         fraction = min(16, 30 - self.bits)  # fixed point, with room for the noise
         fixed = (value * (float(self._top << fraction) / scale)).to_int()
-        code = (fixed + below(context.noise, fraction)) >> fraction
-        return {"codes": clamp(code, -self._top - 1, self._top), "scales": scale}
+        code = (fixed + below(noise, fraction)) >> fraction
+        return clamp(code, -self._top - 1, self._top)

@@ -8,7 +8,8 @@ from weakref import WeakSet
 
 import torch
 
-from lowbit import text
+from lowbit import text, weights
+from lowbit.engine.checks import check_suits_int8
 from lowbit.engine.frameworks import unwrapped
 from lowbit.groups import param_groups
 from lowbit.optim.adam import AdamW
@@ -17,6 +18,8 @@ from lowbit.optim.catalogue import BY_LOWER_CASE_NAME, OPTIMIZERS
 from lowbit.optim.muon import Muon
 from lowbit.optim.schedule_free import AdamWScheduleFree
 from lowbit.optim.transformers_adafactor import Adafactor
+from lowbit.state.int8.tensor import Int8Weight
+from lowbit.state.options import Precision
 
 __all__ = ["attach", "trainer_optimizer"]
 
@@ -40,7 +43,13 @@ _AS_TRAINERS_ADAFACTOR = {"scale_parameter": False, "relative_step": False}
 _built: WeakSet[object] = WeakSet()
 
 
-def attach(trainer: Any, algorithm: str | type[Optimizer] | None = None, **options: Any) -> None:
+def attach(
+    trainer: Any,
+    algorithm: str | type[Optimizer] | None = None,
+    *,
+    quantize_weights: bool = False,
+    **options: Any,
+) -> None:
     """Make a Trainer, or any subclass such as TRL's, train with one of lowbit's optimizers.
 
     Call it after building the trainer, and before `train()`. The hyperparameters come from
@@ -51,6 +60,7 @@ def attach(trainer: Any, algorithm: str | type[Optimizer] | None = None, **optio
         trainer: it must not have an optimizer yet.
         algorithm: a class or its name. By default it follows `args.optim`, with the width that
             the name gives or else 8 bits, and `args.optim_args`. Muon gets `param_groups`.
+        quantize_weights: call `lowbit.quantize_weights` on the trainer's model.
         options: the optimizer's other arguments, such as `bits` or `gradients`. For Muon, also
             `experts` and `heads`.
     """
@@ -69,6 +79,13 @@ def attach(trainer: Any, algorithm: str | type[Optimizer] | None = None, **optio
     mode = {**_optim_args(trainer.args, algorithm), **options}.get("gradients")
     trial.check_whole_group(trial.defaults | {"gradients": mode})
 
+    if type(quantize_weights) is not bool:
+        raise TypeError(f"quantize_weights must be True or False, not {quantize_weights!r}")
+    if quantize_weights or any(isinstance(x, Int8Weight) for x in trainer.model.parameters()):
+        _check_takes_int8(trainer, trial, quantize_weights)
+    if quantize_weights:
+        weights.quantize_weights(trainer.model)
+
     def build(groups: Any) -> Optimizer:
         _built.add(optimizer := _build(trainer, algorithm, options, groups))
         return optimizer
@@ -85,6 +102,23 @@ def attach(trainer: Any, algorithm: str | type[Optimizer] | None = None, **optio
     trainer.optimizer_cls_and_kwargs = _Attached, {"build": build}
     if not any(type(x).__name__ == "LowbitCheck" for x in trainer.callback_handler.callbacks):
         trainer.add_callback(LowbitCheck())
+
+
+def _check_takes_int8(trainer: Any, optimizer: Optimizer, is_converting: bool) -> None:
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+        name = "FSDP" if trainer.is_fsdp_enabled else "DeepSpeed"
+        raise ValueError(f"{name} cannot shard 8-bit weights; use DDP, or leave them in floats")
+    if is_converting and trainer.model_init is not None:
+        raise ValueError(
+            "model_init builds a new model when training starts; call lowbit.quantize_weights "
+            "inside it, and leave out quantize_weights=True"
+        )
+    weight, group = Int8Weight.of(torch.empty(64, 128, device="meta")), optimizer.param_groups[0]
+    try:
+        optimizer.check_parameter_suits(weight, group)
+        check_suits_int8(weight, Precision.of(group))
+    except ValueError as error:
+        raise ValueError(f"cannot step this model's matrices: {error}") from None
 
 
 class _Attached(torch.optim.Optimizer):

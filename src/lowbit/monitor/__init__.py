@@ -16,6 +16,7 @@ from lowbit.monitor import display
 from lowbit.monitor.layers import Layer, judged
 from lowbit.monitor.shadow import Shadow
 from lowbit.optim.base import Optimizer
+from lowbit.state.int8.tensor import Int8Weight
 
 
 class Monitor:
@@ -97,7 +98,9 @@ class Monitor:
 
     def __str__(self) -> str:
         layers = self.layers()
-        return display.table(layers) + f"\n\n{display.verdict(layers)}" * bool(layers)
+        named = self._model.named_parameters()
+        int8_names = [name for name, x in named if isinstance(x, Int8Weight) and name in layers]
+        return display.table(layers) + f"\n\n{display.verdict(layers, int8_names)}" * bool(layers)
 
     def __enter__(self) -> Monitor:
         return self

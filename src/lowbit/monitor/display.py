@@ -27,7 +27,7 @@ def table(layers: Mapping[str, Layer]) -> str:
     return text.table(_HEADINGS, rows, left=(0, 6))
 
 
-def verdict(layers: Mapping[str, Layer]) -> str:
+def verdict(layers: Mapping[str, Layer], int8_names: Sequence[str]) -> str:
     if not layers or max(layer.steps for layer in layers.values()) < FEWEST_STEPS:
         return f"No verdict yet: it takes {FEWEST_STEPS} steps."
     lines, hurt = [], {name: x.suggestion for name, x in layers.items() if x.suggestion}
@@ -37,7 +37,14 @@ def verdict(layers: Mapping[str, Layer]) -> str:
         lines.append(f"Rounding hurts {_some(list(hurt))}. To mend that, give the optimizer:")
         lines.append(f"    lowbit.param_groups(model, overrides={hurt!r})")
     elif not broken:
-        lines.append("Fine: every layer follows fp32 as closely as its format should.")
+        which = "other layer" if int8_names else "layer"
+        lines.append(f"Fine: every {which} follows fp32 as closely as its format should.")
+    if int8_names:
+        lines.insert(
+            0,
+            f"8-bit weights are not judged, which leaves out {_some(int8_names)}. They move in "
+            "steps of their grid, so only their drift over a long run says much.",
+        )
     if unjudged := [name for name, layer in layers.items() if layer.drift is None]:
         lines.append(f"Muon's updates cannot be compared, which leaves out {_some(unjudged)}.")
     return "\n".join(lines)

@@ -6,9 +6,11 @@ from torch import Tensor
 
 from lowbit.backends import kernel_for
 from lowbit.backends.jobs import Job
+from lowbit.formats.int8_weight import INT8_WEIGHT, SCALES
 from lowbit.formats.weights import WEIGHT
 from lowbit.ir.expr import WHOLE_TENSOR, Buffer, Level
 from lowbit.ir.layout import Layout, ceil_div
+from lowbit.state.int8 import packing
 from lowbit.state.recode import recode
 from lowbit.state.shard import Shard
 from lowbit.state.storage import Storage
@@ -18,6 +20,11 @@ from lowbit.state.weight import MASTER, Weight, join_graph
 def read_weight(weight: Weight, job: Job, positions: Tensor, out: Tensor, backend: str) -> None:
     """Write the job's weight at those positions to `out`, with its residual if it has one."""
     picked = {WEIGHT: job.tensors[WEIGHT].take(positions)}
+    if weight.is_int8:  # each element becomes a row of its own
+        blocks = _entries_of(job.layout, positions, INT8_WEIGHT.block_size)
+        scales = job.tensors[SCALES].take(blocks)
+        out.copy_(packing.decode(picked[WEIGHT][:, None], scales[:, None], out.dtype)[:, 0])
+        return
     if not weight.residual:
         out.copy_(picked[WEIGHT])
         return
@@ -43,13 +50,12 @@ def read_slots(storage: Storage, job: Job, positions: Tensor, backend: str) -> d
     if storage.encoding is None:
         held = {slot.name: job.tensors[slot.name] for slot in storage.slots}
         return {k: x.take(positions.to(x.device)).to(positions.device) for k, x in held.items()}
-    rows, columns = positions // layout.row_length, positions % layout.row_length
+    columns = positions % layout.row_length
     shard, picked = Shard((len(positions), 1)), {}
     for buffer, spec in zip(storage.buffers, storage.specs(shard), strict=True):
         tensor = job.tensors[buffer.name]
         if (span := buffer.span(storage.block_size)) != WHOLE_TENSOR:
-            entries = rows * ceil_div(layout.row_length, span) + columns // span
-            tensor = _entries(tensor, buffer, entries)
+            tensor = _entries(tensor, buffer, _entries_of(layout, positions, span))
         if bits := buffer.packed_bits:
             tensor = (tensor >> (columns % span * bits).to(tensor.dtype)) & (2**bits - 1)
         picked[spec.key] = tensor.view(spec.dtype).view(spec.shape)
@@ -57,6 +63,12 @@ def read_slots(storage: Storage, job: Job, positions: Tensor, backend: str) -> d
         picked, storage, replace(storage, encoding=None), shard, positions.device, backend
     )
     return {name: values.view(-1) for name, values in dense.items()}
+
+
+def _entries_of(layout: Layout, positions: Tensor, span: int) -> Tensor:
+    """Where those elements are in a tensor with one entry for every `span` elements of a row."""
+    rows, columns = positions // layout.row_length, positions % layout.row_length
+    return rows * ceil_div(layout.row_length, span) + columns // span
 
 
 def _entries(tensor: Tensor, buffer: Buffer, positions: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from lowbit.engine.rule import Rule, State, with_decay
+from lowbit.engine.rule import Momentum, Rule, State, with_decay
 from lowbit.formats.base import Slot
 from lowbit.ir.expr import Expr, fma, maximum, scalar, where
 from lowbit.optim.moments import MOMENTS, update_moments
@@ -41,6 +41,14 @@ class AdamRule(Rule):
         if self.amsgrad:
             v = state["max_exp_avg_sq"] = maximum(state["max_exp_avg_sq"], v)
         return m / (v.sqrt() + state.eps)
+
+    @property
+    def momentum(self) -> Momentum:
+        usual_size = (scalar("1 - beta1") / (1.0 + scalar("beta1"))).sqrt()
+        return Momentum("exp_avg", "beta1", scalar("correction"), usual_size)
+
+    def momentum_divisor(self, state: State) -> Expr:
+        return state["max_exp_avg_sq" if self.amsgrad else "exp_avg_sq"].sqrt() + state.eps
 
     def compensate(self, weight: Expr, lost: Mapping[str, Expr], state: State) -> Expr:
         ratio = lost["exp_avg"]

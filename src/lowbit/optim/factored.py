@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowbit.engine.rule import Rule, State, mean
+from lowbit.engine.rule import Momentum, Rule, State, mean
 from lowbit.formats.base import Per, RatioSlot, Slot
-from lowbit.ir.expr import Expr, clamp, fma, maximum, minimum, scalar, where
+from lowbit.ir.expr import Expr, clamp, const, fma, maximum, minimum, scalar, where
 from lowbit.ir.layout import Layout
 from lowbit.optim.adam_rule import AdamRule
 from lowbit.optim.hyperparameters import Number, at_least, number_of
@@ -54,9 +54,18 @@ class FactoredRule(AdamRule):
             state[slot.name] = fma(scalar("1 - beta2"), mean(square, slot.per), old)
         # The product can be far under an element's own second moment, so the step needs a limit.
         limit = scalar("largest ratio")
+        if state.room_for_debt is not None:
+            limit = limit + minimum(state.room_for_debt, abs(state[RATIO]))
         ratio = clamp(momentum / _divisor(state, state.eps), -limit, limit)
         state[RATIO] = fma(grad, 0.0, ratio)  # an infinite gradient still shows, as NaN
         return state[RATIO]
+
+    @property
+    def momentum(self) -> Momentum:
+        return super().momentum._replace(slot=RATIO)
+
+    def momentum_divisor(self, state: State) -> Expr:
+        return const(1.0)
 
     def compensate(self, weight: Expr, lost: Mapping[str, Expr], state: State) -> Expr:
         return super().compensate(weight, {"exp_avg": lost[RATIO]}, state)

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lowbit.backends.jobs import Scalars
-from lowbit.engine.rule import Rule, State, rms, with_decay
+from lowbit.engine.rule import Momentum, Rule, State, rms, with_decay
 from lowbit.formats.base import Slot
-from lowbit.ir.expr import Expr, fma, scalar, where
+from lowbit.ir.expr import Expr, const, fma, scalar, where
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import check_sizes, numbers_of, warn_of_long_memory
 from lowbit.state.contents import Group
@@ -31,6 +31,12 @@ class LARSRule(Rule):
     @property
     def slots(self) -> tuple[Slot, ...]:
         return _SLOTS if self.has_momentum else ()
+
+    @property
+    def momentum(self) -> Momentum | None:
+        gain = scalar("momentum") if self.nesterov else const(1.0)
+        buffer = Momentum("momentum_buffer", "momentum", gain, holds_lr=True)
+        return buffer if self.has_momentum else None
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
         w, g = rms(weight), rms(grad)

@@ -124,7 +124,7 @@ class Prodigy(Optimizer):
 
     def rule(self, group: Group) -> Rule:
         """A group that is still being checked or loaded stands for itself."""
-        groups = getattr(self, "param_groups", ())
+        groups = getattr(self, "param_groups", [])
         first = groups[0] if any(group is x for x in groups) else group
         return ProdigyRule(bool(first["betas"][0] > 0), bool(first["decouple"]), group["slice_p"])
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lowbit.backends.jobs import Scalars
-from lowbit.engine.rule import Rule, State, lerp, with_decay
+from lowbit.engine.rule import Momentum, Rule, State, lerp, with_decay
 from lowbit.formats.base import MeanSlot, Slot
 from lowbit.ir.expr import Expr, fma, scalar
 from lowbit.optim.base import Optimizer
@@ -35,6 +35,13 @@ class RMSpropRule(Rule):
     @property
     def slots(self) -> tuple[Slot, ...]:
         return _SLOTS[:1] + _SLOTS[1:2] * self.has_momentum + _SLOTS[2:] * self.centered
+
+    @property
+    def momentum(self) -> Momentum | None:
+        size = (1.0 / (1.0 - scalar("momentum") * scalar("momentum"))).sqrt()
+        return (
+            Momentum("momentum_buffer", "momentum", usual_size=size) if self.has_momentum else None
+        )
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
         grad, share = with_decay(grad, weight), scalar("1 - alpha")

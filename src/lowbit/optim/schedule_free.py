@@ -24,6 +24,7 @@ from lowbit.optim.moments import MOMENTS, update_second_moment
 from lowbit.state import live, master
 from lowbit.state.contents import Contents, Group, Member
 from lowbit.state.entry import Entry
+from lowbit.state.int8.tensor import Int8Weight
 from lowbit.state.options import Options, choice
 from lowbit.state.storage import EPS
 from lowbit.state.translation import Subject, Translation
@@ -160,6 +161,13 @@ class AdamWScheduleFree(Optimizer):
         for key in ("r", "weight_lr_power", "lr_max"):
             check_range(key, group[key], signed=True)
         choice(group, "train_mode", (False, True))
+
+    def check_parameter_suits(self, param: Tensor, group: Group) -> None:
+        if isinstance(param, Int8Weight):
+            raise ValueError(
+                "AdamWScheduleFree cannot train 8-bit weights, which every train() and eval() "
+                "would round again; use AdamW, or leave out quantize_weights"
+            )
 
     def check_can_step(self) -> None:
         """Distributed checkpoints start the state with a step at lr 0, in either mode."""

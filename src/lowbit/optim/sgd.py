@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lowbit.backends.jobs import Scalars
-from lowbit.engine.rule import Rule, State, with_decay
+from lowbit.engine.rule import Momentum, Rule, State, with_decay
 from lowbit.formats.base import Slot
-from lowbit.ir.expr import Expr, fma, scalar, where
+from lowbit.ir.expr import Expr, const, fma, scalar, where
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import (
     check_range,
@@ -39,6 +39,11 @@ class SGDRule(Rule):
     @property
     def slots(self) -> tuple[Slot, ...]:
         return _SLOTS if self.has_momentum else ()
+
+    @property
+    def momentum(self) -> Momentum | None:
+        gain = scalar("momentum") if self.nesterov else const(1.0)
+        return Momentum("momentum_buffer", "momentum", gain) if self.has_momentum else None
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
         return fma(-scalar("lr"), self.direction(weight, grad, state), weight)

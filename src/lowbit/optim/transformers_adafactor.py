@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lowbit.backends.jobs import Scalars
-from lowbit.engine.rule import Rule, State, rms
+from lowbit.engine.rule import Momentum, Rule, State, rms
 from lowbit.formats.base import Slot
 from lowbit.ir.expr import Expr, fma, maximum, scalar
 from lowbit.optim import factors
@@ -45,6 +45,10 @@ class TransformersAdafactorRule(Rule):
     def slots(self) -> tuple[Slot, ...]:
         second = OF_MATRICES if self.is_for_matrices else OF_VECTORS
         return (*[MOMENTUM] * self.has_momentum, *second, WEIGHT_RMS)
+
+    @property
+    def momentum(self) -> Momentum | None:
+        return Momentum(MOMENTUM.name, "beta1", holds_lr=True) if self.has_momentum else None
 
     def for_parameter(self, param: Tensor, is_quantized: bool) -> Rule:
         return replace(self, is_for_matrices=param.dim() > 1)

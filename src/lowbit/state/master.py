@@ -11,6 +11,7 @@ from lowbit.ir.layout import Layout
 from lowbit.state import dtensors, live
 from lowbit.state.contents import Contents, Member
 from lowbit.state.entry import Entry
+from lowbit.state.int8.tensor import Int8Weight
 from lowbit.state.options import Precision
 from lowbit.state.storage import full_precision
 from lowbit.state.weight import MASTER, Weight, join_graph, residual_for, split_graph
@@ -32,7 +33,9 @@ def read(contents: Contents, member: Member) -> torch.Tensor:
 @torch.no_grad()
 def own_part(contents: Contents, param: torch.Tensor, entry: Entry) -> torch.Tensor:
     """A copy of this rank's part of the weight, with the entry's residual if it has one."""
-    weight, part = Weight.recognise(param.dtype, entry.residual), dtensors.local(param)
+    if isinstance(param, Int8Weight):
+        return param.decoded(full_precision(param.dtype))
+    weight, part = Weight.recognise(param, entry.residual), dtensors.local(param)
     if not weight.residual:
         return part.detach().to(full_precision(param.dtype), copy=True)
     residual = {k: plain_tensor(x, x.dtype, param.device, False) for k, x in entry.residual.items()}
@@ -46,7 +49,7 @@ def write_own_part(
     contents: Contents, param: torch.Tensor, entry: Entry, values: torch.Tensor
 ) -> None:
     """The other way, rounded to nearest. The entry's residual is overwritten where it lies."""
-    weight = Weight.recognise(param.dtype, entry.residual)
+    weight = Weight.recognise(param, entry.residual)
     if weight.residual:
         residual = _split(contents, param, weight, values)
         entry.residual[weight.residual.key].copy_(residual[weight.residual.key])
@@ -69,6 +72,8 @@ def _split(
 @torch.no_grad()
 def write(contents: Contents, member: Member, values: torch.Tensor) -> None:
     param, entry = member.param, live.entry_for(contents, member)
+    if isinstance(param, Int8Weight):
+        raise ValueError("an 8-bit weight has no master weight; use the model's load_state_dict")
     plain = isinstance(values, torch.Tensor) and is_plain(values)
     if not plain and not dtensors.is_placed_like(values, param):
         raise TypeError(

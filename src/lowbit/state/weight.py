@@ -6,10 +6,14 @@ from typing import NamedTuple
 
 import torch
 
-from lowbit.formats.base import Context, Format
-from lowbit.formats.weights import LACKING_BITS, RESIDUAL_PARTS, weight_format
+from lowbit.formats.base import Context, Format, Parts
+from lowbit.formats.int8_weight import INT8_WEIGHT
+from lowbit.formats.weights import LACKING_BITS, RESIDUAL_PARTS, WEIGHT, weight_format
 from lowbit.ir.expr import Buffer, Expr, Graph, load
 from lowbit.ir.noise import NEAREST
+from lowbit.state.dtensors import local
+from lowbit.state.int8 import packing
+from lowbit.state.int8.tensor import Int8Weight
 from lowbit.state.storage import TensorSpec, values_of
 
 
@@ -28,7 +32,7 @@ RESIDUALS = {bits: Residual(*part) for bits, part in RESIDUAL_PARTS.items()}
 class Weight(NamedTuple):
     """How a weight is stored. It is to the weight what a `Storage` is to slots."""
 
-    dtype: torch.dtype
+    dtype: torch.dtype  # of what is stored, so int8 for an `Int8Weight`
     master_bits: int | None = None
 
     @staticmethod
@@ -36,12 +40,25 @@ class Weight(NamedTuple):
         return Weight(dtype.to_real(), master_bits if dtype in LACKING_BITS else None)
 
     @staticmethod
-    def recognise(dtype: torch.dtype, state: Mapping[str, object]) -> "Weight":
-        return Weight.of(dtype, next((n for n, r in RESIDUALS.items() if r.key in state), None))
+    def of_parameter(param: torch.Tensor, master_bits: int | None) -> "Weight":
+        return Weight.of(torch.int8 if isinstance(param, Int8Weight) else param.dtype, master_bits)
+
+    @staticmethod
+    def recognise(param: torch.Tensor, state: Mapping[str, object]) -> "Weight":
+        bits = next((n for n, residual in RESIDUALS.items() if residual.key in state), None)
+        return Weight.of_parameter(param, bits)
+
+    @property
+    def is_int8(self) -> bool:
+        return self.dtype == torch.int8
+
+    @property
+    def block_size(self) -> int | None:
+        return INT8_WEIGHT.block_size if self.is_int8 else None
 
     @property
     def format(self) -> Format:
-        return weight_format(self.dtype, self.master_bits)
+        return INT8_WEIGHT if self.is_int8 else weight_format(self.dtype, self.master_bits)
 
     @property
     def residual(self) -> Residual | None:
@@ -49,19 +66,33 @@ class Weight(NamedTuple):
 
     @property
     def is_rounded(self) -> bool:
-        """Is each step's result rounded to half precision, with nothing kept of the rest?"""
-        return self.dtype in LACKING_BITS and not self.master_bits
+        """Is each step's result rounded to 16 or 8 bits, with no residual for the rest?"""
+        return self.is_int8 or (self.dtype in LACKING_BITS and not self.master_bits)
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
         return tuple(Buffer(name, *part) for name, part in self.format.parts.items())
 
-    def decode(self) -> Expr:
-        return self.format.decode({buffer.name: load(buffer) for buffer in self.buffers})
+    @property
+    def loaded(self) -> Parts:
+        return {buffer.name: load(buffer) for buffer in self.buffers}
 
-    def encode(self, value: Expr, noise: Expr) -> dict[Buffer, Expr]:
-        parts = self.format.encode(value, Context(noise, grad=value))
-        return {buffer: parts[buffer.name] for buffer in self.buffers}
+    def decode(self) -> Expr:
+        return self.format.decode(self.loaded)
+
+    def encode(self, value: Expr, noise: Expr) -> Parts:
+        return self.format.encode(value, Context(noise, grad=value, old=self.loaded))
+
+    def stores(self, parts: Parts) -> dict[Buffer, Expr]:
+        return {buffer: parts[buffer.name] for buffer in self.buffers if buffer.name in parts}
+
+    def samples(self) -> dict[Buffer, Expr]:
+        return packing.samples() if self.is_int8 else {}
+
+
+def tensors_of(param: torch.Tensor) -> Mapping[str, torch.Tensor]:
+    """This rank's part of what the parameter itself holds, by the names of the buffers."""
+    return param.parts if isinstance(param, Int8Weight) else {WEIGHT: local(param)}
 
 
 #: The weight in fp32, with all the precision that its residual adds.
@@ -77,7 +108,8 @@ def join_graph(weight: Weight) -> Graph:
 @cache
 def split_graph(weight: Weight) -> Graph:
     """Write the weight and its residual, from the master weight."""
-    return Graph(weight.encode(load(MASTER), NEAREST), None, (*weight.buffers, MASTER))
+    stores = weight.stores(weight.encode(load(MASTER), NEAREST))
+    return Graph(stores, None, (*weight.buffers, MASTER))
 
 
 @torch.inference_mode(False)

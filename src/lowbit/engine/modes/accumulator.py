@@ -19,14 +19,13 @@ from lowbit.engine.tracing import (
     gradient_storage,
 )
 from lowbit.formats import BLOCK_SIZES
-from lowbit.formats.weights import WEIGHT
 from lowbit.ir.layout import real_view
 from lowbit.ir.noise import key_for
 from lowbit.state.dtensors import is_dtensor, local, shard_of
 from lowbit.state.options import Precision
 from lowbit.state.recode import recode
 from lowbit.state.storage import Encoding, full_precision
-from lowbit.state.weight import Weight
+from lowbit.state.weight import Weight, tensors_of
 
 
 class Accumulator:
@@ -54,7 +53,8 @@ class Accumulator:
         if not self._count:
             self._number = number
             if graph.draws_noise and needs_mixing(number, steps_taken):
-                weight, stored = Weight.of(param.dtype, None), {WEIGHT: real_view(local(param))}
+                weight = Weight.of_parameter(param, None)
+                stored = {name: real_view(x) for name, x in tensors_of(param).items()}
                 signed = grad if may_stand_still(param, weight) else None
                 self._number = mixed_number(number, param, weight, stored, signed, self._backend)
         key = key_for(seed, self._number, steps_taken + 1, self._count + 1)

@@ -14,8 +14,9 @@ from lowbit.engine.modes.trainers import Trainer
 from lowbit.engine.rule import TotalsRule
 from lowbit.engine.stepper import Stepper
 from lowbit.engine.survey import Survey
+from lowbit.formats.weights import WEIGHT
 from lowbit.state.contents import Contents
-from lowbit.state.dtensors import local
+from lowbit.state.weight import tensors_of
 
 
 class StepInBackward(Mode):
@@ -93,7 +94,7 @@ class StepInBackward(Mode):
                 f"step_in_backward cannot work with {contents.name}, which needs sums over all "
                 "gradients before any weight moves. quantize_gradients can"
             )
-        numbers = {local(param): number for param, number, _ in contents.listed()}
+        numbers = {tensors_of(param)[WEIGHT]: number for param, number, _ in contents.listed()}
         dense = (p for p in numbers if p.layout is torch.strided and p.is_contiguous())
         weights = [p for p in dense if p.data_ptr()]
         if tied := overlapping(weights):

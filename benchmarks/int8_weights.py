@@ -1,0 +1,226 @@
+"""8-bit weights with error feedback, beside stochastic rounding alone and torchao's int8 training.
+
+    replay    the RMS distance from fp32's weights after 10,000 steps on the same gradients, in
+              steps of the grid. The gradients are those of the small GPT, over and over.
+    training  the held-out loss minus that of fp32 AdamW with the same seed
+    time      whole training steps of DistilGPT2, in turns. Run it with nothing else running.
+
+torchao quantizes only torch.nn.Linear, with a scale for each row, and keeps fp32 state. So it
+leaves embeddings and tied output layers in fp32. memory.py measures the bytes.
+"""
+
+import math
+import statistics
+import warnings
+from dataclasses import dataclass
+from functools import partial
+
+import command
+import report
+import torch
+from fidelity import record
+from small_state import ShortFinetuning
+from tasks.base import train
+from tasks.language import Language
+from torch import nn
+
+import lowbit
+from lowbit.cli.timing import seconds
+from lowbit.formats.int8_weight import INT8_WEIGHT, SCALES
+from lowbit.optim.adam_rule import AdamRule
+
+
+@dataclass(frozen=True)
+class RuleWithoutFeedback(AdamRule):
+    momentum = None
+
+
+class AdamWWithoutFeedback(lowbit.AdamW):
+    def rule(self, group):
+        return RuleWithoutFeedback()
+
+
+def fp32(model, seed, **arguments):
+    return torch.optim.AdamW(model.parameters(), fused=True, **arguments)
+
+
+def ours(model, kind=lowbit.AdamW, **arguments):
+    lowbit.quantize_weights(model)
+    return kind(model.parameters(), **arguments)
+
+
+def torchaos(model, seed, **arguments):
+    from torchao import quantize_
+    from torchao.optim import _AdamW
+    from torchao.prototype.quantized_training import int8_weight_only_quantized_training
+
+    for parent in list(model.modules()):
+        for name, layer in parent.named_children():
+            if type(layer).__name__ == "Conv1D":
+                with torch.random.fork_rng():  # so that dropout stays paired
+                    linear = nn.Linear(*layer.weight.shape)
+                linear.load_state_dict({"weight": layer.weight.T, "bias": layer.bias})
+                setattr(parent, name, linear)
+    tables = {x.weight for x in model.modules() if isinstance(x, nn.Embedding)}
+    quantize_(
+        model,
+        int8_weight_only_quantized_training(),
+        lambda layer, _: isinstance(layer, nn.Linear) and layer.weight not in tables,
+    )
+    return _AdamW(model.parameters(), **arguments)
+
+
+#: Each converts a model, and returns its optimizer. The first two have targets.
+METHODS = {
+    "feedback": ours,
+    "feedback, factored": partial(ours, factored=True),
+    "stochastic rounding alone": partial(ours, kind=AdamWWithoutFeedback),
+    "torchao": torchaos,
+}
+MOST_GRID_STEPS, MOST_NATS = 1.0, 0.03
+#: The tensors whose gradients are replayed, and the stride at which their rows are kept.
+RECORDED = {"tokens": 32, "layers.0.qkv": 6, "layers.1.up": 8, "layers.1.down": 4}
+SCHEDULES = {
+    "constant": lambda done: 1.0,
+    "from 0 and back to 0": lambda done: min(20 * done, (1 - done) / 0.95),
+    "4 restarts": lambda done: 0.01 + 0.495 * (1 + math.cos(math.pi * (4.5 * done % 1))),
+}
+
+
+def layers_with(matrices):
+    model = nn.ModuleList(nn.Linear(*x.shape[::-1], bias=False) for x in matrices)
+    model.load_state_dict({f"{i}.weight": x for i, x in enumerate(matrices)})
+    return model
+
+
+def values_of(model):
+    return [x.dequantize() if hasattr(x, "int_data") else x.clone() for x in model.parameters()]
+
+
+def grid_of(weight):
+    if hasattr(weight, "int_data"):
+        return weight.scale[:, None]
+    return (weight.parts[SCALES].float() / 127).repeat_interleave(INT8_WEIGHT.block_size, 1)
+
+
+@torch.no_grad()
+def distance(method, lr, schedule, trace, start, steps):
+    """The truth starts from the same rounded weights. If factored, it is factored too."""
+    arguments = {"lr": lr, "weight_decay": 0.1, "seed": 0}
+    optimizer = METHODS[method](model := layers_with(start), **arguments)
+    plain = layers_with(values_of(model))
+    truth = lowbit.AdamW(plain.parameters(), bits=32, factored="factored" in method, **arguments)
+    optimizers = optimizer, truth
+    schedulers = [
+        torch.optim.lr_scheduler.LambdaLR(x, lambda i: SCHEDULES[schedule](i / steps))
+        for x in optimizers
+    ]
+    for step in range(steps):
+        for *pair, grad in zip(model, plain, trace[step % len(trace)], strict=True):
+            pair[0].weight.grad = pair[1].weight.grad = grad
+        for stepped in (*optimizers, *schedulers):
+            stepped.step()
+    columns = values_of(model), values_of(plain), map(grid_of, model.parameters())
+    errors = [((a - b) / grid).flatten() for a, b, grid in zip(*columns, strict=True)]
+    return torch.cat(errors).square().mean().sqrt().item()
+
+
+def replay(args, journal):
+    steps = args.steps or 10_000
+    trace, start = record(Language(args.data, steps=min(steps, 1250)), RECORDED)
+    columns = [(lr, schedule) for schedule in SCHEDULES for lr in (2e-5, 2e-4)]
+    rows, checks = [], []
+    for method in args.methods:
+        found = [distance(method, *column, trace, start, steps) for column in columns]
+        rows.append([method, *(f"{x:.2f}" for x in found)])
+        for (lr, schedule), x in zip(columns, found, strict=True):
+            if "feedback" in method and schedule == "constant":
+                text = f"{method} at lr {lr:g} within {MOST_GRID_STEPS} steps: {x:.2f}"
+                checks.append((text, x <= MOST_GRID_STEPS))
+    report.print_table(["Method", *(f"lr {lr:g}, {schedule}" for lr, schedule in columns)], rows)
+    return checks
+
+
+def training(args, journal):
+    tasks = {"language": Language(args.data, steps=600), "distilgpt2": ShortFinetuning(args.data)}
+    tasks["distilgpt2"].lr, tasks["distilgpt2"].steps = 2e-5, 100
+    rows, checks = [], []
+    for name in args.tasks:
+        task, seeds = tasks[name], range(3 if name == "language" else 1)
+        task.steps = args.steps or task.steps
+
+        def loss(method, seed, name=name, task=task):
+            make = partial(METHODS.get(method, fp32), lr=task.lr, seed=seed, **task.hyperparameters)
+            settings = {"task": name, "steps": task.steps, "method": method, "seed": seed}
+            label = f"{name}, {method}, seed {seed}"
+            run = partial(train, task, make, seed, label, lambda model: model)
+            return journal.run(settings, label, run)["loss"]
+
+        baseline = [loss("fp32", seed) for seed in seeds]
+        for method in args.methods:
+            gaps = [loss(method, seed) - baseline[seed] for seed in seeds]
+            cells = report.mean_and_deviation(baseline, 4), report.mean_and_deviation(gaps, 4, "+")
+            rows.append([name, task.steps, method, *cells])
+            if "feedback" in method:
+                gap = statistics.fmean(gaps)
+                text = f"{name}: {method} at most {MOST_NATS} above: {gap:+.4f}"
+                checks.append((text, gap <= MOST_NATS))
+    report.print_table(["Task", "Steps", "Method", "fp32's loss", "Gap"], rows)
+    return checks
+
+
+def time(args, journal):
+    torch.set_num_threads(args.threads)
+    task = ShortFinetuning(args.data)
+    makers = {
+        "fp32 weights, torch's fused AdamW": fp32,
+        "fp32 weights": lambda model, **x: lowbit.AdamW(model.parameters(), **x),
+        "8-bit weights": ours,
+        "8-bit weights, factored, in backward": partial(ours, factored=True, gradients="backward"),
+    }
+
+    def stepper(make):
+        optimizer = make(model := task.model().train(), lr=2e-5, seed=0)
+
+        def step(batch):
+            task.loss(model, batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return step
+
+    steps, columns = list(map(stepper, makers.values())), {}
+    for tokens in (128, 1024):
+        batch = task.splits[0][:tokens].view(-1, 128)
+        rounds = [
+            [seconds(partial(x, batch), batch.device) for x in steps]
+            for _ in range(args.rounds + 2)
+        ][2:]
+        columns[f"{tokens} tokens, ms"] = [
+            f"{1e3 * statistics.median(x):.0f}" for x in zip(*rounds, strict=True)
+        ]
+        columns[f"{tokens} tokens, relative"] = [
+            f"{statistics.median(x[i] / x[0] for x in rounds):.2f}" for i in range(len(steps))
+        ]
+    report.print_table(["Setup", *columns], zip(makers, *columns.values(), strict=True))
+    return []
+
+
+def main():
+    parts = {part.__name__: part for part in (replay, training, time)}
+    parser = command.parser(__doc__, "int8_weights", plot=False)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    tasks = ["language", "distilgpt2"]
+    parser.add_argument("--tasks", nargs="+", choices=tasks, default=tasks)
+    parser.add_argument("--rounds", type=command.at_least(1), default=5)
+    parser.set_defaults(threads=torch.get_num_threads())
+    args = parser.parse_args()
+    journal = command.start(parser, args, [Language(args.data)])
+    warnings.filterwarnings("ignore", "8-bit weights are only rounded")
+    with torch.compiler.set_stance("force_eager"):  # torchao would compile for minutes
+        report.finish(parts[args.part](args, journal))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,143 @@
+"""The bytes of an 8-bit weight, in memory and in a state dict alike.
+
+One flat uint8 tensor holds these, each padded to a multiple of 16 bytes:
+
+    codes    int8, one for each element
+    scales   bfloat16, one for each block of a row
+    rates    bfloat16, one for each block: see `engine.feedback`
+    trailer  int32: the format's version, the block size, the rows and the columns
+
+So a state dict keeps the weight's own key, tied weights are seen to share their memory, and a
+plain model refuses the tensor for its shape, where it would take bare codes for weights.
+"""
+
+import math
+from collections.abc import Mapping
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from lowbit.backends import kernel_for
+from lowbit.backends.jobs import Job
+from lowbit.formats.base import Context
+from lowbit.formats.int8_weight import INT8_WEIGHT, SCALES
+from lowbit.formats.weights import WEIGHT, weight_format
+from lowbit.ir.expr import Buffer, Expr, Graph, load
+from lowbit.ir.layout import Layout, ceil_div
+from lowbit.ir.noise import NEAREST, WEIGHT_STREAM, uniform
+
+BUFFERS = tuple(Buffer(name, *part) for name, part in INT8_WEIGHT.parts.items())
+_VERSION, _ALIGNMENT, _TRAILER_BYTES = 1, 16, 16
+_VALUES = "values"
+
+
+@cache
+def _places(shape: tuple[int, ...]) -> tuple[dict[Buffer, tuple[slice, tuple[int, ...]]], int]:
+    """Each part's bytes and shape, and the size of the whole."""
+    places, start = {}, 0
+    for buffer in BUFFERS:
+        part_shape = Layout.of(shape).shape_for(buffer, INT8_WEIGHT.block_size)
+        size = math.prod(part_shape) * buffer.dtype.itemsize
+        places[buffer] = slice(start, start + size), part_shape
+        start += ceil_div(size, _ALIGNMENT) * _ALIGNMENT
+    return places, start + _TRAILER_BYTES
+
+
+def packed_size(shape: tuple[int, ...]) -> int:
+    return _places(tuple(shape))[1]
+
+
+def parts_of(packed: Tensor, shape: tuple[int, ...]) -> dict[str, Tensor]:
+    """Views of the codes, scales and rates, by the names of their buffers."""
+    places = _places(tuple(shape))[0].items()
+    return {x.name: packed[where].view(x.dtype).view(size) for x, (where, size) in places}
+
+
+def _trailer(shape: tuple[int, ...]) -> list[int]:
+    return [_VERSION, INT8_WEIGHT.block_size, *shape]
+
+
+def check_packed(packed: Tensor, shape: tuple[int, ...]) -> None:
+    """Raise ValueError unless these are the bytes of a weight of that shape."""
+    if packed.dim() != 1 or len(packed) < _TRAILER_BYTES:
+        raise ValueError(f"uint8 values of shape {tuple(packed.shape)} are no 8-bit weight")
+    version, _, *saved = found = packed[-_TRAILER_BYTES:].clone().view(torch.int32).tolist()
+    if version == _VERSION and tuple(saved) != tuple(shape):
+        raise ValueError(f"the saved 8-bit weight has shape {tuple(saved)}, not {tuple(shape)}")
+    if found != _trailer(shape) or len(packed) != packed_size(shape):
+        raise ValueError("the saved 8-bit weight is damaged, or from a later version of lowbit")
+
+
+@torch.inference_mode(False)
+def pack(values: Tensor) -> Tensor:
+    """A matrix, rounded to nearest."""
+    packed = torch.zeros(packed_size(values.shape), dtype=torch.uint8, device=values.device)
+    trailer = torch.tensor(_trailer(values.shape), dtype=torch.int32, device=values.device)
+    packed[-_TRAILER_BYTES:] = trailer.view(torch.uint8)
+    if not values.is_meta:
+        graph = _encode_graph(values.dtype, is_overwrite=False)
+        _run(graph, {**parts_of(packed, values.shape), _VALUES: values.detach()})
+    return packed
+
+
+# These two are operators of torch's, so that torch.compile and the meta device can pass them by.
+@torch.library.custom_op("lowbit::decode_weight", mutates_args=())
+def decode(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """The values of some rows."""
+    if codes.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("8-bit weights cannot be used in a CUDA graph; run without capturing")
+    stored = dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
+    values = torch.empty(codes.shape, dtype=stored, device=codes.device)
+    _run(_decode_graph(stored), {WEIGHT: codes, SCALES: scales, _VALUES: values})
+    return values.to(dtype)
+
+
+@decode.register_fake
+def _(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return codes.new_empty(codes.shape, dtype=dtype)
+
+
+@torch.library.custom_op("lowbit::overwrite_weight", mutates_args=("packed",))
+def overwrite(packed: Tensor, values: Tensor) -> None:
+    """Round fp32 values stochastically. The noise follows from them, so replicas stay equal."""
+    key = int(values.view(torch.int32).sum(dtype=torch.int32)) % 2**32
+    graph = _encode_graph(torch.float32, is_overwrite=True)
+    _run(graph, {**parts_of(packed, values.shape), _VALUES: values}, key)
+
+
+def samples() -> dict[Buffer, Expr]:
+    """Valid codes and scales, made from noise alone. See `Graph`."""
+    values = uniform(99).to_float() * 2.0**-31
+    return _stores(INT8_WEIGHT.encode(values, Context(NEAREST, values)))
+
+
+def _stores(parts: Mapping[str, Expr]) -> dict[Buffer, Expr]:
+    return {buffer: parts[buffer.name] for buffer in BUFFERS if buffer.name in parts}
+
+
+def _loaded() -> dict[str, Expr]:
+    return {buffer.name: load(buffer) for buffer in BUFFERS}
+
+
+@cache
+def _decode_graph(dtype: torch.dtype) -> Graph:
+    value = INT8_WEIGHT.decode(_loaded())
+    rounded = weight_format(dtype, None).encode(value, Context(NEAREST, value))[WEIGHT]
+    return Graph({Buffer(_VALUES, dtype): rounded}, INT8_WEIGHT.block_size)
+
+
+@cache
+def _encode_graph(dtype: torch.dtype, is_overwrite: bool) -> Graph:
+    value = load(Buffer(_VALUES, dtype))
+    context = Context(NEAREST, value)
+    if is_overwrite:
+        context = Context(uniform(WEIGHT_STREAM, even=False), value, old=_loaded())
+    stores = _stores(INT8_WEIGHT.encode(value, context))
+    return Graph(stores, INT8_WEIGHT.block_size, samples=samples())
+
+
+def _run(graph: Graph, tensors: Mapping[str, Tensor], noise_key: int = 0) -> None:
+    layout, device = Layout.of(tensors[WEIGHT].shape), tensors[WEIGHT].device
+    job = Job(tensors, layout, noise_key=noise_key)
+    kernel_for(graph, device, "auto", layout.row_length).run([job])

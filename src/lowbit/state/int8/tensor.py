@@ -1,0 +1,294 @@
+"""A tensor that looks like a float matrix, and holds one byte for each element.
+
+It takes over torch's operations *below* autograd. So autograd saves this tensor for backward, and
+not its values, and gradients are ordinary ones. There are three kinds of operation:
+
+- One that reads decodes the matrix, runs on the floats, and lets them go.
+- A view, such as a transpose or a slice, decodes nothing. It is another `Int8Weight` on the same
+  bytes, with a shape and strides of its own. So a write through a view reaches the weight.
+- One that writes decodes, runs, and rounds the result back stochastically.
+
+lowbit's optimizers use none of these. Their kernels work on `parts` directly.
+"""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from lowbit.formats.int8_weight import SCALES
+from lowbit.formats.weights import WEIGHT
+from lowbit.state.int8 import packing, replicas
+
+_aten = torch.ops.aten
+_REMEDY = "call lowbit.dequantize_weights(model) first"
+#: Under autocast these get a view of the weight, where autocast itself would keep a copy.
+_PRODUCTS = (torch.nn.functional.linear, torch.addmm, torch.mm, torch.matmul, Tensor.matmul)
+#: The writes that set values. Any other is taken for the step of some optimizer.
+_SETTERS = (
+    *(_aten.copy_, _aten.fill_, _aten.zero_, _aten.normal_, _aten.uniform_),
+    *(_aten.index_put_, _aten.index_fill_, _aten.masked_fill_, _aten.clamp_),
+)
+
+
+class Geometry(NamedTuple):
+    """Which elements of the matrix a tensor shows."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> Geometry:
+        return Geometry(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+    @staticmethod
+    def of_whole(shape: tuple[int, ...]) -> Geometry:
+        return Geometry(tuple(shape), (shape[1], 1), 0)
+
+
+class Int8Weight(Tensor):
+    """Its `dtype` is the one that it decodes to, and that its gradient has.
+
+    Attributes:
+        packed: the bytes of the whole matrix: see `packing`.
+        matrix_shape: the shape of that matrix. A view has another shape of its own.
+    """
+
+    packed: Tensor
+    matrix_shape: tuple[int, ...]
+
+    def __new__(
+        cls,
+        packed: Tensor,
+        matrix_shape: tuple[int, ...],
+        dtype: torch.dtype,
+        geometry: Sequence[Any] | None = None,
+    ) -> Int8Weight:
+        replicas.watch_for_ddp(cls)
+        size, stride, offset = geometry or Geometry.of_whole(matrix_shape)
+        weight = Tensor._make_wrapper_subclass(
+            cls, size, strides=stride, storage_offset=offset, dtype=dtype, device=packed.device
+        )
+        weight.packed, weight.matrix_shape = packed, tuple(matrix_shape)
+        return weight
+
+    @staticmethod
+    def of(values: Tensor, dtype: torch.dtype | None = None) -> Int8Weight:
+        """A plain matrix, rounded to nearest."""
+        return Int8Weight(packing.pack(values), values.shape, dtype or values.dtype)
+
+    @cached_property
+    def parts(self) -> dict[str, Tensor]:
+        """The codes, scales and rates, by the names of their buffers."""
+        with torch.inference_mode(self.packed.is_inference()):
+            return packing.parts_of(self.packed, self.matrix_shape)
+
+    @property
+    def is_whole(self) -> bool:
+        return Geometry.of(self) == Geometry.of_whole(self.matrix_shape)
+
+    def decoded(self, dtype: torch.dtype) -> Tensor:
+        """The whole matrix, as a new plain tensor."""
+        values: Tensor = packing.decode(self.parts[WEIGHT], self.parts[SCALES], dtype)
+        return values
+
+    def on_same_bytes(self, dtype: torch.dtype, geometry: Geometry) -> Int8Weight:
+        with torch.inference_mode(self.is_inference()):  # a view is of its base's kind
+            return Int8Weight(self.packed, self.matrix_shape, dtype, geometry)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if func in _PRODUCTS:
+                args = tree_map_only(Int8Weight, _for_autocast, args)
+            return func(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        for attempt in (_SHORTCUTS.get(func), func.decompose):
+            if attempt and (result := attempt(*args, **kwargs)) is not NotImplemented:
+                return result
+        if "c10d" in func.namespace:
+            return replicas.broadcast(func, *args)
+        if torch.Tag.inplace_view in func.tags or func is _aten.view.dtype:
+            raise RuntimeError(f"{func} cannot work on an 8-bit weight; {_REMEDY}")
+        return (_view if func.is_view else _on_decoded_values)(func, args, kwargs)
+
+    @property
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        """The caller may go on to write to `new`, as DeepSpeed does, so a copy will not do."""
+        if not isinstance(new, Int8Weight):
+            raise RuntimeError(
+                "an 8-bit weight's .data cannot become a plain tensor, as DeepSpeed and resizing "
+                f"need; {_REMEDY}. To set its values, use copy_()"
+            )
+        Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
+        self.packed, self.matrix_shape, self.parts = new.packed, new.matrix_shape, new.parts
+
+    def data_ptr(self) -> int:
+        raise RuntimeError(
+            "an 8-bit weight has no floats in memory for another library's kernel to work on; "
+            f"use one of lowbit's optimizers, or {_REMEDY}"
+        )
+
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+        return f"Int8Weight(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        made_from = self.packed, self.matrix_shape, self.dtype, tuple(Geometry.of(self))
+        return rebuilt, (made_from, self.requires_grad, added_attributes(self))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Int8Weight:
+        return rebuilt(*copy.deepcopy(self.__reduce_ex__(None)[1], memo))
+
+    # With these two, torch.compile can trace it, and `Module.to` converts it in place.
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["packed"], (self.matrix_shape, self.dtype, int(self.storage_offset()))
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Any, context: Any, size: Any, stride: Any) -> Int8Weight:
+        shape, dtype, offset = context
+        return Int8Weight(inner["packed"], shape, dtype, (size, stride, offset))
+
+
+def added_attributes(tensor: Tensor) -> dict[str, Any]:
+    """Those that other code has set on it."""
+    own = ("packed", "matrix_shape", "parts") if isinstance(tensor, Int8Weight) else ()
+    return {name: value for name, value in vars(tensor).items() if name not in own}
+
+
+def rebuilt(made_from: Any, requires_grad: bool, attributes: dict[str, Any]) -> Int8Weight:
+    """Pickles name this function."""
+    weight = Int8Weight(*made_from)
+    vars(weight.requires_grad_(requires_grad)).update(attributes)
+    return weight
+
+
+class _Cast(torch.autograd.Function):
+    """The same bytes, to be decoded to another dtype."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Int8Weight, dtype: torch.dtype) -> Int8Weight:
+        ctx.save_for_backward(weight)
+        return weight.on_same_bytes(dtype, Geometry.of(weight))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        [weight] = ctx.saved_tensors  # this raises if the weight has changed since forward
+        return grad.to(weight.dtype), None
+
+
+def _for_autocast(weight: Int8Weight) -> Any:
+    device = weight.device.type
+    if not torch.amp.is_autocast_available(device) or not torch.is_autocast_enabled(device):
+        return weight
+    dtype = torch.get_autocast_dtype(device)
+    stays = weight.dtype in (dtype, torch.float64) or torch.compiler.is_compiling()
+    return weight if stays else _Cast.apply(weight, dtype)  # type: ignore[no-untyped-call]
+
+
+def _view(func: Any, args: Any, kwargs: Any) -> Any:
+    """The meta device works out the view's geometry."""
+    weight, *rest = args
+    if func in replicas.CUTS:
+        replicas.refuse_sharding()
+    stand_in = torch.empty(weight.matrix_shape, device="meta").as_strided(*Geometry.of(weight))
+    views = tree_map(
+        lambda view: weight.on_same_bytes(weight.dtype, Geometry.of(view)),
+        func(stand_in, *rest, **kwargs),
+    )
+    return return_and_correct_aliasing(func, args, kwargs, views)
+
+
+def _on_decoded_values(func: Any, args: Any, kwargs: Any) -> Any:
+    matrices: dict[tuple[int, torch.dtype], Tensor] = {}  # views of one weight share theirs
+    weight_behind: dict[int, Tensor] = {}
+
+    def values_of(weight: Int8Weight) -> Tensor:
+        if (key := (id(weight.packed), weight.dtype)) not in matrices:
+            matrices[key] = weight.decoded(weight.dtype)
+        values = matrices[key].as_strided(*Geometry.of(weight))
+        weight_behind[id(values)] = weight
+        return values
+
+    if func is _aten.cat.default:
+        replicas.refuse_sharding()
+    written = {(id(x.packed), x.dtype): x for x in _written_weights(func, args, kwargs)}
+    if written and func.overloadpacket not in _SETTERS:
+        warnings.warn(
+            "an 8-bit weight is being changed by code outside lowbit, such as another library's "
+            "optimizer. Each change is rounded stochastically, which is slow and lets the weights "
+            "stray; lowbit's AdamW feeds the rounding error back",
+            stacklevel=1,
+        )
+    plain_args, plain_kwargs = tree_map_only(Int8Weight, values_of, (args, kwargs))
+    result = func(*plain_args, **plain_kwargs)
+    for key, weight in written.items():
+        _write_back(weight, matrices[key])
+    return tree_map(lambda x: weight_behind.get(id(x), x), result) if written else result
+
+
+def _written_weights(func: Any, args: Any, kwargs: Any) -> list[Int8Weight]:
+    declared = func._schema.arguments
+    given = dict(zip((x.name for x in declared), args, strict=False)) | kwargs
+    written = [given.get(x.name) for x in declared if x.alias_info and x.alias_info.is_write]
+    return [x for x in tree_leaves(written) if isinstance(x, Int8Weight)]
+
+
+def _write_back(weight: Int8Weight, values: Tensor) -> None:
+    """Half precision cannot hold a level exactly, and that must not move the untouched elements."""
+    if weight.dtype != torch.float32:
+        is_untouched = values == weight.decoded(weight.dtype)
+        values = torch.where(is_untouched, weight.decoded(torch.float32), values.float())
+    packing.overwrite(weight.packed, values)
+
+
+def _embedding(weight: Any, indices: Tensor, *options: Any) -> Any:
+    """Only the rows that are looked up are decoded."""
+    if not isinstance(weight, Int8Weight) or not weight.is_whole:
+        return NotImplemented
+    rows = (weight.parts[name].index_select(0, indices.reshape(-1)) for name in (WEIGHT, SCALES))
+    return packing.decode(*rows, weight.dtype).view(*indices.shape, weight.shape[1])
+
+
+def _to_copy(weight: Int8Weight, **options: Any) -> Any:
+    """A weight stays in 8 bits on another device, and with another floating-point dtype."""
+    dtype = options.get("dtype") or weight.dtype
+    if not weight.is_whole or not dtype.is_floating_point:
+        return NotImplemented
+    where = {key: x for key, x in options.items() if key in ("device", "non_blocking")}
+    return Int8Weight(_aten._to_copy(weight.packed, **where), weight.matrix_shape, dtype)
+
+
+def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Any:
+    """From one whole weight to another, the copy is exact."""
+    if not isinstance(target, Int8Weight) or not isinstance(source, Int8Weight):
+        return NotImplemented
+    if not (target.is_whole and source.is_whole and target.shape == source.shape):
+        return NotImplemented
+    target.packed.copy_(source.packed, non_blocking)
+    return target
+
+
+#: Each returns NotImplemented for what it leaves to the general way.
+_SHORTCUTS: dict[Any, Callable[..., Any]] = {
+    _aten.embedding.default: _embedding,
+    _aten._to_copy.default: _to_copy,
+    _aten.copy_.default: _copy,
+}

@@ -1,0 +1,136 @@
+"""Trainable 8-bit weights: `quantize_weights`, and the way back."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from lowbit import text
+from lowbit.state.int8.tensor import Int8Weight, added_attributes
+from lowbit.weights import state_dicts
+from lowbit.weights.selection import MIN_SIZE, reasons_to_leave_alone
+
+
+@dataclass(frozen=True, repr=False)
+class WeightReport:
+    """What `quantize_weights` has done. Print it for a summary.
+
+    Attributes:
+        quantized: the names of the weights that are now in 8 bits.
+        left_alone: for each other parameter, by name, the reason.
+        bytes_before: of all parameters, and `bytes_after` likewise.
+    """
+
+    quantized: list[str]
+    left_alone: dict[str, str]
+    bytes_before: int
+    bytes_after: int
+
+    def __repr__(self) -> str:
+        before, after = text.size(self.bytes_before), text.size(self.bytes_after)
+        count = len(self.quantized)
+        lines = [f"Weights in 8 bits: {count}. The model went from {before} to {after}."]
+        lines += [f"Left alone: {names}: {why}." for names, why in text.summarised(self.left_alone)]
+        return "\n".join(lines)
+
+
+def quantize_weights(
+    model: nn.Module, *, skip: Iterable[nn.Module | str] = (), min_size: int = MIN_SIZE
+) -> WeightReport:
+    """Store the weights of linear layers and embeddings in 8 bits, in place. They stay trainable.
+
+    Each parameter remains the same object, with the same shape and dtype, so tied weights stay
+    tied and an existing optimizer goes on working. Call it before wrapping the model in DDP.
+
+    Args:
+        model: it may hold fp32, bf16 or fp16 weights.
+        skip: modules to leave alone with all that is in them, or their names. A name may have
+            wildcards, as in "*.router".
+        min_size: weights with fewer elements are left alone.
+
+    Raises:
+        ValueError: if a name in `skip` matches nothing, a weight is not finite, or the model is
+            sharded. The model is then unchanged.
+
+    >>> quantize_weights(nn.Linear(512, 512))
+    Weights in 8 bits: 1. The model went from 1.05 MB to 272.40 kB.
+    Left alone: bias: not the weight of a linear layer or an embedding.
+    """
+    _check_is_module(model, "quantize_weights")
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        raise ValueError("call quantize_weights before wrapping the model in DDP")
+    reasons = reasons_to_leave_alone(model, skip, min_size)
+    named = dict(model.named_parameters())
+    chosen = {name: x for name, x in named.items() if x not in reasons}
+    new = {name: x for name, x in chosen.items() if not isinstance(x, Int8Weight)}
+    for name, param in new.items():
+        if not param.is_meta and not torch.stack(param.detach().aminmax()).isfinite().all():
+            raise ValueError(
+                f"{name!r} holds infinity or NaN, which 8 bits cannot; skip its module"
+            )
+    before = sum(map(_stored_bytes, named.values()))
+    _replace_each(model, new, Int8Weight.of)
+    left_alone = {name: reasons[x] for name, x in named.items() if x in reasons}
+    return WeightReport(list(chosen), left_alone, before, sum(map(_stored_bytes, named.values())))
+
+
+def dequantize_weights(model: nn.Module) -> None:
+    """Make each 8-bit weight a plain parameter of its dtype again, in place.
+
+    The model then holds nothing of lowbit's, and saves as any other does.
+    """
+    _check_is_module(model, "dequantize_weights")
+    chosen = {name: x for name, x in model.named_parameters() if isinstance(x, Int8Weight)}
+    _replace_each(model, chosen, Tensor.clone)
+
+
+def _check_is_module(model: object, function: str) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{function} takes a torch.nn.Module, not a {type(model).__name__}")
+
+
+def _stored_bytes(param: Tensor) -> int:
+    return param.packed.nbytes if isinstance(param, Int8Weight) else param.nbytes
+
+
+def _replace_each(
+    model: nn.Module, params: Mapping[str, Tensor], convert: Callable[[Tensor], Tensor]
+) -> None:
+    """One at a time, so that only one weight is ever held in both forms."""
+    for name, param in params.items():
+        if _is_in_use(param):
+            raise RuntimeError(
+                f"{name!r} cannot be converted while something else uses its memory: a view of "
+                "it, an output that awaits backward, or compiled code. Delete those first"
+            )
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            for param in params.values():
+                _replace(param, convert(param.detach()))
+    finally:
+        state_dicts.update_hooks(model)
+
+
+def _is_in_use(param: Tensor) -> bool:
+    """These are the conditions of `swap_tensors`. Autograd's own node for it does not count."""
+    with torch.inference_mode(False), torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(param) if param.requires_grad else None
+    users: int = param._use_count()  # type: ignore[attr-defined]
+    return users > 1 + (node is not None) or bool(weakref.getweakrefs(param))
+
+
+def _replace(param: Tensor, values: Tensor) -> None:
+    """The Python object stays, with its attributes, hooks and gradient."""
+    new = nn.Parameter(values, param.requires_grad)
+    vars(new).update({k: x for k, x in added_attributes(param).items() if k != "_is_param"})
+    if (grad_dtype := getattr(param, "grad_dtype", param.dtype)) != param.dtype:
+        new.grad_dtype = grad_dtype
+    new.grad = param.grad
+    torch.utils.swap_tensors(param, new)
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(param, name)) is not None:
+            setattr(param, name, hooks)  # this registers them with the new tensor

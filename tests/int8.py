@@ -1,0 +1,62 @@
+"""Helpers for the tests of 8-bit weights."""
+
+import copy
+
+import torch
+from torch import nn
+
+import lowbit
+from lowbit.formats.int8_weight import SCALES
+
+
+class Network(nn.Module):
+    """It has a tied weight, and rows that are no multiple of a block."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(50, 200), nn.Linear(200, 50, bias=False)
+        self.block = nn.Sequential(nn.Linear(200, 64), nn.Tanh(), nn.Linear(64, 200))
+        self.head.weight = self.table.weight
+        nn.init.normal_(self.table.weight, std=0.05)
+
+    def forward(self, tokens):
+        logits = self.head(self.block(self.table(tokens))).float()
+        return nn.functional.cross_entropy(logits.flatten(0, -2), tokens.flatten())
+
+
+def tokens(step=0):
+    return torch.randint(50, (3, 7), generator=torch.Generator("cpu").manual_seed(step))
+
+
+def quantized(model):
+    lowbit.quantize_weights(model)
+    return model
+
+
+def plain_copy(model):
+    lowbit.dequantize_weights(plain := copy.deepcopy(model))
+    return plain
+
+
+def int8_weight(shape=(64, 300), dtype=torch.float32):
+    layer = nn.Linear(*shape[::-1], bias=False, dtype=dtype)
+    nn.init.normal_(layer.weight, std=0.02)
+    return quantized(layer).weight
+
+
+def grid_of(weight):
+    """Each element's distance from one level to the next."""
+    return (weight.parts[SCALES].float() / 127).repeat_interleave(128, 1)[:, : weight.shape[1]]
+
+
+def grid_steps(weight, truth):
+    """The RMS distance, in steps of the grid."""
+    distance = (weight.decoded(torch.float32) - truth.detach()) / grid_of(weight)
+    return distance.square().mean().sqrt().item()
+
+
+def fit(model, optimizer, steps):
+    for step in steps:
+        model(tokens(step)).backward()
+        optimizer.step()
+        optimizer.zero_grad()

@@ -1,0 +1,65 @@
+"""8-bit weights in transformers' models, and under its Trainer."""
+
+import pytest
+import torch
+from int8 import plain_copy, quantized
+from table import assert_identical, needs_llvm
+from tiny import tiny_trainer
+
+import lowbit
+from lowbit.integrations.transformers import attach
+
+transformers = pytest.importorskip("transformers")
+pytestmark = [needs_llvm, pytest.mark.filterwarnings("ignore::UserWarning:torch")]
+
+
+def gpt2():
+    """It has Conv1D layers and a tied output layer."""
+    torch.manual_seed(0)
+    sizes = {"n_layer": 1, "n_embd": 64, "n_head": 2, "n_positions": 16, "vocab_size": 64}
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
+
+
+@pytest.mark.parametrize(
+    ("options", "arguments"),
+    [
+        ({}, {"gradient_checkpointing": True, "gradient_accumulation_steps": 2, "bf16": True}),
+        ({"factored": True, "gradients": "backward"}, {"max_grad_norm": 0}),
+    ],
+    ids=["ordinary", "in backward"],
+)
+def test_trainer_saves_the_small_form_and_resumes_exactly(options, arguments, tmp_path):
+    whole, resumed = (tiny_trainer(tmp_path / x, model=gpt2(), **arguments) for x in "ab")
+    for trainer, start in ((whole, None), (resumed, tmp_path / "a" / "checkpoint-2")):
+        attach(trainer, quantize_weights=True, **options)
+        trainer.train(resume_from_checkpoint=start and str(start))
+    assert_identical(resumed.model.state_dict(), whole.model.state_dict())
+    before = quantized(gpt2()).state_dict()
+    assert not torch.equal(whole.model.state_dict()["lm_head.weight"], before["lm_head.weight"])
+    assert (start / "model.safetensors").stat().st_size < 1.4 * whole.model.num_parameters()
+    with pytest.raises(RuntimeError, match="mismatch"):
+        transformers.AutoModelForCausalLM.from_pretrained(start)
+
+
+def test_a_dequantized_model_loads_in_plain_transformers(tmp_path):
+    model, prompt = gpt2().eval(), torch.tensor([[1, 2, 3]])
+    assert len(lowbit.quantize_weights(model).quantized) == 5
+    expected = model(prompt).logits.detach()
+    generate = {"max_new_tokens": 4, "pad_token_id": 0}
+    assert_identical(*(x.generate(prompt, **generate) for x in (model, plain_copy(model))))
+    lowbit.dequantize_weights(model)
+    model.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert loaded.lm_head.weight is loaded.transformer.wte.weight
+    torch.testing.assert_close(loaded(prompt).logits, expected)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "options", "message"),
+    [("AdamWScheduleFree", {}, "cannot train 8-bit"), (None, {"block_size": 64}, "block_size=128")],
+)
+def test_attach_refuses_before_it_converts(algorithm, options, message, tmp_path):
+    trainer = tiny_trainer(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        attach(trainer, algorithm, quantize_weights=True, **options)
+    assert {type(x) for x in trainer.model.parameters()} == {torch.nn.Parameter}

@@ -1,0 +1,60 @@
+"""8-bit weights under DDP and FSDP2. Each `_function` runs on every rank."""
+
+import copy
+
+import pytest
+import ranks
+import torch
+import torch.distributed as dist
+from int8 import Network, fit, quantized
+from table import assert_identical
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import lowbit
+
+pytestmark = ranks.on_the_cpu
+
+
+def of_each_rank(model):
+    dist.all_gather_object(found := [None] * dist.get_world_size(), model.state_dict())
+    return found
+
+
+def _replicas():
+    for dtype in (torch.float32, torch.bfloat16):
+        torch.manual_seed(dist.get_rank())
+        # DDP sends a tensor that is alone in its bucket in another way.
+        for model in (nn.Linear(64, 64, bias=False), Network()):
+            first, _ = copy.deepcopy(of_each_rank(quantized(model.to(dtype))))
+            wrapped = DistributedDataParallel(model)
+            assert_identical(model.state_dict(), first)
+        for make in (lowbit.AdamW, torch.optim.AdamW):
+            before = copy.deepcopy(model.state_dict())
+            fit(wrapped, make(model.parameters()), range(dist.get_rank(), 8, 2))
+            assert_identical(*of_each_rank(model))
+            assert not torch.equal(model.state_dict()["head.weight"], before["head.weight"])
+    with pytest.raises(RuntimeError, match=r"give it weight\.clone"):
+        dist.all_reduce(model.head.weight.data)
+    with pytest.raises(ValueError, match="before wrapping the model in DDP"):
+        lowbit.quantize_weights(DistributedDataParallel(Network()))
+
+
+def test_replicas_start_from_rank_0s_bytes_and_stay_identical():
+    ranks.run(2, _replicas)
+
+
+def _sharding():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh("cpu", (2,))
+    with pytest.raises(RuntimeError, match=r"FSDP2 .* cannot shard 8-bit weights"):
+        fully_shard(quantized(Network()), mesh=mesh)
+    with pytest.raises(ValueError, match=r"FSDP2.* cannot hold 8-bit weights"):
+        lowbit.quantize_weights(sharded := fully_shard(Network(), mesh=mesh))
+    assert not any("int8" in name for name in lowbit.memory_report(sharded).recipes)
+
+
+def test_fsdp2_is_refused_by_name_in_either_order():
+    ranks.run(2, _sharding)
