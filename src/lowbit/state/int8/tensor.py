@@ -147,7 +147,7 @@ class Int8Weight(Tensor):
             f"use one of lowbit's optimizers, or {_REMEDY}"
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Int8Weight(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
