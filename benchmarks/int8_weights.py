@@ -104,9 +104,9 @@ def grid_of(weight):
 
 
 @torch.no_grad()
-def distance(method, lr, schedule, trace, start, steps):
+def distance(method, lr, beta2, schedule, trace, start, steps):
     """The truth starts from the same rounded weights. If factored, it is factored too."""
-    arguments = {"lr": lr, "weight_decay": 0.1, "seed": 0}
+    arguments = {"lr": lr, "betas": (0.9, beta2), "weight_decay": 0.1, "seed": 0}
     optimizer = METHODS[method](model := layers_with(start), **arguments)
     plain = layers_with(values_of(model))
     truth = lowbit.AdamW(plain.parameters(), bits=32, factored="factored" in method, **arguments)
@@ -128,16 +128,18 @@ def distance(method, lr, schedule, trace, start, steps):
 def replay(args, journal):
     steps = args.steps or 10_000
     trace, start = record(Language(args.data, steps=min(steps, 1250)), RECORDED)
-    columns = [(lr, schedule) for schedule in SCHEDULES for lr in (2e-5, 2e-4)]
+    columns = [(lr, 0.999, schedule) for schedule in SCHEDULES for lr in (2e-5, 2e-4)]
+    columns.append((2e-5, 0.95, "constant"))
     rows, checks = [], []
     for method in args.methods:
         found = [distance(method, *column, trace, start, steps) for column in columns]
         rows.append([method, *(f"{x:.2f}" for x in found)])
-        for (lr, schedule), x in zip(columns, found, strict=True):
-            if "feedback" in method and schedule == "constant":
+        for (lr, beta2, schedule), x in zip(columns, found, strict=True):
+            if "feedback" in method and (beta2, schedule) == (0.999, "constant"):
                 text = f"{method} at lr {lr:g} within {MOST_GRID_STEPS} steps: {x:.2f}"
                 checks.append((text, x <= MOST_GRID_STEPS))
-    report.print_table(["Method", *(f"lr {lr:g}, {schedule}" for lr, schedule in columns)], rows)
+    headings = [f"lr {lr:g}, beta2 {beta2}, {schedule}" for lr, beta2, schedule in columns]
+    report.print_table(["Method", *headings], rows)
     return checks
 
 

@@ -107,6 +107,17 @@ def test_a_language_model_benchmark_prints_its_table(
     assert not re.search("nan|inf", table)
 
 
+def test_the_benchmark_of_8_bit_weights_replays_and_trains(run, monkeypatch):
+    pytest.importorskip("torchao")
+    monkeypatch.setattr("tasks.language.Language.text", b"a few words , " * 200)
+    monkeypatch.setattr("int8_weights.SCHEDULES", {"constant": lambda done: 1.0})
+    for part, targets in {"replay": 4, "training": 2}.items():
+        code, table, _ = run("int8_weights", part, "--steps", 2, "--tasks", "language")
+        assert_exit_code_follows_the_targets(code, table, targets)
+        assert "| torchao" in table
+        assert not re.search("nan|inf", table)
+
+
 def test_the_gpu_script_notes_each_part_and_goes_on_after_a_failure_or_a_hang(
     run, monkeypatch, tmp_path
 ):

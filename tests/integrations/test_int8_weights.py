@@ -63,3 +63,16 @@ def test_attach_refuses_before_it_converts(algorithm, options, message, tmp_path
     with pytest.raises(ValueError, match=message):
         attach(trainer, algorithm, quantize_weights=True, **options)
     assert {type(x) for x in trainer.model.parameters()} == {torch.nn.Parameter}
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:an 8-bit weight is being changed")
+def test_lora_stays_in_floats_loads_on_a_plain_model_and_merges(tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=64, target_modules=["c_attn"], init_lora_weights=False)
+    model, prompt = peft.get_peft_model(gpt2(), config).eval(), torch.tensor([[1, 2, 3]])
+    assert not [name for name in lowbit.quantize_weights(model).quantized if "lora" in name]
+    expected = model(prompt).logits.detach()
+    model.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(plain_copy(quantized(gpt2())), tmp_path).eval()
+    torch.testing.assert_close(loaded(prompt).logits, expected)
+    torch.testing.assert_close(model.merge_and_unload()(prompt).logits, expected, atol=0.02, rtol=0)

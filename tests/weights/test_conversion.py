@@ -41,6 +41,7 @@ def test_parameters_keep_their_identity_ties_and_values(dtype):
     assert b"lowbit" not in pickle.dumps(model)
 
 
+@pytest.mark.filterwarnings("ignore:a plain weight's momentum still holds")
 def test_an_existing_optimizer_its_gradients_and_hooks_go_on():
     model, calls = Network(), []
     model.table.weight.register_hook(lambda _: calls.append(1))
@@ -171,6 +172,39 @@ def test_changing_the_models_dtype_keeps_its_bytes():
     assert plain_copy(model).head.weight.dtype == torch.bfloat16
     with pytest.raises(RuntimeError, match=r"acts as torch\.float64"):
         fit(model.double(), optimizer, range(1))
+
+
+@pytest.mark.parametrize("copied", [lambda x: x, copy.deepcopy, pickled])
+@pytest.mark.parametrize("move", [nn.Module.bfloat16, nn.Module.float, nn.Module.share_memory])
+def test_moving_a_model_keeps_its_weights_hooks_attributes_and_gradients(move, copied):
+    model, seen = copied(quantized(Network())), []
+    weight, model.head.weight.label = model.head.weight, "mine"
+    model(tokens()).backward()
+    weight.register_hook(seen.append), weight.register_post_accumulate_grad_hook(seen.append)
+    awaiting_backward = model(tokens())
+    move(model)(tokens()).backward()
+    assert model.head.weight is model.table.weight is weight
+    assert (len(seen), weight.label, weight.grad.dtype) == (2, "mine", model.block[0].bias.dtype)
+    assert weight.is_shared() == model.block[0].bias.is_shared()
+    assert awaiting_backward.requires_grad
+
+
+def test_a_dequantized_model_pickles_without_lowbit():
+    assert b"lowbit" not in pickle.dumps(plain_copy(quantized(Network())))
+
+
+def test_to_empty_keeps_a_meta_model_in_8_bits():
+    saved = quantized(nn.Linear(64, 64))
+    model = quantized(nn.Linear(64, 64, device="meta")).to_empty(device=saved.bias.device)
+    model.load_state_dict(saved.state_dict())
+    assert_identical(model.state_dict(), saved.state_dict())
+
+
+def test_a_transposed_weight_saves_its_own_values():
+    layer, other = (quantized(nn.Linear(128, 128)) for _ in range(2))
+    layer.weight = nn.Parameter(layer.weight.data.t())
+    other.load_state_dict(layer.state_dict())
+    assert ((other.weight - layer.weight).abs() < grid_of(other.weight)).all()
 
 
 def test_a_model_on_the_meta_device_takes_a_small_checkpoint():

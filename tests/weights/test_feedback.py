@@ -6,9 +6,11 @@ import math
 import papers
 import pytest
 import torch
-from int8 import Network, fit, grid_steps, int8_weight, quantized, tokens
+import torch.distributed.checkpoint as dcp
+from int8 import Network, fit, grid_steps, int8_weight, plain_copy, quantized, tokens
 from table import EVERY_BACKEND, assert_identical, nothing_prepared, snapshot, train
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import lowbit
 from lowbit.compat.transformers import Adafactor
@@ -71,6 +73,60 @@ def test_feedback_holds_while_lr_changes(name, schedule):
     assert distance_after(WITH_FEEDBACK[name], 600, SCHEDULES[schedule]) < 1.1
 
 
+@pytest.mark.parametrize("name", ["AdamW", "factored", "SGD"])
+@pytest.mark.parametrize("shares", [(1, 0.01, 0.01), (0.01, 0.01, 1)], ids=str)
+@pytest.mark.parametrize("saved_as", [copy.deepcopy, plain_copy])
+def test_loading_other_weights_does_not_magnify_the_momentum(name, shares, saved_as):
+    kind, _, arguments = WITH_FEEDBACK[name]
+    layer = quantized(nn.Linear(300, 64, bias=False))
+    plain = plain_copy(layer)
+    pair = [kind(x.parameters(), **arguments) for x in (layer, plain)]
+
+    def train_at(share):
+        for optimizer in pair:
+            optimizer.param_groups[0]["lr"] = share * arguments["lr"]
+        train(*pair, steps=30)
+
+    train_at(shares[0])
+    saved = saved_as(layer)
+    train_at(shares[1])
+    layer.load_state_dict(saved.state_dict())
+    plain.load_state_dict(plain_copy(layer).state_dict())
+    train_at(shares[2])
+    assert grid_steps(layer.weight, plain.weight) < 1.5
+
+
+def test_going_on_with_plain_weights_warns_once_of_the_errors_left_in_the_momentum():
+    model = quantized(Network())
+    fit(model, optimizer := lowbit.AdamW(model.parameters(), lr=1e-6), range(2))
+    lowbit.dequantize_weights(model)
+    with pytest.warns(UserWarning, match="an lr above 1e-06 would magnify them"):
+        fit(model, optimizer, range(1))
+    fit(model, optimizer, range(1))
+
+
+def test_a_distributed_checkpoint_resumes_exactly_at_another_lr(tmp_path, one_rank):
+    models = [quantized(Network()) for _ in range(2)]
+    pairs = [(model, lowbit.AdamW(model.parameters(), lr=1e-5)) for model in models]
+    fit(*pairs[0], range(3))
+    dcp.save(dict(zip("mo", get_state_dict(*pairs[0]), strict=True)), checkpoint_id=tmp_path)
+    loaded = dict(zip("mo", get_state_dict(*pairs[1]), strict=True))
+    dcp.load(loaded, checkpoint_id=tmp_path)
+    set_state_dict(*pairs[1], model_state_dict=loaded["m"], optim_state_dict=loaded["o"])
+    for model, optimizer in pairs:
+        optimizer.param_groups[0]["lr"] = 1e-3
+        fit(model, optimizer, range(3, 5))
+    assert_identical(*(x.state_dict() for x in models))
+
+
+def test_a_transposed_view_is_refused_also_after_a_whole_weight_of_its_shape_has_stepped():
+    train(lowbit.AdamW([weight := int8_weight((128, 128))]), steps=1)
+    with pytest.raises(RuntimeError, match="only a whole one can step"):
+        train(lowbit.AdamW([nn.Parameter(weight.data.t())]), steps=1)
+    with pytest.raises(RuntimeError, match="or a view"):
+        weight.data = weight.data.t()
+
+
 @pytest.mark.parametrize("factored", [False, True])
 def test_at_lr_0_the_weight_keeps_its_bytes_and_the_state_is_a_plain_weights(factored):
     weight = int8_weight((256, 512))
@@ -79,7 +135,8 @@ def test_at_lr_0_the_weight_keeps_its_bytes_and_the_state_is_a_plain_weights(fac
     pair = [lowbit.AdamW([x], lr=0.0, bits=32, factored=factored) for x in (weight, plain)]
     train(*pair, steps=30)
     assert_identical(weight.packed, before)
-    assert_identical(*(x.dense_state_dict()["state"] for x in pair))
+    ours, plains = (x.dense_state_dict()["state"][0] for x in pair)
+    assert_identical(ours, plains | {"feedback_lr": 0.0})
 
 
 def test_scales_move_rarely_but_follow_weights_that_grow_from_zero_or_shrink():

@@ -6,7 +6,7 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
-from int8 import Network, fit, quantized
+from int8 import Network, fit, plain_copy, quantized
 from table import assert_identical
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -34,6 +34,9 @@ def _replicas():
             fit(wrapped, make(model.parameters()), range(dist.get_rank(), 8, 2))
             assert_identical(*of_each_rank(model))
             assert not torch.equal(model.state_dict()["head.weight"], before["head.weight"])
+    with pytest.raises(RuntimeError, match=r"DDP.* convert copy\.deepcopy\(model\)"):
+        lowbit.dequantize_weights(model)
+    assert type(plain_copy(model.float()).head.weight) is nn.Parameter
     with pytest.raises(RuntimeError, match=r"give it weight\.clone"):
         dist.all_reduce(model.head.weight.data)
     with pytest.raises(ValueError, match="before wrapping the model in DDP"):

@@ -105,6 +105,19 @@ def test_a_write_through_a_view_reaches_just_those_elements(dtype):
     assert_identical(after[9:], before[9:])
 
 
+def test_a_tiny_step_that_repeats_adds_up():
+    weight = int8_weight((32, 128))
+    start, size = weight.detach().clone(), 0.02 * grid_of(weight)[3, 0]
+
+    def nudge():
+        for _ in range(500):
+            weight.data[3, :4].add_(size)
+
+    with pytest.warns(UserWarning, match=FOREIGN):
+        nudge()
+    assert ((weight - start)[3, :4].mean() / size).item() == pytest.approx(500, rel=0.5)
+
+
 def by_hand(params):
     class Flat(torch.optim.SGD):
         def step(self):

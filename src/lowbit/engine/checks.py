@@ -8,6 +8,7 @@ from lowbit.engine.rule import Rule
 from lowbit.formats.int8_weight import INT8_WEIGHT
 from lowbit.formats.weights import WEIGHT
 from lowbit.state.dtensors import local
+from lowbit.state.int8.tensor import Int8Weight
 from lowbit.state.options import Precision
 from lowbit.state.storage import full_precision
 from lowbit.state.weight import tensors_of
@@ -40,8 +41,6 @@ def check_suits_int8(param: torch.Tensor, precision: Precision) -> None:
         raise ValueError(
             f"it is an 8-bit weight that acts as {param.dtype}; use fp32, bf16 or fp16"
         )
-    if param.shape != tensors_of(param)[WEIGHT].shape or not param.is_contiguous():
-        raise ValueError("it is a view of an 8-bit weight, and only a whole one can step")
     encoding = precision.encoding_for(param)
     if encoding and encoding.block_size != INT8_WEIGHT.block_size:
         raise ValueError(
@@ -55,6 +54,8 @@ def check_suits_int8(param: torch.Tensor, precision: Precision) -> None:
 def check_parameter(param: torch.Tensor) -> None:
     """Raise ValueError unless a kernel can write to it."""
     check_not_fsdp1(param)
+    if isinstance(param, Int8Weight) and not param.is_whole:
+        raise ValueError("it is a view of an 8-bit weight, and only a whole one can step")
     param = tensors_of(param)[WEIGHT]
     _check_memory(param, "its")
     if param.is_neg() or param.is_conj():

@@ -9,14 +9,20 @@ ones and cut the few large ones of the other sign, and the weights would run awa
 """
 
 import warnings
+from collections.abc import Sequence
+from typing import Any
 
+from lowbit.backends.jobs import Inputs
 from lowbit.engine.rule import Momentum, Rule, State
 from lowbit.formats.base import Parts
-from lowbit.formats.floats import bfloat16_above
-from lowbit.formats.int8_weight import INT8_WEIGHT, RATES
+from lowbit.formats.int8_weight import INT8_WEIGHT
 from lowbit.ir.expr import Expr, block_max, const, scalar, where
-from lowbit.state.contents import Contents, Group
+from lowbit.state.contents import Contents, Group, Member
 from lowbit.state.storage import Storage
+
+#: A key of the parameter's state, and a scalar: the last lr above 0 that it stepped with, or 0.
+#: The size of its debt follows from that.
+LAST_LR = "feedback_lr"
 
 # As lr falls, a debt takes more and more of the momentum's range. Where one step of the grid would
 # take more than this, as at lr 0, the block is only rounded stochastically.
@@ -47,16 +53,43 @@ def warn_without_feedback(contents: Contents, group: Group, rule: Rule, state: S
     )
 
 
+def warn_of_leftover_debt(contents: Contents, member: Member) -> None:
+    """For a plain weight, which may have been an 8-bit one at its last step."""
+    state = contents.state.get(member.param)
+    if isinstance(state, dict) and (last_lr := state.pop(LAST_LR, 0.0)):
+        warnings.warn(
+            "a plain weight's momentum still holds rounding errors from when it had 8 bits, and "
+            f"an lr above {last_lr:g} would magnify them. Do not raise lr in the next 100 steps, "
+            "or start a new optimizer",
+            stacklevel=1,
+        )
+
+
+def with_last_lr(inputs: Inputs, states: Sequence[dict[str, Any]]) -> Inputs:
+    """The same inputs, in which each parameter has scalars of its own."""
+    sets = [
+        {**inputs.scalar_sets[i], LAST_LR: float(state.get(LAST_LR, 0.0))}
+        for i, state in zip(inputs.scalar_set_of_job, states, strict=True)
+    ]
+    return inputs._replace(scalar_sets=sets, scalar_set_of_job=range(len(sets)))
+
+
+def note_lr(inputs: Inputs, states: Sequence[dict[str, Any]]) -> None:
+    """After the update. At lr 0 it writes too, as a distributed load fills only existing keys."""
+    for scalars, state in zip(inputs.scalar_sets, states, strict=True):
+        lr = float(scalars["lr"])
+        state[LAST_LR] = lr if lr > 0 else scalars[LAST_LR]
+
+
 class Feedback:
     """The feedback of one step, around a rule's `update`."""
 
     def __init__(self, rule: Rule, momentum: Momentum, weight: Parts) -> None:
-        self._rule, self._momentum, self._last_rate = rule, momentum, weight[RATES]
+        self._rule, self._momentum = rule, momentum
         self._grid = INT8_WEIGHT.grid_step(weight)
         decay, lr = scalar(momentum.decay), scalar("lr")
         self._later_steps = decay / (1.0 - decay)
         rate = const(1.0) if momentum.holds_lr else lr
-        self._rate = bfloat16_above(abs(rate).bits())
         #: How far a momentum of 1, over its divisor, moves the weight in all later steps.
         self._reach = rate * momentum.gain * self._later_steps
         self._is_on = lr * momentum.gain * self._later_steps * _LARGEST_DEBT > self._grid
@@ -73,16 +106,16 @@ class Feedback:
         usual = self._momentum.usual_size
         if usual is None:
             usual = block_max(abs(grad).bits()).from_bits()
-        true = usual * self._later_steps * self._last_rate / (_USUAL_DEBT * self._grid)
+        last_lr = scalar(LAST_LR)
+        true = usual * self._later_steps * last_lr / (_USUAL_DEBT * self._grid)
         share = 1.0 / (1.0 + true * true)
-        applies = self._is_on & (self._last_rate > 0.0) & (share > 0.0)
-        change = where(applies, share * (self._last_rate / self._rate - 1.0), 0.0)
+        applies = self._is_on & (last_lr > 0.0) & (share > 0.0)
+        change = where(applies, share * (last_lr / scalar("lr") - 1.0), 0.0)
         state[self._momentum.slot] = state[self._momentum.slot] * (1.0 + change)
 
-    def after_update(self, wanted: Expr, stored: Parts, state: State) -> Parts:
-        """Add the rounding error to the momentum. Returns the weight's parts, with its new rate."""
+    def after_update(self, wanted: Expr, stored: Parts, state: State) -> None:
+        """Add the rounding error to the momentum."""
         error = wanted - INT8_WEIGHT.decode(stored)
         debt = error * (1.0 / self._reach) * self._rule.momentum_divisor(state)
         slot = self._momentum.slot
         state[slot] = state[slot] - where(self._is_on & (abs(debt) < float("inf")), debt, 0.0)
-        return {**stored, RATES: where(self._is_on, self._rate, self._last_rate)}

@@ -105,7 +105,7 @@ def trace_of(rule: Rule, operands: Operands, rounding: str) -> Trace:
         updated = rule.compensate(updated, lost, state)
     parts = operands.weight.encode(updated, uniform(WEIGHT_STREAM))
     if feedback:
-        parts = feedback.after_update(updated, parts, state)
+        feedback.after_update(updated, parts, state)
     traced = operands.weight.stores(parts) | operands.state.encode(state, grad, rounding)
     stores = {buffer: splitter.for_kernel(value) for buffer, value in traced.items()}
 

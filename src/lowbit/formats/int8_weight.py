@@ -6,16 +6,14 @@ Each move of a scale rounds the whole block again, which adds noise that no grad
 import math
 from dataclasses import dataclass
 
-import torch
-
 from lowbit.formats.base import Context, Part, Parts
 from lowbit.formats.floats import bfloat16_above, pattern
 from lowbit.formats.uniform import LARGEST_SCALE, SMALLEST_SCALE, Uniform
 from lowbit.formats.weights import WEIGHT
-from lowbit.ir.expr import Expr, Level, block_max, const, maximum, where
+from lowbit.ir.expr import Expr, block_max, const, maximum, where
 
-#: The parts beside the codes, which are `WEIGHT`. `RATES` belongs to `engine.feedback`.
-SCALES, RATES = "weight:scales", "weight:rates"
+#: The part beside the codes, which are `WEIGHT`.
+SCALES = "weight:scales"
 
 _HEADROOM = 1.1  # a new scale, over the block's largest weight
 # A scale stays while the largest weight has at least this code, 0.7 of the top one. It is a whole
@@ -32,7 +30,7 @@ class Int8WeightFormat(Uniform):
     @property
     def parts(self) -> dict[str, Part]:
         codes, scales = super().parts.values()
-        return {WEIGHT: codes, SCALES: scales, RATES: Part(torch.bfloat16, Level.BLOCK)}
+        return {WEIGHT: codes, SCALES: scales}
 
     def grid_step(self, parts: Parts) -> Expr:
         """The distance from one level of a block to the next."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lowbit import text
 from lowbit.state.int8.tensor import Int8Weight, added_attributes
-from lowbit.weights import state_dicts
+from lowbit.weights import moving, state_dicts
 from lowbit.weights.selection import MIN_SIZE, reasons_to_leave_alone
 
 
@@ -57,7 +57,7 @@ def quantize_weights(
             sharded. The model is then unchanged.
 
     >>> quantize_weights(nn.Linear(512, 512))
-    Weights in 8 bits: 1. The model went from 1.05 MB to 272.40 kB.
+    Weights in 8 bits: 1. The model went from 1.05 MB to 268.32 kB.
     Left alone: bias: not the weight of a linear layer or an embedding.
     """
     _check_is_module(model, "quantize_weights")
@@ -104,15 +104,19 @@ def _replace_each(
     for name, param in params.items():
         if _is_in_use(param):
             raise RuntimeError(
-                f"{name!r} cannot be converted while something else uses its memory: a view of "
-                "it, an output that awaits backward, or compiled code. Delete those first"
+                f"{name!r} cannot be converted while something else uses its memory: DDP, a view "
+                "of it, an output that awaits backward, or compiled code. Delete those first, or "
+                "convert copy.deepcopy(model)"
             )
     try:
         with torch.inference_mode(False), torch.no_grad():
             for param in params.values():
                 _replace(param, convert(param.detach()))
     finally:
-        state_dicts.update_hooks(model)
+        for module in model.modules():
+            holds_one = any(isinstance(x, Int8Weight) for x in module.parameters(recurse=False))
+            state_dicts.update_hooks(module, holds_one)
+            moving.update_apply(module, holds_one)
 
 
 def _is_in_use(param: Tensor) -> bool:

@@ -29,6 +29,7 @@ def reasons_to_leave_alone(
             "model is sharded; use DDP, or leave out quantize_weights"
         )
     skipped = {param for module in _modules_named(model, skip) for param in module.parameters()}
+    adapters = {param for module in _peft_adapters(model) for param in module.parameters()}
     layers = [(x, dict(x.named_parameters(recurse=False)).get("weight")) for x in model.modules()]
     weights = {weight for layer, weight in layers if _is_linear_or_embedding(layer)}
     renormed = {weight for layer, weight in layers if getattr(layer, "max_norm", None) is not None}
@@ -40,6 +41,8 @@ def reasons_to_leave_alone(
             return None
         if param in skipped:
             return "in skip"
+        if param in adapters:
+            return "part of a PEFT adapter, which is saved by itself"
         if param not in weights:
             return "not the weight of a linear layer or an embedding"
         if param in renormed:
@@ -80,6 +83,16 @@ def _is_linear_or_embedding(layer: nn.Module) -> bool:
     """transformers' Conv1D is a linear layer with its weight transposed."""
     kinds = [(x.__module__.partition(".")[0], x.__name__) for x in type(layer).__mro__]
     return isinstance(layer, nn.Linear | nn.Embedding) or ("transformers", "Conv1D") in kinds
+
+
+def _peft_adapters(model: nn.Module) -> list[nn.Module]:
+    """PEFT's layers name their own adapters."""
+    return [
+        child
+        for layer in model.modules()
+        for name, child in layer.named_children()
+        if name in getattr(type(layer), "adapter_layer_names", ())
+    ]
 
 
 def _modules_named(model: nn.Module, skip: Iterable[nn.Module | str]) -> list[nn.Module]:

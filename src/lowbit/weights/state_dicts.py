@@ -14,16 +14,14 @@ from lowbit.state.int8.packing import check_packed
 from lowbit.state.int8.tensor import Int8Weight
 
 
-def update_hooks(model: nn.Module) -> None:
-    """Leave the hooks on just those modules that hold an 8-bit weight."""
-    for module in model.modules():
-        for hooks in (module._state_dict_hooks, module._load_state_dict_pre_hooks):
-            for key, hook in list(hooks.items()):
-                if getattr(hook, "hook", hook) in (save_bytes, load_bytes):  # torch wraps one
-                    del hooks[key]
-        if any(True for _ in _int8_weights(module, "")):
-            module.register_state_dict_post_hook(save_bytes)
-            module.register_load_state_dict_pre_hook(load_bytes)
+def update_hooks(module: nn.Module, has_int8_weight: bool) -> None:
+    for hooks in (module._state_dict_hooks, module._load_state_dict_pre_hooks):
+        for key, hook in list(hooks.items()):
+            if getattr(hook, "hook", hook) in (save_bytes, load_bytes):  # torch wraps one
+                del hooks[key]
+    if has_int8_weight:
+        module.register_state_dict_post_hook(save_bytes)
+        module.register_load_state_dict_pre_hook(load_bytes)
 
 
 def _int8_weights(module: nn.Module, prefix: str) -> Iterator[tuple[str, Int8Weight]]:
@@ -35,7 +33,7 @@ def _int8_weights(module: nn.Module, prefix: str) -> Iterator[tuple[str, Int8Wei
 def save_bytes(module: nn.Module, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
     for key, weight in _int8_weights(module, prefix):
         if key in state_dict and state_dict[key] is not weight:  # `keep_vars` asks for it itself
-            state_dict[key] = weight.packed
+            state_dict[key] = weight.packed if weight.is_whole else weight.detach().clone()
 
 
 def load_bytes(module: nn.Module, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:

@@ -96,6 +96,10 @@ def _unpacked(byte: str, buffer: Buffer) -> str:
     return codes[0]
 
 
+def _has_scalar_beside_tile(node: Expr) -> bool:
+    return node.level != Level.TENSOR and any(arg.level == Level.TENSOR for arg in node.args)
+
+
 class _Printer:
     def __init__(self, graph: Graph, axes: tuple[str, ...], style: Style) -> None:
         self._graph, self._axes, self._full_blocks = graph, axes, style.full_blocks
@@ -131,6 +135,10 @@ class _Printer:
                 inside = self._inside(args[0], neutral)
                 reduce, chunks = "tl." + op.removeprefix("block_"), self._axes.index("CHUNKS")
                 return f"{reduce}({reduce}({inside}, {chunks}, keep_dims=True), 2, keep_dims=True)"
+            case "and" | "or" if node.kind == "bool" and _has_scalar_beside_tile(node):
+                # The interpreter spreads a comparison of two floats over a tile as floats.
+                left, right = (f"{arg}.to(tl.int32)" for arg in args)
+                return f"({left} {_INFIX[node.op]} {right}) != 0"
             case "fma":  # unlike the operators, it does not broadcast in every version
                 if node.level != Level.TENSOR:
                     kept = self._axes if node.level == Level.ELEMENT else ("BLOCKS",)

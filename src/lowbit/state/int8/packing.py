@@ -4,7 +4,7 @@ One flat uint8 tensor holds these, each padded to a multiple of 16 bytes:
 
     codes    int8, one for each element
     scales   bfloat16, one for each block of a row
-    rates    bfloat16, one for each block: see `engine.feedback`
+    writes   int32: how often other code has stepped the weight, for `overwrite`'s noise
     trailer  int32: the format's version, the block size, the rows and the columns
 
 So a state dict keeps the weight's own key, tied weights are seen to share their memory, and a
@@ -41,7 +41,7 @@ def _places(shape: tuple[int, ...]) -> tuple[dict[Buffer, tuple[slice, tuple[int
         size = math.prod(part_shape) * buffer.dtype.itemsize
         places[buffer] = slice(start, start + size), part_shape
         start += ceil_div(size, _ALIGNMENT) * _ALIGNMENT
-    return places, start + _TRAILER_BYTES
+    return places, start + _ALIGNMENT + _TRAILER_BYTES
 
 
 def packed_size(shape: tuple[int, ...]) -> int:
@@ -49,7 +49,7 @@ def packed_size(shape: tuple[int, ...]) -> int:
 
 
 def parts_of(packed: Tensor, shape: tuple[int, ...]) -> dict[str, Tensor]:
-    """Views of the codes, scales and rates, by the names of their buffers."""
+    """Views of the codes and scales, by the names of their buffers."""
     places = _places(tuple(shape))[0].items()
     return {x.name: packed[where].view(x.dtype).view(size) for x, (where, size) in places}
 
@@ -99,9 +99,13 @@ def _(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @torch.library.custom_op("lowbit::overwrite_weight", mutates_args=("packed",))
-def overwrite(packed: Tensor, values: Tensor) -> None:
-    """Round fp32 values stochastically. The noise follows from them, so replicas stay equal."""
-    key = int(values.view(torch.int32).sum(dtype=torch.int32)) % 2**32
+def overwrite(packed: Tensor, values: Tensor, is_step: bool) -> None:
+    """Round fp32 values stochastically. The noise follows from them, so replicas stay equal.
+
+    Steps are counted too. One that rounding has undone would otherwise be undone every time.
+    """
+    writes = packed[-_TRAILER_BYTES - _ALIGNMENT :].view(torch.int32)[0].add_(is_step)
+    key = int(values.view(torch.int32).sum(dtype=torch.int32) + writes) % 2**32
     graph = _encode_graph(torch.float32, is_overwrite=True)
     _run(graph, {**parts_of(packed, values.shape), _VALUES: values}, key)
 

@@ -88,7 +88,7 @@ class Int8Weight(Tensor):
 
     @cached_property
     def parts(self) -> dict[str, Tensor]:
-        """The codes, scales and rates, by the names of their buffers."""
+        """The codes and scales, by the names of their buffers."""
         with torch.inference_mode(self.packed.is_inference()):
             return packing.parts_of(self.packed, self.matrix_shape)
 
@@ -133,19 +133,33 @@ class Int8Weight(Tensor):
     @data.setter
     def data(self, new: Tensor) -> None:
         """The caller may go on to write to `new`, as DeepSpeed does, so a copy will not do."""
-        if not isinstance(new, Int8Weight):
+        if not isinstance(new, Int8Weight) or not new.is_whole:
             raise RuntimeError(
-                "an 8-bit weight's .data cannot become a plain tensor, as DeepSpeed and resizing "
-                f"need; {_REMEDY}. To set its values, use copy_()"
+                "an 8-bit weight's .data cannot become a plain tensor or a view, as DeepSpeed and "
+                f"resizing need; {_REMEDY}. To set its values, use copy_()"
             )
         Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
         self.packed, self.matrix_shape, self.parts = new.packed, new.matrix_shape, new.parts
 
     def data_ptr(self) -> int:
-        raise RuntimeError(
+        """PEFT compares addresses to find tied weights, and carries on after this kind of error."""
+        raise NotImplementedError(
             "an 8-bit weight has no floats in memory for another library's kernel to work on; "
             f"use one of lowbit's optimizers, or {_REMEDY}"
         )
+
+    def numpy(self, *, force: bool = False) -> Any:
+        raise RuntimeError("an 8-bit weight has no floats to share; use weight.clone().numpy()")
+
+    def tolist(self) -> Any:
+        return self.detach().clone().tolist()
+
+    def share_memory_(self) -> Int8Weight:
+        self.packed.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return bool(self.packed.is_shared())
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Int8Weight(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
@@ -157,7 +171,7 @@ class Int8Weight(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Int8Weight:
         return rebuilt(*copy.deepcopy(self.__reduce_ex__(None)[1], memo))
 
-    # With these two, torch.compile can trace it, and `Module.to` converts it in place.
+    # With these two, torch.compile can trace it.
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["packed"], (self.matrix_shape, self.dtype, int(self.storage_offset()))
 
@@ -230,7 +244,8 @@ def _on_decoded_values(func: Any, args: Any, kwargs: Any) -> Any:
     if func is _aten.cat.default:
         replicas.refuse_sharding()
     written = {(id(x.packed), x.dtype): x for x in _written_weights(func, args, kwargs)}
-    if written and func.overloadpacket not in _SETTERS:
+    is_step = func.overloadpacket not in _SETTERS
+    if written and is_step:
         warnings.warn(
             "an 8-bit weight is being changed by code outside lowbit, such as another library's "
             "optimizer. Each change is rounded stochastically, which is slow and lets the weights "
@@ -240,7 +255,7 @@ def _on_decoded_values(func: Any, args: Any, kwargs: Any) -> Any:
     plain_args, plain_kwargs = tree_map_only(Int8Weight, values_of, (args, kwargs))
     result = func(*plain_args, **plain_kwargs)
     for key, weight in written.items():
-        _write_back(weight, matrices[key])
+        _write_back(weight, matrices[key], is_step)
     return tree_map(lambda x: weight_behind.get(id(x), x), result) if written else result
 
 
@@ -251,12 +266,12 @@ def _written_weights(func: Any, args: Any, kwargs: Any) -> list[Int8Weight]:
     return [x for x in tree_leaves(written) if isinstance(x, Int8Weight)]
 
 
-def _write_back(weight: Int8Weight, values: Tensor) -> None:
+def _write_back(weight: Int8Weight, values: Tensor, is_step: bool) -> None:
     """Half precision cannot hold a level exactly, and that must not move the untouched elements."""
     if weight.dtype != torch.float32:
         is_untouched = values == weight.decoded(weight.dtype)
         values = torch.where(is_untouched, weight.decoded(torch.float32), values.float())
-    packing.overwrite(weight.packed, values)
+    packing.overwrite(weight.packed, values, is_step)
 
 
 def _embedding(weight: Any, indices: Tensor, *options: Any) -> Any:
