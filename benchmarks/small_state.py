@@ -67,7 +67,8 @@ def adamw(**options):
 
 
 def prodigy_arguments(task):
-    return {"use_bias_correction": True, "safeguard_warmup": True}
+    """With these two, `d` would not leave its starting value in a short run."""
+    return {"use_bias_correction": True, "safeguard_warmup": True} if task.steps > 500 else {}
 
 
 def schedule_free_arguments(task):

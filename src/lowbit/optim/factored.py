@@ -47,16 +47,20 @@ class FactoredRule(AdamRule):
 
     def direction(self, grad: Expr, state: State) -> Expr:
         decayed = state[RATIO] * _divisor(state, scalar("last eps"), scalar("beta1"))
-        momentum = fma(scalar("1 - beta1"), grad, decayed)
         square = where(grad * grad < _LARGEST_SQUARE, grad * grad, 0.0)
         for slot in SLOTS[1:]:
             old = scalar("beta2") * state[slot.name]
             state[slot.name] = fma(scalar("1 - beta2"), mean(square, slot.per), old)
         # The product can be far under an element's own second moment, so the step needs a limit.
-        limit = scalar("largest ratio")
+        limit, divisor = scalar("largest ratio"), _divisor(state, state.eps)
         if state.room_for_debt is not None:
-            limit = limit + minimum(state.room_for_debt, abs(state[RATIO]))
-        ratio = clamp(momentum / _divisor(state, state.eps), -limit, limit)
+            # Rounding errors must get through, so only this gradient's share has the usual limit.
+            largest = limit * divisor * (1.0 / scalar("1 - beta1"))
+            grad_in_limit = clamp(grad, -largest, largest)
+            limit = maximum(limit, state.room_for_debt)
+        else:
+            grad_in_limit = grad
+        ratio = clamp(fma(scalar("1 - beta1"), grad_in_limit, decayed) / divisor, -limit, limit)
         state[RATIO] = fma(grad, 0.0, ratio)  # an infinite gradient still shows, as NaN
         return state[RATIO]
 
