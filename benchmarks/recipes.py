@@ -3,7 +3,7 @@
 The small GPT trains with each, from the same weights on the same batches. A gap is its loss
 minus that of fp32 with the same seed. No run clips, since stepping in backward cannot. The
 task's own lr is then unstable, in fp32 too, so this takes half of it. memory.py
-measures the recipes' bytes.
+measures the recipes' bytes, and recipe_times.py their time.
 """
 
 from functools import partial
@@ -51,6 +51,9 @@ RECIPES = {
     "one-byte gradients": Recipe(5.1, options={}, mode=lowbit.quantize_gradients),
     "in backward": Recipe(4.1, options={}, mode=lowbit.step_in_backward),
     "in backward, 4-bit": Recipe(3.1, options={"bits": 4}, mode=lowbit.step_in_backward),
+    "in backward, 4-bit, factored": Recipe(
+        2.6, options={"bits": 4, "factored": True}, mode=lowbit.step_in_backward
+    ),
     "int8 weights": Recipe(3.15, torch.bfloat16, {}, lowbit.step_in_backward, True),
     "int8 weights, factored": Recipe(
         2.15, torch.bfloat16, {"factored": True}, lowbit.step_in_backward, True

@@ -52,6 +52,7 @@ def what_the_examples_assume(folder):
         "model": model,
         "optimizer": lowbit.AdamW(model.parameters()),
         "data": [[tokens, tokens]],
+        "batches": [tokens, tokens],
         "fragile": [fragile],
         "rest": rest,
         "tensor": torch.randn(8, 128),
