@@ -2,11 +2,14 @@
 
 import ast
 import importlib
+import pydoc
 from pathlib import Path
 
 import pytest
 
 import lowbit
+from lowbit.optim.catalogue import OPTIMIZERS
+from lowbit.state.options import DEFAULTS
 
 ROOT = Path(lowbit.__file__).parent
 #: A release's names stay for good: this list only grows.
@@ -32,6 +35,12 @@ def test_a_module_exports_its_listed_names_and_no_others(name):
     module = importlib.import_module(name)
     assert sorted(module.__all__) == sorted(PUBLIC[name].split())
     assert all(hasattr(module, x) for x in module.__all__)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_help_explains_every_option(name):
+    page = pydoc.render_doc(getattr(lowbit, name), renderer=pydoc.plaintext)
+    assert [key for key in DEFAULTS if f"|      {key}: " not in page] == []
 
 
 def test_no_module_imports_anothers_private_name():

@@ -18,7 +18,10 @@ class Handle:
         optimizer = unwrapped(opt, only_transparent=True)
         if not isinstance(optimizer, Optimizer):
             found = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
-            raise TypeError(f"{kind.name} takes a lowbit optimizer, not a {found}")
+            raise TypeError(
+                f"{kind.name} takes a lowbit optimizer, not a {found}; build it with lowbit.AdamW "
+                "or another of our classes"
+            )
         self._mode = kind(optimizer.step_engine, optimizer.current_contents)
 
     def remove(self) -> None:
@@ -49,14 +52,15 @@ def step_in_backward(opt: torch.optim.Optimizer) -> Handle:
             At a parameter's second gradient before `step()`, as with gradient accumulation.
             In `step()`, if a hyperparameter has changed since backward.
 
-    >>> import lowbit
-    >>> weight = torch.nn.Parameter(torch.zeros(2))
-    >>> optimizer = lowbit.SGD([weight], lr=0.5)
-    >>> with lowbit.step_in_backward(optimizer):
-    ...     weight.sum().backward()
-    ...     print(weight.tolist(), weight.grad)
-    ...     optimizer.step()
-    [-0.5, -0.5] None
+    Examples:
+        >>> import lowbit
+        >>> weight = torch.nn.Parameter(torch.zeros(2))
+        >>> optimizer = lowbit.SGD([weight], lr=0.5)
+        >>> with lowbit.step_in_backward(optimizer):
+        ...     weight.sum().backward()
+        ...     print(weight.tolist(), weight.grad)
+        ...     optimizer.step()
+        [-0.5, -0.5] None
     """
     return Handle(StepInBackward, opt)
 
@@ -76,14 +80,15 @@ def quantize_gradients(opt: torch.optim.Optimizer) -> Handle:
         RuntimeError: here or in backward, with DDP, a GradScaler, a pipeline schedule that
             scales gradients, or a CUDA graph's capture.
 
-    >>> import lowbit
-    >>> weight = torch.nn.Parameter(torch.zeros(64, 64))
-    >>> optimizer = lowbit.SGD([weight], lr=0.5)
-    >>> with lowbit.quantize_gradients(optimizer):
-    ...     for micro_batch in range(2):
-    ...         weight.sum().backward()
-    ...     optimizer.step()
-    >>> weight.unique().tolist()
-    [-1.0]
+    Examples:
+        >>> import lowbit
+        >>> weight = torch.nn.Parameter(torch.zeros(64, 64))
+        >>> optimizer = lowbit.SGD([weight], lr=0.5)
+        >>> with lowbit.quantize_gradients(optimizer):
+        ...     for micro_batch in range(2):
+        ...         weight.sum().backward()
+        ...     optimizer.step()
+        >>> weight.unique().tolist()
+        [-1.0]
     """
     return Handle(QuantizeGradients, opt)

@@ -74,7 +74,10 @@ def _convert(saved: Mapping[str, Any], options: Mapping[str, Any]) -> tuple[dict
     if bitsandbytes.wrote(state, groups):
         raise ValueError("it is from bitsandbytes; lowbit's load_state_dict takes it as it is")
     if any(group.get("max_unorm") for group in groups):
-        raise ValueError("it has a max_unorm, which torch.optim would silently ignore")
+        raise ValueError(
+            "it has a max_unorm, which torch.optim would silently ignore; resume it with lowbit's "
+            "own load_state_dict"
+        )
     if (kind := class_for(groups[0])) is None:
         raise ValueError("it is of an algorithm that lowbit does not have")
     if any(
@@ -129,7 +132,10 @@ def _check_can_convert(
     kind: type[Optimizer], states: list[Any], direction: str, options: Mapping[str, Any]
 ) -> None:
     if FACTORED in options and not kind.can_be_factored:
-        raise ValueError(f"only Adam and AdamW can be factored, and this is {kind.__name__}")
+        raise ValueError(
+            f"only Adam and AdamW can be factored, and this is {kind.__name__}; leave out "
+            "--factored"
+        )
     if not kind.translation or not kind.translation.needs_weight:
         return
     has_offsets = any(is_of_slots(key, kind.translation.own) for x in states for key in x)

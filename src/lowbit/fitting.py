@@ -38,12 +38,13 @@ def fit_codebook(
     Returns:
         A `scheme` for `quantize` and the optimizers, with `levels`, `bits` and a `name`.
 
-    >>> from lowbit import quantize
-    >>> values = torch.randn(64, 512)
-    >>> learned = quantize(values, bits=4, scheme=fit_codebook(values, bits=4))
-    >>> paper = quantize(values, bits=4)
-    >>> bool((learned.dequantize() - values).norm() < (paper.dequantize() - values).norm())
-    True
+    Examples:
+        >>> from lowbit import quantize
+        >>> values = torch.randn(64, 512)
+        >>> learned = quantize(values, bits=4, scheme=fit_codebook(values, bits=4))
+        >>> paper = quantize(values, bits=4)
+        >>> bool((learned.dequantize() - values).norm() < (paper.dequantize() - values).norm())
+        True
     """
     options = {"bits": bits, "block_size": block_size}
     count = 2 ** choice(options, "bits", BITS)

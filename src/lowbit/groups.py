@@ -43,12 +43,13 @@ def param_groups(
         overrides: by a parameter's name, settings of its own, such as `Monitor` suggests. Such
             parameters go into further groups.
 
-    >>> model = nn.Sequential(nn.Embedding(100, 8), nn.Linear(8, 8))
-    >>> for group in param_groups(model, weight_decay=0.1, embedding_bits=32):
-    ...     print([tuple(param.shape) for param in group.pop("params")], group)
-    [(8, 8)] {'name': 'decay', 'use_muon': True, 'weight_decay': 0.1}
-    [(8,)] {'name': 'no_decay', 'use_muon': False, 'weight_decay': 0.0}
-    [(100, 8)] {'name': 'embedding', 'use_muon': False, 'weight_decay': 0.1, 'bits': 32}
+    Examples:
+        >>> model = nn.Sequential(nn.Embedding(100, 8), nn.Linear(8, 8))
+        >>> for group in param_groups(model, weight_decay=0.1, embedding_bits=32):
+        ...     print([tuple(param.shape) for param in group.pop("params")], group)
+        [(8, 8)] {'name': 'decay', 'use_muon': True, 'weight_decay': 0.1}
+        [(8,)] {'name': 'no_decay', 'use_muon': False, 'weight_decay': 0.0}
+        [(100, 8)] {'name': 'embedding', 'use_muon': False, 'weight_decay': 0.1, 'bits': 32}
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"param_groups takes the model itself, not a {type(model).__name__}")
@@ -97,7 +98,10 @@ def _own_settings(
 ) -> dict[nn.Parameter, dict[str, Any]]:
     named = dict(model.named_parameters(remove_duplicate=False))
     for name in overrides.keys() - named.keys():
-        raise ValueError(f"overrides names {name!r}, which is no parameter of the model")
+        raise ValueError(
+            f"overrides names {name!r}, which is no parameter of the model; take the names from "
+            "model.named_parameters()"
+        )
     return {named[name]: dict(sorted(settings.items())) for name, settings in overrides.items()}
 
 
@@ -117,7 +121,9 @@ def _experts_and_their_helpers(model: nn.Module) -> tuple[set[nn.Parameter], set
             elif param.dim() == 3 and "expert" in f"{path} {kind} {own_name}".lower():
                 stacks.add(param)
     if not stacks and all(param.dim() < 2 for param in helpers):
-        raise ValueError("experts=True, but the model has no stacked experts and no router")
+        raise ValueError(
+            "experts=True, but the model has no stacked experts and no router; leave it out"
+        )
     return stacks, helpers
 
 

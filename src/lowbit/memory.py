@@ -102,6 +102,7 @@ class MemoryReport:
         vars(self).update({"saving_nothing": {}, "second_moments": {}} | state)  # new since 0.1
 
     def to_dict(self) -> dict[str, Any]:
+        """The report as plain values, for `json.dumps`."""
         recipes = {name: {**x._asdict(), "total": x.total} for name, x in self.recipes.items()}
         return {**vars(self), "recipes": recipes}
 
@@ -142,17 +143,20 @@ def memory_report(
             first row is then that optimizer's own, and only its parameters count.
         optimizer: for a model, what makes its optimizer from groups. The default is `AdamW`.
 
-    >>> with torch.device("meta"):
-    ...     report = memory_report(torch.nn.Linear(4096, 4096))
-    >>> report.recipes["8-bit"].state, report.unquantized
-    (34373672, {'bias': '1-D and under 65536 elements'})
+    Examples:
+        >>> with torch.device("meta"):
+        ...     report = memory_report(torch.nn.Linear(4096, 4096))
+        >>> report.recipes["8-bit"].state, report.unquantized
+        (34373672, {'bias': '1-D and under 65536 elements'})
     """
     live = unwrapped(source)
     names: dict[torch.Tensor, str] = {}
     if isinstance(source, torch.nn.Module):
         names = {param: name for name, param in source.named_parameters()}
         if not (groups := param_groups(source)):
-            raise ValueError("the model has no trainable parameter")
+            raise ValueError(
+                "the model has no trainable parameter; set requires_grad on those that you train"
+            )
         ours, live = (optimizer or AdamW)(groups), None
         if not isinstance(ours, Optimizer):
             raise TypeError(f"optimizer must make one of lowbit's, not a {type(ours).__name__}")

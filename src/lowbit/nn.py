@@ -53,8 +53,9 @@ class StableEmbedding(PinnedEmbedding):
     position embeddings to its output. It takes the arguments of `torch.nn.Embedding`, and
     loads the state dict of bitsandbytes' layer of the same name.
 
-    >>> StableEmbedding(1000, 64)(torch.tensor([3, 7])).shape
-    torch.Size([2, 64])
+    Examples:
+        >>> StableEmbedding(1000, 64)(torch.tensor([3, 7])).shape
+        torch.Size([2, 64])
     """
 
     def __init__(

@@ -63,9 +63,10 @@ def quantize(
     Raises:
         ValueError: for a bad option, or a tensor with infinite or NaN values.
 
-    >>> packed = quantize(torch.tensor([0.0, 0.5, 2.0]))
-    >>> packed.nbytes, packed.dequantize()
-    (7, tensor([0.0000, 0.5023, 2.0000]))
+    Examples:
+        >>> packed = quantize(torch.tensor([0.0, 0.5, 2.0]))
+        >>> packed.nbytes, packed.dequantize()
+        (7, tensor([0.0000, 0.5023, 2.0000]))
     """
     chosen = {"bits": bits, "scheme": scheme, "block_size": block_size, "rounding": rounding}
     choice(chosen, "bits", (4, 8, 16, 32))
@@ -89,5 +90,8 @@ def finite_values(t: torch.Tensor, caller: str) -> torch.Tensor:
     single = torch.complex64 if t.is_complex() else torch.float32
     values = t.detach().to_dense().resolve_conj().to(single)
     if t.numel() and not bool((torch.stack(real_view(values).aminmax()).abs() < LARGEST).all()):
-        raise ValueError(f"{caller} takes finite values under {LARGEST:.1e}, and no NaN")
+        raise ValueError(
+            f"{caller} takes finite values under {LARGEST:.1e}, and no NaN; replace the others "
+            "with torch.nan_to_num"
+        )
     return values

@@ -43,17 +43,19 @@ def kernel_for(
     name = COMPILED.get(device.type, "torch") if backend == "auto" else backend
     if graph.block_size == WHOLE_TENSOR:
         if backend not in FOR_WHOLE_TENSORS:
-            raise BackendError(f"the {backend!r} back end cannot run block_size='tensor'")
+            raise BackendError(
+                f"the {backend!r} back end cannot run block_size='tensor'; use backend='torch'"
+            )
         name = "torch"
     width = _width(graph, name, row_length, rows)
     while not isinstance(kernel := _build(graph, device, name, width), Kernel):
         message = f"lowbit's '{name}' back end is not available ({kernel})"
         if backend != "auto":
-            raise BackendError(message)
+            raise BackendError(f"{message}. Use backend='auto', which falls back to another.")
         if name == "torch":
             _warn_once(name, f"{message}. Stepping on the CPU instead of {device}, which is slow.")
             return _host_kernel(graph, device)
-        _warn_once(name, f"{message}. Using the slower 'torch' back end.")
+        _warn_once(name, f"{message}. Using the slower 'torch' back end; see `lowbit doctor`.")
         name, width = "torch", _width(graph, "torch", row_length, rows)
     return kernel
 

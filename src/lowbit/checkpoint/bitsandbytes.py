@@ -89,8 +89,8 @@ def read_group(contents: Contents, saved: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError("its 'betas' or 'eps' are not numbers")
     if not algorithm.could_be(numbers[:-1], numbers[-1]):
         raise ValueError(
-            f"with betas={betas} and eps={eps}, it is of another of bitsandbytes' optimizers "
-            f"than {contents.name}"
+            f"with betas={betas} and eps={eps}, it is of another of bitsandbytes' optimizers than "
+            f"{contents.name}; load it into the optimizer that saved it"
         )
     unused = {"betas", "eps", "alpha", "t_alpha", "t_beta3"} - contents.defaults.keys()
     group = {key: value for key, value in saved.items() if key not in unused}
@@ -151,7 +151,10 @@ def _decoded(
             raise ValueError(f"the codes in 'state{n}' have dtype {stored.dtype}, not torch.uint8")
         return slots
     if f"max{n}" in saved:
-        raise ValueError("it was saved with block_wise=False, which lowbit does not read")
+        raise ValueError(
+            "it was saved with block_wise=False, which lowbit does not read; resume it with "
+            "bitsandbytes, or load only the model"
+        )
     levels, scales = dense_tensor(saved, f"qmap{n}"), dense_tensor(saved, f"absmax{n}")
     fitting = (x for x in _BLOCK_SIZES if count * ceil_div(shape.numel(), x) == scales.numel())
     if (size := next(fitting, None)) is None:

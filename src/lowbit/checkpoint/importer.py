@@ -28,7 +28,10 @@ def read_checkpoint(
     """The groups to hand to torch, and all of `optimizer.state`. Raises ValueError if unfit."""
     saved_groups, saved_state = saved.get("param_groups"), saved.get("state")
     if not isinstance(saved_groups, list | tuple) or not isinstance(saved_state, Mapping):
-        raise ValueError("an optimizer's state dict needs 'state' and 'param_groups'")
+        raise ValueError(
+            "an optimizer's state dict needs 'state' and 'param_groups'; pass what "
+            "optimizer.state_dict() returned, and not the whole checkpoint"
+        )
     params, from_bnb = contents.params(), bitsandbytes.wrote(saved_state, saved_groups)
     groups = _read_groups(contents, saved_groups, from_bnb)
     ids = [saved_id for group in groups for saved_id in group["params"]]
@@ -62,8 +65,8 @@ def read_checkpoint(
 def _read_groups(contents: Contents, saved_groups: Sequence[Any], from_bnb: bool) -> list[Group]:
     if len(saved_groups) != len(contents.groups):
         raise ValueError(
-            f"the checkpoint has {len(saved_groups)} parameter groups, "
-            f"and this optimizer has {len(contents.groups)}"
+            f"the checkpoint has {len(saved_groups)} parameter groups, and this optimizer has "
+            f"{len(contents.groups)}; build it with the same groups as the one that was saved"
         )
     groups = []
     for i, (current, group) in enumerate(zip(contents.groups, saved_groups, strict=True)):
@@ -89,7 +92,10 @@ def _read_state(
         if not ours:
             live.wanted_storage(member, entry)  # it raises if the shards would split a block
     except ValueError as error:
-        raise ValueError(f"bad state for {contents.describe(member.number)}: {error}") from None
+        raise ValueError(
+            f"bad state for {contents.describe(member.number)}: {error}. Nothing was loaded; check "
+            "that the checkpoint is whole, and is of this model and this kind of optimizer"
+        ) from None
     slots = contents.algorithm.slots_for(member.group)
     state = ParameterState(copy_of_foreign_part(saved, slots, member.param.device))
     if our_part(saved, slots):
@@ -136,7 +142,10 @@ def read_group(contents: Contents, current: Group, saved: Any) -> Group:
     if not isinstance(ids, list | tuple) or not all(isinstance(x, int | str) for x in ids):
         raise ValueError("it has no list of 'params'")
     if len(ids) != len(current["params"]):
-        raise ValueError(f"it has {len(ids)} parameters, and the live one {len(current['params'])}")
+        raise ValueError(
+            f"it has {len(ids)} parameters, and the live one {len(current['params'])}; give the "
+            "optimizer the same parameters as the one that was saved"
+        )
     ours = VERSION_KEY in saved
     if ours and (type(saved[VERSION_KEY]) is not int or not 1 <= saved[VERSION_KEY] <= VERSION):
         raise ValueError(

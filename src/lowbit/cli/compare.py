@@ -78,7 +78,9 @@ def compare(
     data = read_text(text) if text else built_in_text()
     _check_writable(plot)
     if text and plot.exists() and plot.samefile(text):
-        raise UserError(f"the plot would overwrite the text, {str(text)!r}")
+        raise UserError(
+            f"the plot would overwrite the text, {str(text)!r}; give --plot another name"
+        )
     can_plot = find_spec("matplotlib") is not None
     if can_plot:
         _check_format(plot)

@@ -49,9 +49,14 @@ def convert(
     with _reading(source):
         check({**DEFAULTS, **options})
         if os.path.exists(target) and target.samefile(source):
-            raise ValueError("the output is the same file, and the input is never overwritten")
+            raise ValueError(
+                "the output is the same file, and the input is never overwritten; give OUT "
+                "another name"
+            )
         if source.is_dir() and Path(os.path.realpath(target)).is_relative_to(source.resolve()):
-            raise ValueError("the output is inside it, and the input is never changed")
+            raise ValueError(
+                "the output is inside it, and the input is never changed; put OUT elsewhere"
+            )
     if source.is_dir():
         with _writing(target), folders.new_folder(target) as scratch:
             if not (changes := _convert_folder(source, scratch, options)):

@@ -33,7 +33,7 @@ def add_adapters(model: nn.Module, rank: int, targets: Sequence[str]) -> None:
             known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
             raise UserError(f"the model has no linear layer {target!r}; it has {known}")
     if not layers:
-        raise UserError("the model has no linear layer to give an adapter")
+        raise UserError("the model has no linear layer to give an adapter; leave out --lora")
     model.requires_grad_(False)
     for name, layer in layers.items():
         if not targets or _is_named(name, targets):

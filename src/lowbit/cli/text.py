@@ -37,7 +37,7 @@ def read_text(path: Path) -> bytes:
         data = data.decode(encoding, errors="replace").encode()
     data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if not data.strip():
-        raise UserError(f"{str(path)!r} is empty")
+        raise UserError(f"{str(path)!r} is empty; give a file with text to train on")
     if len(data) < _SHORTEST:
         raise UserError(
             f"{str(path)!r} is too short: it has {len(data)} bytes of text, "

@@ -27,7 +27,10 @@ def compress_gradients(ddp_model: DistributedDataParallel) -> "Compression":
     """
     if not isinstance(ddp_model, DistributedDataParallel):
         found = type(ddp_model).__name__
-        raise TypeError(f"compress_gradients takes a DistributedDataParallel, not a {found}")
+        raise TypeError(
+            f"compress_gradients takes a DistributedDataParallel, not a {found}; wrap the model "
+            "first"
+        )
     if getattr(ddp_model, "_use_python_reducer", False):
         raise ValueError(
             "compress_gradients needs DDP's buckets, and there are none with "
@@ -79,7 +82,10 @@ class Compression:
         if not isinstance(state_dict, Mapping) or state_dict.get(VERSION_KEY) not in range(
             1, VERSION + 1
         ):
-            raise ValueError("this is no state of compress_gradients, or is from a newer lowbit")
+            raise ValueError(
+                "this is no state of compress_gradients, or is from a newer lowbit; resume "
+                "without it, or upgrade lowbit"
+            )
         if state_dict.get("world_size") != live["world_size"]:
             raise ValueError(
                 f"these residuals are of {state_dict.get('world_size')} ranks, and this run has "
@@ -89,7 +95,10 @@ class Compression:
         if not isinstance(saved, Mapping):
             raise ValueError(f"there is no {self._key!r}: every rank must save its own residuals")
         if strays := saved.keys() ^ live[self._key].keys():
-            raise ValueError(f"only one of the model and the checkpoint has {strays.pop()!r}")
+            raise ValueError(
+                f"only one of the model and the checkpoint has {strays.pop()!r}; resume without "
+                "the residuals"
+            )
         for name, residual in live[self._key].items():
             found = saved[name]
             if (
@@ -98,7 +107,8 @@ class Compression:
                 or not found.isfinite().all()
             ):
                 raise ValueError(
-                    f"the residual of {name!r} is not {len(residual)} finite bf16 values"
+                    f"the residual of {name!r} is not {len(residual)} finite bf16 values; resume "
+                    "without the residuals"
                 )
         for name, residual in live[self._key].items():
             residual.copy_(saved[name])

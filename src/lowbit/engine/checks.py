@@ -30,9 +30,15 @@ def check_bits(rule: Rule, bits: int) -> None:
 
 def check_dtypes(param: torch.Tensor, gradient: torch.dtype) -> None:
     if param.dtype not in _DTYPES:
-        raise ValueError(f"its dtype is {param.dtype}, which is none of {_DTYPES}")
+        raise ValueError(
+            f"its dtype is {param.dtype}, which is none of {_DTYPES}; convert it, or leave it out "
+            "of the optimizer"
+        )
     if gradient not in _DTYPES or full_precision(gradient) != full_precision(param.dtype):
-        raise ValueError(f"it is {param.dtype}, and its gradient is {gradient}")
+        raise ValueError(
+            f"it is {param.dtype}, and its gradient is {gradient}; give the gradient the "
+            "parameter's dtype"
+        )
 
 
 def check_suits_int8(param: torch.Tensor, precision: Precision) -> None:
@@ -55,11 +61,17 @@ def check_parameter(param: torch.Tensor) -> None:
     """Raise ValueError unless a kernel can write to it."""
     check_not_fsdp1(param)
     if isinstance(param, Int8Weight) and not param.is_whole:
-        raise ValueError("it is a view of an 8-bit weight, and only a whole one can step")
+        raise ValueError(
+            "it is a view of an 8-bit weight, and only a whole one can step; give the optimizer "
+            "the module's own parameter"
+        )
     param = tensors_of(param)[WEIGHT]
     _check_memory(param, "its")
     if param.is_neg() or param.is_conj():
-        raise ValueError("it is a lazily negated or conjugated view")
+        raise ValueError(
+            "it is a lazily negated or conjugated view; use resolve_neg() and resolve_conj() on "
+            "it first"
+        )
     if not param.is_contiguous() and any(
         size > 1 and stride == 0 for size, stride in zip(param.shape, param.stride(), strict=True)
     ):
@@ -68,11 +80,17 @@ def check_parameter(param: torch.Tensor) -> None:
 
 def _check_memory(tensor: torch.Tensor, whose: str) -> None:
     if type(tensor) not in _ORDINARY and not is_plain(tensor):
-        raise ValueError(f"a {type(tensor).__name__} is not supported, only plain tensors")
+        raise ValueError(
+            f"a {type(tensor).__name__} is not supported, only plain tensors; step it with "
+            "torch.optim"
+        )
     if tensor.layout is not torch.strided:
-        raise ValueError(f"{whose} layout is {tensor.layout}, and only dense tensors are supported")
+        raise ValueError(
+            f"{whose} layout is {tensor.layout}, and only dense tensors are supported; use "
+            "to_dense() on it first"
+        )
     if not has_memory(tensor):
-        raise ValueError(f"{whose} memory has been freed")
+        raise ValueError(f"{whose} memory has been freed; load it again before the step")
 
 
 def usable_gradient(param: torch.Tensor, grad: torch.Tensor, takes_sparse: bool) -> torch.Tensor:
@@ -94,6 +112,6 @@ def usable_gradient(param: torch.Tensor, grad: torch.Tensor, takes_sparse: bool)
 def check_fit(param: torch.Tensor, shape: tuple[int, ...], device: torch.device) -> None:
     if shape != param.shape or device != param.device:
         raise ValueError(
-            f"its gradient has shape {tuple(shape)} on {device}, "
-            f"and the parameter is on {param.device}"
+            f"its gradient has shape {tuple(shape)} on {device}, and the parameter is on "
+            f"{param.device}; call zero_grad() after moving or resizing a parameter"
         )

@@ -77,7 +77,10 @@ def _outline(contents: Contents, groups: list[Group], rules: list[Rule]) -> tupl
 def _plan(contents: Contents, group: Group, rule: Rule) -> GroupPlan:
     make_plain(group, contents.defaults)
     if strays := [slot for slot in rule.slots if slot not in contents.algorithm.slots]:
-        raise TypeError(f"{contents.name}.slots lacks its rule's {strays[0]}")
+        raise TypeError(
+            f"{contents.name}.slots lacks its rule's {strays[0]}; list there every slot that a "
+            "rule can have"
+        )
     check_bits(rule, group["bits"])
     machine = contents.backend, contents.offload
     switches = bool(group.get("maximize")), clip_limit(contents.defaults) is not None
@@ -98,5 +101,8 @@ class ScalarSets:
             scalars = self._known[group_index, step, is_new] = {**own, IS_NEW: float(is_new)}
         if not scalars.keys() >= needed:
             missing = min(needed - scalars.keys())
-            raise TypeError(f"{self._contents.name}.scalars gives no {missing!r}")
+            raise TypeError(
+                f"{self._contents.name}.scalars gives no {missing!r}; return a value for every "
+                "scalar that the rule uses"
+            )
         return scalars

@@ -103,7 +103,10 @@ class Planner:
             operands = operands._replace(spreads=True)
             trace = trace_of(rule, operands, rounding)
         if trace.uses_rows_or_columns and param.is_complex():
-            raise ValueError("it is complex, and this optimizer works on real rows and columns")
+            raise ValueError(
+                "it is complex, and this optimizer works on real rows and columns; use plain "
+                "AdamW for it"
+            )
         kernels = self._kernels(rule, trace, operands, param.device, layout)
         kept_on = state_device(param.device, self._offload)
         alone = isinstance(rule, MatrixRule) or (trace.uses_rows_or_columns and operands.spreads)

@@ -27,8 +27,9 @@ class Part(NamedTuple):
 class Per(Enum):
     """How much of a parameter one value stands for. Rows and columns are its last two dimensions.
 
-    >>> [per.shape_for((8, 3, 5)) for per in Per]
-    [(8, 3, 5), (8, 3, 1), (8, 1, 5), (1,)]
+    Examples:
+        >>> [per.shape_for((8, 3, 5)) for per in Per]
+        [(8, 3, 5), (8, 3, 1), (8, 1, 5), (1,)]
     """
 
     ELEMENT = "element"

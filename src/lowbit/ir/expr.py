@@ -225,10 +225,12 @@ def minimum(a: Operand, b: Operand) -> Expr:
 
 
 def clamp(x: Expr, low: Operand, high: Operand) -> Expr:
+    """`x`, held between `low` and `high`."""
     return minimum(high, maximum(low, x))
 
 
 def where(condition: Expr, a: Operand, b: Operand) -> Expr:
+    """`a` where the condition holds, and `b` elsewhere."""
     if not isinstance(condition, Expr) or condition.kind != "bool":
         raise TypeError("where takes a comparison first")
     args = (condition, *_unify("where", (a, b), ("float", "int")))

@@ -29,23 +29,27 @@ class Monitor:
         opt: a lowbit optimizer, or a framework's wrapper of one.
         model: gives the parameters their names.
 
-    >>> import lowbit
-    >>> model = torch.nn.Linear(512, 512)
-    >>> optimizer = lowbit.AdamW(model.parameters())
-    >>> monitor = lowbit.Monitor(optimizer, model)
-    >>> for _ in range(30):
-    ...     optimizer.zero_grad()
-    ...     model(torch.randn(8, 512)).square().mean().backward()
-    ...     optimizer.step()
-    >>> monitor.layers()["weight"].drift < 0.05, monitor.suggestions()
-    (True, {})
+    Examples:
+        >>> import lowbit
+        >>> model = torch.nn.Linear(512, 512)
+        >>> optimizer = lowbit.AdamW(model.parameters())
+        >>> monitor = lowbit.Monitor(optimizer, model)
+        >>> for _ in range(30):
+        ...     optimizer.zero_grad()
+        ...     model(torch.randn(8, 512)).square().mean().backward()
+        ...     optimizer.step()
+        >>> monitor.layers()["weight"].drift < 0.05, monitor.suggestions()
+        (True, {})
     """
 
     def __init__(self, opt: Any, model: torch.nn.Module) -> None:
         optimizer = unwrapped(opt)
         if not isinstance(optimizer, Optimizer):
             found = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
-            raise TypeError(f"Monitor takes a lowbit optimizer, not a {found}")
+            raise TypeError(
+                f"Monitor takes a lowbit optimizer, not a {found}; build it with lowbit.AdamW or "
+                "another of our classes"
+            )
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"Monitor takes the model second, not a {type(model).__name__}")
         if optimizer.step_engine.watcher:

@@ -94,20 +94,28 @@ class Adam(Optimizer):
 
 def _refuse_amsgrad(group: Group) -> None:
     if group["amsgrad"]:
-        raise ValueError("amsgrad needs a maximum for each element, which factored=True lacks")
+        raise ValueError(
+            "amsgrad needs a maximum for each element, which factored=True lacks; use only one of "
+            "them"
+        )
 
 
 class AdamW(Adam):
     """`torch.optim.AdamW` with low-bit state: `Adam`, with the decay applied to the weight.
 
-    >>> import lowbit, torch
-    >>> model = torch.nn.Linear(512, 512, bias=False)
-    >>> optimizer = lowbit.AdamW(model.parameters(), lr=3e-4)
-    >>> model(torch.randn(4, 512)).square().mean().backward()
-    >>> optimizer.step()
-    >>> tensors = filter(torch.is_tensor, optimizer.state[model.weight].values())
-    >>> round(sum(tensor.nbytes for tensor in tensors) / model.weight.numel(), 2)
-    2.05
+    It takes torch's arguments and `lowbit.options.Options`. `foreach` and `fused` have no effect.
+    `factored=True` halves the state by keeping a matrix's second moment as a row vector times a
+    column vector, which changes the algorithm.
+
+    Examples:
+        >>> import lowbit, torch
+        >>> model = torch.nn.Linear(512, 512, bias=False)
+        >>> optimizer = lowbit.AdamW(model.parameters(), lr=3e-4)
+        >>> model(torch.randn(4, 512)).square().mean().backward()
+        >>> optimizer.step()
+        >>> tensors = filter(torch.is_tensor, optimizer.state[model.weight].values())
+        >>> round(sum(tensor.nbytes for tensor in tensors) / model.weight.numel(), 2)
+        2.05
     """
 
     def __init__(
@@ -148,5 +156,8 @@ class AdamW(Adam):
     def check(self, group: Group) -> None:
         super().check(group)
         if not group["decoupled_weight_decay"] and group["weight_decay"] != 0:
-            raise ValueError("decoupled_weight_decay=False belongs to Adam, and this is AdamW")
+            raise ValueError(
+                "decoupled_weight_decay=False belongs to Adam, and this is AdamW; use "
+                "lowbit.Adam, or leave it out"
+            )
         group["decoupled_weight_decay"] = True  # with no decay, Adam's checkpoint is as good

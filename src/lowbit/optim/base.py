@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -81,6 +82,13 @@ class Optimizer(torch.optim.Optimizer):
     defaults = frameworks.GuardedDefaults()
     _step_supports_amp_scaling = grad_scaler.TakesVerdicts()
     _own_defaults: tuple[str, ...] = ()  # the keys of `defaults`, before a wrapper adds its own
+
+    def __init_subclass__(cls, **arguments: Any) -> None:
+        """Add the options to the docstring, since `help` shows them only as `**options`."""
+        super().__init_subclass__(**arguments)
+        if cls.__doc__:
+            listed = str(inspect.getdoc(options.Options)).replace("Attributes:", "Options:")
+            cls.__doc__ = f"{inspect.cleandoc(cls.__doc__)}\n\n{listed}"
 
     def __init__(self, params: ParamsT, hyperparameters: Group, chosen: Mapping[str, Any]) -> None:
         for key in chosen.keys() - {*options.DEFAULTS, *_HINTS, "maximize"}:
@@ -168,7 +176,10 @@ class Optimizer(torch.optim.Optimizer):
                     message = f"the group key {key!r} has no effect; did you mean {meant!r}?"
                     warnings.warn(message, stacklevel=2)
             if param_group.get(options.FACTORED) and not self.can_be_factored:
-                message = "the group key 'factored' has no effect: only Adam and AdamW have it"
+                message = (
+                    "the group key 'factored' has no effect: only Adam and AdamW have it, so "
+                    "leave it out"
+                )
                 warnings.warn(message, stacklevel=2)
             self.check_whole_group(self.defaults | param_group)
         super().add_param_group(param_group)
@@ -265,13 +276,14 @@ class Optimizer(torch.optim.Optimizer):
                 an error in the block, the old state is back, unless parameters have been
                 swapped or resized.
 
-        >>> import lowbit
-        >>> weight = torch.nn.Parameter(torch.zeros(64, 128))
-        >>> optimizer, weight.grad = lowbit.AdamW([weight]), torch.ones(64, 128)
-        >>> optimizer.step()
-        >>> with optimizer.dense_state(weight):
-        ...     print(optimizer.state[weight]["exp_avg"][:32].zero_().shape)
-        torch.Size([32, 128])
+        Examples:
+            >>> import lowbit
+            >>> weight = torch.nn.Parameter(torch.zeros(64, 128))
+            >>> optimizer, weight.grad = lowbit.AdamW([weight]), torch.ones(64, 128)
+            >>> optimizer.step()
+            >>> with optimizer.dense_state(weight):
+            ...     print(optimizer.state[weight]["exp_avg"][:32].zero_().shape)
+            torch.Size([32, 128])
         """
         return dense_state(self.current_contents, params)
 

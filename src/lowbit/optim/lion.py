@@ -37,10 +37,12 @@ class LionRule(Rule):
 
 
 class Lion(Optimizer):
-    """Lion with low-bit momentum. It takes `lowbit.options.Options` too.
+    """Lion with low-bit momentum. With g the gradient:
 
-    w = w - lr * (sign(beta1 * m + (1 - beta1) * g) + weight_decay * w)
-    m = beta2 * m + (1 - beta2) * g
+        w = w - lr * (sign(beta1 * m + (1 - beta1) * g) + weight_decay * w)
+        m = beta2 * m + (1 - beta2) * g
+
+    It takes `lowbit.options.Options` too.
     """
 
     slots = LionRule.slots

@@ -92,11 +92,12 @@ class Muon(Optimizer):
     that are no matrices get AdamW too. In a group that was given `use_muon=True`, a 3-D parameter
     is a stack of matrices. `lowbit.param_groups` makes such groups:
 
-    >>> import lowbit
-    >>> model = torch.nn.Linear(64, 64)
-    >>> optimizer = lowbit.Muon(lowbit.param_groups(model, adamw={"lr": 3e-4}), lr=0.02)
-    >>> [(group["use_muon"], group["lr"]) for group in optimizer.param_groups]
-    [(True, 0.02), (False, 0.0003)]
+    Examples:
+        >>> import lowbit
+        >>> model = torch.nn.Linear(64, 64)
+        >>> optimizer = lowbit.Muon(lowbit.param_groups(model, adamw={"lr": 3e-4}), lr=0.02)
+        >>> [(group["use_muon"], group["lr"]) for group in optimizer.param_groups]
+        [(True, 0.02), (False, 0.0003)]
     """
 
     slots = (*MuonRule.slots, *MOMENTS)

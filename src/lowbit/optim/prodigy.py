@@ -65,7 +65,10 @@ class Prodigy(Optimizer):
         **options: Unpack[Options],
     ) -> None:
         if fsdp_in_use:
-            message = "fsdp_in_use has no effect: the sums are over all shards of any DTensor"
+            message = (
+                "fsdp_in_use has no effect: the sums are over all shards of any DTensor. Leave it "
+                "out"
+            )
             warnings.warn(message, stacklevel=2)
         hyperparameters = {
             "lr": lr,
@@ -94,7 +97,10 @@ class Prodigy(Optimizer):
         if isinstance(param_group, dict) and self.param_groups:
             first = self.param_groups[0]
             for key in (x for x in _SHARED if param_group.get(x, first[x]) != first[x]):
-                message = f"Prodigy takes {key!r} from its first group, so this one has no effect"
+                message = (
+                    f"Prodigy takes {key!r} from its first group, so this one has no effect; set "
+                    "it on the optimizer"
+                )
                 warnings.warn(message, stacklevel=2)
         super().add_param_group(param_group)
 

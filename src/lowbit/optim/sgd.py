@@ -67,12 +67,13 @@ class SGD(Optimizer):
 
     It takes torch's arguments and `lowbit.options.Options`. A sparse gradient is made dense.
 
-    >>> import lowbit, torch
-    >>> weight = torch.nn.Parameter(torch.zeros(2))
-    >>> optimizer = lowbit.SGD([weight], lr=1.0, momentum=0.5)
-    >>> weight.grad = torch.tensor([1.0, -2.0])
-    >>> optimizer.step(), optimizer.step(), weight.tolist()
-    (None, None, [-2.5, 5.0])
+    Examples:
+        >>> import lowbit, torch
+        >>> weight = torch.nn.Parameter(torch.zeros(2))
+        >>> optimizer = lowbit.SGD([weight], lr=1.0, momentum=0.5)
+        >>> weight.grad = torch.tensor([1.0, -2.0])
+        >>> optimizer.step(), optimizer.step(), weight.tolist()
+        (None, None, [-2.5, 5.0])
     """
 
     slots = _SLOTS

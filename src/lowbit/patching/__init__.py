@@ -184,10 +184,11 @@ def patch(*libraries: str, **options: Any) -> Patch:
         options: `lowbit.options.Options`, and `factored`. They win over the width in a class's
             name. An optimizer that cannot take them stays as it is.
 
-    >>> import lowbit, torch
-    >>> with lowbit.patch(bits=4):
-    ...     optimizer = torch.optim.AdamW(torch.nn.Linear(8, 8).parameters(), lr=0.1)
-    >>> type(optimizer) is lowbit.AdamW, optimizer.defaults["bits"]
-    (True, 4)
+    Examples:
+        >>> import lowbit, torch
+        >>> with lowbit.patch(bits=4):
+        ...     optimizer = torch.optim.AdamW(torch.nn.Linear(8, 8).parameters(), lr=0.1)
+        >>> type(optimizer) is lowbit.AdamW, optimizer.defaults["bits"]
+        (True, 4)
     """
     return Patch(libraries, options)

@@ -110,7 +110,10 @@ class Contents(NamedTuple):
 
     def refuse_inside_dense_state(self, what: str) -> None:
         if self.dense_params:
-            raise RuntimeError(f"{what} cannot happen inside `with optimizer.dense_state():`")
+            raise RuntimeError(
+                f"{what} cannot happen inside `with optimizer.dense_state():`; do it after the "
+                "block"
+            )
 
 
 _params_of = itemgetter("params")

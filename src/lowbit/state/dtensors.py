@@ -42,7 +42,9 @@ def shard_of(tensor: Any) -> Shard:
         return _whole(tensor.shape)
     mesh = tensor.device_mesh
     if (position := mesh.get_coordinate()) is None:
-        raise ValueError("this rank is not in its device mesh")
+        raise ValueError(
+            "this rank is not in its device mesh; leave it out of this rank's optimizer"
+        )
     shard = _shard(tensor.shape, tensor.placements, tuple(mesh.shape), tuple(position))
     if local(tensor).shape != shard.shape:
         raise ValueError(
@@ -70,7 +72,10 @@ def _shard(
         if placement.is_replicate() or (parts == 1 and len(shape) > 1):
             continue
         if not hasattr(placement, "dim"):
-            raise ValueError(f"its placement {placement!r} is neither Shard nor Replicate")
+            raise ValueError(
+                f"its placement {placement!r} is neither Shard nor Replicate; redistribute it to "
+                "one of those"
+            )
         sections = int(getattr(placement, "split_factor", 1))  # only `_StridedShard` has one
         cuts.append(Cut(placement.dim % len(shape), parts, at, sections))
     by_dim = ([cut for cut in cuts if cut.dim == dim] for dim in range(len(shape)))

@@ -94,7 +94,10 @@ def write(contents: Contents, member: Member, values: torch.Tensor) -> None:
     elif param.dtype == full_precision(param.dtype):
         part.copy_(values)
     else:
-        raise ValueError(f"a {param.dtype} parameter needs master_bits to hold more precision")
+        raise ValueError(
+            f"a {param.dtype} parameter needs master_bits to hold more precision; give its group "
+            "master_bits=24 or 32"
+        )
     torch.autograd.graph.increment_version(param)
 
 

@@ -20,25 +20,31 @@ from lowbit.state.weight import RESIDUALS
 
 
 class Options(TypedDict, total=False):
-    """Keyword arguments of every optimizer. All but the last four can be set per group.
+    """Every optimizer takes these keyword arguments. All but the last four can be set per group.
 
     Attributes:
-        bits: per value of state: 4, 8, 16 or 32. Adam and AdamW also take 2, for the momentum.
-        scheme: "auto" for the best format for each slot, "dynamic" for the paper's codes,
-            "linear", "affine", or a result of `fit_codebook` or its name.
-        block_size: values that share a scale: a power of two from 32 to 4096, "tensor" for
-            all of them (slow), or None for the scheme's own.
-        rounding: of state: "nearest", "stochastic", or "auto" for the scheme's own. At 4 bits
-            the default scheme's own adds compensation.
-        min_size: smaller tensors keep 32-bit state, and so do 1-D ones under 16 times this.
+        bits: the size of each value of state: 8 (the default), 4, 16 or 32. Adam and AdamW also
+            take 2, for the momentum.
+        scheme: the family of formats. "auto", the default, takes the best for each kind of
+            state. The others are "dynamic" for the paper's codes, "linear", "affine", and a
+            result of `fit_codebook` or its name.
+        block_size: how many values share one scale: a power of two from 32 to 4096, or "tensor"
+            for all of them, which is slow. The default, None, takes the scheme's own.
+        rounding: how state is rounded: "nearest" or "stochastic". The default, "auto", takes the
+            scheme's own, which at 4 bits also makes up for what the momentum loses.
+        min_size: tensors with fewer elements keep 32-bit state, and so do 1-D tensors with under
+            16 times as many. The default is 4096.
         master_bits: 24 or 32 keeps a residual of one or two bytes beside each bf16 or fp16
-            weight, for that much precision in all. None rounds the weight stochastically.
-        seed: of the rounding noise. It is saved with the state.
-        max_grad_norm: clip the gradients of all groups to this L2 norm, inside the step.
-        backend: "cpu", "triton", "torch", or "auto" for the fastest that works on each device.
-        offload: keep the state of parameters on a GPU in pinned host memory.
-        gradients: "quantized" for `quantize_gradients`, "backward" for `step_in_backward`, or
-            None for ordinary ones.
+            weight, for that much precision in all. The default, None, rounds the weight
+            stochastically.
+        seed: the seed of the rounding noise, 0 by default. It is saved with the state.
+        max_grad_norm: the step clips the gradients of all groups to this L2 norm. The default,
+            None, does not clip.
+        backend: the code that runs the step: "cpu", "triton" or "torch". The default, "auto",
+            takes the fastest that works on each device.
+        offload: True keeps the state of parameters on a GPU in pinned host memory.
+        gradients: "quantized" starts `quantize_gradients`, and "backward" starts
+            `step_in_backward`. The default, None, leaves gradients in `.grad`.
     """
 
     bits: int
@@ -116,7 +122,10 @@ class Precision(NamedTuple):
             valid = ", ".join(map(str, (*sorted(scheme.bits), 32)))
             raise ValueError(f"with scheme={name!r}, bits must be one of {valid}, not {bits}")
         if bits == 2 and rounding != "auto":
-            raise ValueError(f"bits=2 trains only with rounding='auto', not {rounding!r}")
+            raise ValueError(
+                f"bits=2 trains only with rounding='auto', not {rounding!r}; leave rounding out, "
+                "or use bits=4"
+            )
         if rounding == "auto":
             rounding = "compensated" if bits in scheme.compensated_bits else scheme.rounding
         return Precision(Encoding(name, bits, block_size), rounding, min_size, master_bits)

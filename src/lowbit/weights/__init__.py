@@ -56,9 +56,10 @@ def quantize_weights(
         ValueError: if a name in `skip` matches nothing, a weight is not finite, or the model is
             sharded. The model is then unchanged.
 
-    >>> quantize_weights(nn.Linear(512, 512))
-    Weights in 8 bits: 1. The model went from 1.05 MB to 268.32 kB.
-    Left alone: bias: not the weight of a linear layer or an embedding.
+    Examples:
+        >>> quantize_weights(nn.Linear(512, 512))
+        Weights in 8 bits: 1. The model went from 1.05 MB to 268.32 kB.
+        Left alone: bias: not the weight of a linear layer or an embedding.
     """
     _check_is_module(model, "quantize_weights")
     if isinstance(model, nn.parallel.DistributedDataParallel):

@@ -87,7 +87,10 @@ class _Adapter(Optimizer):
             if (cap := getattr(holder, "max_unorm", 0.0)) or "max_unorm" in settings:
                 settings["max_unorm"] = cap
         for key in filter(settings.get, self._ignored):
-            message = f"bitsandbytes ignores {key}={settings[key]!r}; here it acts, as in torch"
+            message = (
+                f"bitsandbytes ignores {key}={settings[key]!r}; here it acts, as in torch. Leave "
+                "it out to keep your results"
+            )
             warnings.warn(message, stacklevel=3)
         settings |= translated(extra)
         if "betas" in settings and "betas" not in given:  # rebuilt from `defaults`
@@ -103,7 +106,10 @@ class _Adapter(Optimizer):
         if bits and "optim_bits" in given:
             default = self._signature.parameters["optim_bits"].default
             if given["optim_bits"] not in (default, bits):
-                raise ValueError(f"{name} cannot have optim_bits={given['optim_bits']}")
+                raise ValueError(
+                    f"{name} cannot have optim_bits={given['optim_bits']}; leave it out, or take "
+                    "the class that has that width in its name"
+                )
         # 1.0 is LAMB's default, and 0 asks for no cap.
         if bits == 8 and isinstance(self, CappedAdamW) and given["max_unorm"] not in (0, 1.0):
             raise ValueError(
@@ -116,7 +122,8 @@ class _Adapter(Optimizer):
             own = as_betas(self, self.defaults | param_group)
             if own != usual and "betas" not in param_group:
                 message = (
-                    "bitsandbytes ignores a group's momentum, dampening and alpha; here they act"
+                    "bitsandbytes ignores a group's momentum, dampening and alpha; here they act. "
+                    "Leave them out to keep your results"
                 )
                 warnings.warn(message, stacklevel=2)
             param_group |= own | param_group
@@ -158,7 +165,7 @@ class _Adapter(Optimizer):
     def _own_settings(self, param: torch.Tensor, group: Group) -> Group:
         overrides = GlobalOptimManager.get_instance().overrides_for(param)
         if overrides.get("max_unorm") and "max_unorm" not in group:
-            raise ValueError("only LAMB and LARS can have a max_unorm")
+            raise ValueError("only LAMB and LARS can have a max_unorm; leave it out")
         settings = group | overrides if overrides else group
         settings |= from_betas(self, settings["betas"])
         # Its 8-bit kernels have no cap, and learning rates have been tuned to that.

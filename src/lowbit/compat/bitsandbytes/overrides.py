@@ -122,5 +122,8 @@ def _real_manager_overrides() -> Mapping[int, Mapping[str, Any]]:
 def _checked(config: Mapping[str, Any]) -> dict[str, Any]:
     settings = translated(config)
     if strays := settings.keys() - _OVERRIDABLE:
-        raise ValueError(f"{strays.pop()!r} cannot be overridden for a single parameter")
+        raise ValueError(
+            f"{strays.pop()!r} cannot be overridden for a single parameter; give that parameter a "
+            "group of its own"
+        )
     return settings

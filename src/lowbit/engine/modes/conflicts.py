@@ -26,11 +26,17 @@ def with_data_parallelism(contents: Contents) -> str | None:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         for wrapper in instances(DistributedDataParallel):
             if _has_any_of(contents, wrapper.parameters()):
-                return "DistributedDataParallel: it takes gradients before they are averaged"
+                return (
+                    "DistributedDataParallel: it takes gradients before they are averaged. Use "
+                    "FSDP2, or train without the mode"
+                )
     engine = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None)
     clients = (vars(x).get("client_optimizer") for x in instances(engine)) if engine else ()
     if any(client is contents.algorithm for client in clients):
-        return "DeepSpeed: it takes gradients before they are averaged"
+        return (
+            "DeepSpeed: it takes gradients before they are averaged. Use FSDP2, or train without "
+            "the mode"
+        )
     return None
 
 

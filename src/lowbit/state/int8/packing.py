@@ -66,7 +66,10 @@ def check_packed(packed: Tensor, shape: tuple[int, ...]) -> None:
     if version == _VERSION and tuple(saved) != tuple(shape):
         raise ValueError(f"the saved 8-bit weight has shape {tuple(saved)}, not {tuple(shape)}")
     if found != _trailer(shape) or len(packed) != packed_size(shape):
-        raise ValueError("the saved 8-bit weight is damaged, or from a later version of lowbit")
+        raise ValueError(
+            "the saved 8-bit weight is damaged, or from a later version of lowbit; upgrade "
+            "lowbit, or take another checkpoint"
+        )
 
 
 @torch.inference_mode(False)
