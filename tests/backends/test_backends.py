@@ -93,8 +93,8 @@ def test_offsets_beyond_32_bits(backend, monkeypatch):
     kernel = backends.kernel_for(graph, tensors[0].device, backend, 4100)
     lay_out = tables.Table.__init__
 
-    def last_task(table, graph, regions, block_size, task_blocks, header_size=0):
-        lay_out(table, graph, regions, block_size, task_blocks, header_size)
+    def last_task(table, graph, regions, block_size, task_blocks, header_size=0, **others):
+        lay_out(table, graph, regions, block_size, task_blocks, header_size, **others)
         table.blank[header_size + tables.Field.FIRST_TASK] = (1 - table.tasks) % 2**64
         table.blank[header_size + tables.Field.STOP_TASK] = table.tasks = table.stop_tasks[0] = 1
 

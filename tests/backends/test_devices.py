@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from references import CASES
 from table import (
     DEVICE,
     EVERY_BACKEND,
@@ -213,7 +214,8 @@ def test_clipping_and_norms_work_on_an_intel_gpu_without_float64(setup, monkeypa
     start, gradients = weights((16, 512)), torch.randn(1, 16, 512)
     expected = run_of(setup, start, gradients, max_grad_norm=1.0)  # the self-check runs here
     widest = sums.widest_float.__wrapped__(torch.device("xpu"))  # without its cache
-    monkeypatch.setattr(sums, "widest_float", lambda device: widest)
+    for module in ("batch", "small_values", "sums"):
+        monkeypatch.setattr(f"lowbit.engine.{module}.widest_float", lambda device: widest)
     with LacksFloat64():
         found = run_of(setup, start, gradients, max_grad_norm=1.0)
     torch.testing.assert_close(found.grad_norm, gradients.norm())
@@ -222,8 +224,16 @@ def test_clipping_and_norms_work_on_an_intel_gpu_without_float64(setup, monkeypa
 
 @over(OPTIMIZERS, ["auto8"], ["torch"])
 def test_a_triton_kernel_for_fp32_weights_uses_no_float64(setup):
+    assert_kernels_have_no_float64(setup.ours(weights((16, 512))))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_triton_kernel_of_a_further_optimizer_uses_no_float64(name):
+    assert_kernels_have_no_float64(CASES[name].ours(weights((16, 512))))
+
+
+def assert_kernels_have_no_float64(optimizer):
     source = pytest.importorskip("lowbit.backends.triton.source")
-    optimizer = setup.ours(weights((16, 512)))
     planner = Planner(
         optimizer.rule(optimizer.param_groups[0]),
         Precision.of(optimizer.defaults),
@@ -232,7 +242,8 @@ def test_a_triton_kernel_for_fp32_weights_uses_no_float64(setup):
         maximize=False,
         clip=True,
     )
-    for kernel in filter(None, planner.plan_for(params_of(optimizer)[0], torch.float32).kernels):
+    kernels = planner.plan_for(params_of(optimizer)[0], torch.float32).kernels
+    for kernel in filter(None, tree_leaves(kernels)):
         for full_blocks in (False, True):
             style = source.Style(blocks_first=True, for_nvidia=False, full_blocks=full_blocks)
             assert "float64" not in source.print_kernel(kernel.graph, 128, style).text

@@ -7,6 +7,7 @@ from strategies import given, quick, shapes, st
 from table import BASIC, EVERY_QUANTIZED, over
 
 import lowbit
+from lowbit.ir.expr import Buffer, Level
 from lowbit.ir.layout import Layout
 
 
@@ -15,8 +16,10 @@ from lowbit.ir.layout import Layout
 def test_pieces_cover_a_tensor_in_order_and_between_blocks(shape, limit, block_size):
     layout, positions = Layout.of(shape), torch.arange(math.prod(shape)).view(shape)
     element = block = 0
+    scales = Buffer("scales", torch.float32, Level.BLOCK)
     for piece in layout.pieces(limit, block_size):
-        assert (piece.first_element, layout.entries_of(piece, block_size).start) == (element, block)
+        first_block = layout.entries_of(piece, scales, block_size).start
+        assert (piece.first_element, first_block) == (element, block)
         assert element % layout.row_length % block_size == 0
         size = piece.rows * piece.row_length
         assert size <= max(limit, 128 * block_size)

@@ -9,6 +9,7 @@ from itertools import cycle, product
 
 import pytest
 import torch
+from references import CASES
 from table import (
     ANY_SHAPE,
     EVERY_BACKEND,
@@ -25,6 +26,7 @@ from table import (
 )
 
 import lowbit
+from lowbit.optim import catalogue
 
 #: The error of 4 bits would hide a fault of a back end or a dtype.
 FINE_FORMATS = [name for name in EVERY_FORMAT if Setup("adamw", name, "auto").bits in (8, 16)]
@@ -46,11 +48,13 @@ def covering_cases():
             yield Setup(optimizer, next(formats), next(backends)), dtypes[i % len(dtypes)]
 
 
-def test_the_table_has_every_optimizer_of_the_package():
+def test_the_tables_and_the_catalogue_have_every_optimizer_of_the_package():
     exported = {name: getattr(lowbit, name) for name in lowbit.__all__}
     classes = {name: x for name, x in exported.items() if isinstance(x, type)}
     optimizers = {name for name, x in classes.items() if issubclass(x, torch.optim.Optimizer)}
-    assert optimizers == {name for name, _ in OPTIMIZERS.values()}
+    with_references = {case.kind.__name__ for case in CASES.values()}
+    assert optimizers == {name for name, _ in OPTIMIZERS.values()} | with_references
+    assert optimizers == set(catalogue.OPTIMIZERS)
 
 
 def test_the_covering_cases_give_each_optimizer_every_backend_and_dtype():

@@ -8,7 +8,6 @@ import torch
 from table import (
     BASIC,
     EVERY_BACKEND,
-    OPTIMIZERS,
     assert_identical,
     error,
     is_quantized,
@@ -23,7 +22,6 @@ from table import (
 
 import lowbit
 from lowbit.backends import _build
-from lowbit.optim import catalogue
 
 one_of_each = over(formats=["auto8"], backends=["torch"])
 
@@ -32,8 +30,8 @@ one_of_each = over(formats=["auto8"], backends=["torch"])
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
-        ({"bits": 7}, "one of 4, 8, 16, 32, not 7"),
-        ({"bits": "8"}, "one of 4, 8, 16, 32, not '8'"),
+        ({"bits": 7}, "one of 2, 4, 8, 16, 32, not 7"),
+        ({"bits": "8"}, "one of 2, 4, 8, 16, 32, not '8'"),
         ({"block_size": 100}, "one of None, 32, 64, .*4096, 'tensor', not 100"),
         ({"scheme": "nf4"}, "one of 'auto', 'dynamic'"),
         ({"scheme": "dynamic", "bits": 16}, "one of 4, 8, 32"),
@@ -329,8 +327,3 @@ def test_noise_depends_on_seed_and_parameter_but_not_on_torchs_generator(setup):
     assert_identical(first, again)
     assert not torch.equal(first[0], first[1])
     assert not torch.equal(first[0], other[0])
-
-
-def test_the_table_covers_every_optimizer():
-    exported = {name for name in lowbit.__all__ if hasattr(getattr(lowbit, name), "step")}
-    assert {name for name, _ in OPTIMIZERS.values()} == exported == set(catalogue.OPTIMIZERS)

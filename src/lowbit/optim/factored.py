@@ -56,7 +56,7 @@ class FactoredRule(AdamRule):
         if state.room_for_debt is not None:
             # Rounding errors must get through, so only this gradient's share has the usual limit.
             largest = limit * divisor * (1.0 / scalar("1 - beta1"))
-            grad_in_limit = clamp(grad, -largest, largest)
+            grad_in_limit = where(state.room_for_debt > 0.0, clamp(grad, -largest, largest), grad)
             limit = maximum(limit, state.room_for_debt)
         else:
             grad_in_limit = grad
