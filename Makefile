@@ -1,8 +1,18 @@
 # Each target sets up .venv first. PYTHON picks the interpreter (3.11 or later for the pins).
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-deepspeed test-trainers test-timm format benchmark
+# These start several ranks, whole training frameworks or the benchmarks.
+SLOW := tests/checkpoint/test_resharding.py tests/cli/test_convert_folders.py tests/distributed \
+	tests/engine/test_pipelining.py tests/integrations tests/patching/test_run.py \
+	tests/state/test_packed_shards.py tests/state/test_sharded_references.py \
+	tests/state/test_sharding.py tests/test_benchmarks.py tests/weights/test_replicas.py
+# These interpret or compile Triton kernels by the dozen, or take many thousands of steps.
+SLOW += tests/backends/test_agreement.py tests/backends/test_bounds.py \
+	tests/backends/test_triton.py tests/ir/test_noise.py tests/state/test_sequences.py
+
+.PHONY: demo docs test test-slow test-deepspeed test-trainers test-timm format benchmark
 
 demo: .venv/.installed
 	$(BIN)/lowbit compare
@@ -12,7 +22,10 @@ test: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(PYTEST) $(addprefix --ignore=,$(SLOW))
+
+test-slow: .venv/.installed-dev
+	$(PYTEST) $(SLOW)
 
 test-deepspeed: .venv/.installed-deepspeed
 	PATH="$(CURDIR)/$(BIN):$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 tests/with_deepspeed
@@ -22,6 +35,9 @@ test-trainers: .venv/.installed-trainers
 
 test-timm: .venv/with-timm/.installed
 	.venv/with-timm/bin/pytest -q tests/with_timm
+
+docs: .venv/.installed-docs
+	$(BIN)/mkdocs build
 
 format: .venv/.installed-dev
 	$(BIN)/ruff check --fix .
@@ -42,6 +58,10 @@ benchmark: .venv/.installed-dev
 .venv/.installed-dev: .venv/.installed
 	$(BIN)/pip install -q -c constraints.txt -e '.[plot,dev]'
 	$(BIN)/pip install -q -c constraints.txt --no-deps --upgrade --target .venv/timm timm
+	touch $@
+
+.venv/.installed-docs: .venv/.installed
+	$(BIN)/pip install -q -c constraints.txt -e '.[docs]'
 	touch $@
 
 .venv/.installed-deepspeed: .venv/.installed-dev

@@ -107,6 +107,13 @@ def test_a_language_model_benchmark_prints_its_table(
     assert not re.search("nan|inf", table)
 
 
+def test_each_recipe_is_timed(run, benchmark, monkeypatch):
+    monkeypatch.setitem(benchmark("speed").WORKLOADS, "gpt2", [(64, 128), (128,)])
+    code, table, _ = run("recipe_times", "--rounds", 1)
+    rows = re.findall(r"^\| .* \| \d+\.\d\d +\|$", table, re.M)
+    assert (code, len(rows)) == (0, len(benchmark("recipes").RECIPES) - 1)
+
+
 def test_the_benchmark_of_8_bit_weights_replays_and_trains(run, monkeypatch):
     pytest.importorskip("torchao")
     monkeypatch.setattr("tasks.language.Language.text", b"a few words , " * 200)

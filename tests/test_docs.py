@@ -10,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 from table import needs_llvm
 from torch import nn
 from torch.distributed.checkpoint import state_dict
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
@@ -47,7 +48,11 @@ def what_the_examples_assume(folder):
     )
     fragile, *rest = model.parameters()
     modules = (lowbit, torch, DistributedDataParallel, ZeroRedundancyOptimizer)
-    functions = (state_dict.get_optimizer_state_dict, state_dict.set_optimizer_state_dict)
+    functions = (
+        fully_shard,
+        state_dict.get_optimizer_state_dict,
+        state_dict.set_optimizer_state_dict,
+    )
     return {x.__name__: x for x in (*modules, *functions)} | {
         "model": model,
         "optimizer": lowbit.AdamW(model.parameters()),
@@ -63,17 +68,23 @@ def what_the_examples_assume(folder):
     }
 
 
+def hidden_weight(model):
+    [weight] = (x for name, x in model.state_dict().items() if name.endswith("hidden.weight"))
+    return weight.clone()
+
+
 # tests/with_deepspeed runs DeepSpeed's.
 @pytest.mark.parametrize("name", [k for k, code in EXAMPLES.items() if "deepspeed" not in code])
+@pytest.mark.filterwarnings("ignore:a plain weight's momentum")  # one example ends by dequantizing
 def test_the_example_runs(name, tmp_path, monkeypatch, one_rank):
     if ".plot(" in EXAMPLES[name]:
         pytest.importorskip("matplotlib")
     monkeypatch.chdir(tmp_path)
     exec(EXAMPLES[name], scope := what_the_examples_assume(tmp_path))
-    before = scope["rest"][0].detach().clone()
+    before = hidden_weight(scope["model"])
     scope["model"](torch.arange(64)).backward()
     scope["optimizer"].step()
-    assert not torch.equal(scope["rest"][0], before)
+    assert not torch.equal(hidden_weight(scope["model"]), before)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -15,6 +15,7 @@ import pytest
 import ranks
 import torch
 import torch.distributed.checkpoint as dcp
+from references import ready
 from sharded import Tensors, spread, step_alike, under_fsdp, whole
 from table import assert_identical, error, needs_llvm, params_of, train, weights
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -22,6 +23,7 @@ from torch.distributed.tensor import DTensor
 
 import lowbit
 from lowbit.compat import bitsandbytes as bnb
+from lowbit.compat.transformers import Adafactor
 
 pytestmark = needs_llvm
 
@@ -62,8 +64,10 @@ def assert_goes_on_as_recorded(optimizer, record):
         assert error(moved, truth) < bound
 
 
-def test_the_first_releases_files_are_all_there():
-    assert len(list((FOLDER / "release-0.1.0").iterdir())) == 9
+def test_every_releases_files_are_all_there():
+    counts = {folder.name: len(list(folder.iterdir())) for folder in FOLDER.glob("release-*")}
+    assert counts == {"release-0.1.0": 9, "release-0.2.0": 15}
+    assert f"release-{metadata.version('lowbit')}" in counts
 
 
 @frozen("optimizer-*.pickle")
@@ -144,6 +148,12 @@ def write_pickles(folder):
         ),
         "compat": lambda: bnb.optim.AdamW8bit(weights(SHAPE), min_8bit_size=0),
         "compat-lamb": lambda: bnb.optim.LAMB(weights(SHAPE)),
+        "factored": lambda: lowbit.AdamW(weights(SHAPE), min_size=0, factored=True),
+        "adafactor": lambda: lowbit.Adafactor(weights(SHAPE)),
+        "compat-adafactor": lambda: Adafactor(weights(SHAPE), beta1=0.9, min_size=0),
+        "came": lambda: lowbit.CAME(weights(SHAPE), 1e-3, min_size=0),
+        "prodigy": lambda: lowbit.Prodigy(weights(SHAPE), d0=1e-3, min_size=0),
+        "schedule-free": lambda: ready(lowbit.AdamWScheduleFree(weights(SHAPE), min_size=0)),
     }
     for name, make in makers.items():
         train(optimizer := make())

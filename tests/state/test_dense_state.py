@@ -229,7 +229,7 @@ def test_the_manuals_pruning_follows_torch():
         keep, new_rows = torch.arange(1000) % 4 > 0, torch.randn(30, 48)
         model[0] = scope["prune_and_add"](optimizer, model[0], keep, new_rows)
 
-    shapes = assert_example_follows_torch(0, lambda: nn.ParameterList(weights((1000, 48))), call)
+    shapes = assert_example_follows_torch(1, lambda: nn.ParameterList(weights((1000, 48))), call)
     assert shapes == [(780, 48)]
 
 
@@ -242,7 +242,7 @@ def test_the_manuals_relora_reset_follows_torch():
             moments = optimizer.dense_state_dict()["state"][0]
         assert 0.005 < moments["exp_avg_sq"].count_nonzero() / (16 * 512) < 0.02
 
-    assert_example_follows_torch(1, lambda: nn.ParameterList(weights((16, 512), (512, 16))), call)
+    assert_example_follows_torch(2, lambda: nn.ParameterList(weights((16, 512), (512, 16))), call)
 
 
 @needs_llvm
@@ -260,7 +260,7 @@ def test_the_manuals_resize_of_embeddings_follows_torch(tied, size):
     def model():
         return transformers.GPT2LMHeadModel(transformers.GPT2Config(**config))
 
-    assert assert_example_follows_torch(2, model, call).count((size, 64)) == 2 - tied
+    assert assert_example_follows_torch(3, model, call).count((size, 64)) == 2 - tied
 
 
 @over(["adamw"], ["auto8"], NATIVE)
