@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -20,6 +21,18 @@ if processor := os.environ.get("LOWBIT_TEST_CPU"):
 
     held_back = jit.host().held_to(processor)
     jit.host = lambda: held_back
+
+
+if device == "cpu" and torch.__version__ < "2.11" and find_spec("triton"):
+    # An old Triton's interpreter adds up int32 in int64, and then stores eight bytes for four.
+    from triton.runtime.interpreter import ReduceOps
+
+    def sum_in_own_dtype(self, tensor):
+        data = tensor.handle.data
+        total = data.sum(self.axis, data.dtype, keepdims=self.keep_dims)
+        return self.to_tensor(total, tensor.dtype)
+
+    ReduceOps.sum = sum_in_own_dtype
 
 
 @pytest.hookimpl(wrapper=True)

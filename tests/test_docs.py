@@ -5,6 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import ranks
 import torch
 import torch.distributed.checkpoint as dcp
 from table import needs_llvm
@@ -73,8 +74,14 @@ def hidden_weight(model):
     return weight.clone()
 
 
-# tests/with_deepspeed runs DeepSpeed's.
-@pytest.mark.parametrize("name", [k for k, code in EXAMPLES.items() if "deepspeed" not in code])
+RUNNABLE = [
+    pytest.param(name, marks=[ranks.on_the_cpu] if "fully_shard" in code else [])
+    for name, code in EXAMPLES.items()
+    if "deepspeed" not in code  # tests/with_deepspeed runs that one
+]
+
+
+@pytest.mark.parametrize("name", RUNNABLE)
 @pytest.mark.filterwarnings("ignore:a plain weight's momentum")  # one example ends by dequantizing
 def test_the_example_runs(name, tmp_path, monkeypatch, one_rank):
     if ".plot(" in EXAMPLES[name]:

@@ -7,6 +7,7 @@ import types
 from unittest import mock
 
 import pytest
+import ranks
 import torch
 from sharded import mesh_of, spread, step_alike
 from table import DEVICE, assert_identical, params_of, snapshot, twins, weights
@@ -134,7 +135,7 @@ def test_a_scalers_subclass_decides_for_itself():
     assert run(start()[0], OfAFramework(DEVICE))[0] == len(OVERFLOWS)
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="its process group is for the CPU")
+@ranks.on_the_cpu
 def test_sharded_parameters_never_skip_on_the_device(one_rank):
     [param] = weights((8, 512))
     optimizer = lowbit.AdamW(
