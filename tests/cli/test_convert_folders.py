@@ -139,7 +139,7 @@ class RunsCode:
 
 def distributed(**more):
     train(optimizer := torch.optim.AdamW(weights((64, 128))), steps=1)
-    dcp.save({"optimizer": optimizer.state_dict(), **more}, checkpoint_id="in/part", no_dist=True)
+    dcp.save({"optimizer": optimizer.state_dict(), **more}, checkpoint_id="in/part")
 
 
 @pytest.mark.parametrize(

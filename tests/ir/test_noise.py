@@ -145,7 +145,7 @@ def test_replicas_agree_although_their_gradients_differ_in_the_last_bits():
     first = lowbit.AdamW(weights(SHAPE, (64,), dtype=torch.bfloat16))
     second = lowbit.AdamW(twins(params_of(first)))
     for a, b in zip(params_of(first), params_of(second), strict=True):
-        a.grad = torch.randn_like(a)
+        a.grad = torch.randn(a.shape).bfloat16()  # drawn in bf16, some could be exactly 0
         b.grad = (a.grad.view(torch.int16) ^ 1).view(torch.bfloat16)
     first.step(), second.step()
     numbers = [[state["number"] for state in x.state.values()] for x in (first, second)]

@@ -64,7 +64,7 @@ def read_distributed(folder: Path) -> dict[str, Any]:
         flat = {key: _room_for(entry) for key, entry in metadata.state_dict_metadata.items()}
         with _in_one_process():
             planner = Planner(flatten_state_dict=False, flatten_sharded_tensors=False)
-            dcp.load(dict(flat), storage_reader=Reader(folder), planner=planner, no_dist=True)
+            dcp.load(dict(flat), storage_reader=Reader(folder), planner=planner)
         return unflatten_state_dict(flat, metadata.planner_data) if metadata.planner_data else flat
     except (Exception, dcp.CheckpointException) as error:  # damage can fail in any way at all
         cause = next(iter(error.failures.values()))[0] if hasattr(error, "failures") else error
@@ -87,7 +87,7 @@ def write_distributed(contents: dict[str, Any], folder: Path) -> None:
 
     try:
         with _in_one_process():
-            dcp.save(contents, storage_writer=dcp.FileSystemWriter(folder), no_dist=True)
+            dcp.save(contents, storage_writer=dcp.FileSystemWriter(folder))
     except dcp.CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
         raise OSError(0, str(cause).partition("\n")[0]) from None
