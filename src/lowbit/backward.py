@@ -4,24 +4,17 @@ from __future__ import annotations
 
 import torch
 
-from lowbit.engine.frameworks import unwrapped
 from lowbit.engine.modes.base import Mode
 from lowbit.engine.modes.in_backward import StepInBackward
 from lowbit.engine.modes.quantized import QuantizeGradients
-from lowbit.optim.base import Optimizer
+from lowbit.optim.wrapped import lowbit_optimizer_in
 
 
 class Handle:
     """Ends a gradient mode: call `remove()`, or use it in a `with` statement."""
 
     def __init__(self, kind: type[Mode], opt: torch.optim.Optimizer) -> None:
-        optimizer = unwrapped(opt, only_transparent=True)
-        if not isinstance(optimizer, Optimizer):
-            found = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
-            raise TypeError(
-                f"{kind.name} takes a lowbit optimizer, not a {found}; build it with lowbit.AdamW "
-                "or another of our classes"
-            )
+        optimizer = lowbit_optimizer_in(opt, kind.name, only_transparent=True)
         self._mode = kind(optimizer.step_engine, optimizer.current_contents)
 
     def remove(self) -> None:

@@ -136,8 +136,7 @@ def _build(trainer: Any, algorithm: Any, options: Mapping[str, Any], groups: Any
     usual = (args.adam_beta1, args.adam_beta2, _BETA3)[:count]
     betas = tuple(settings.pop(f"beta{i}", beta) for i, beta in enumerate(usual, 1))
     forwarded = {"lr": args.learning_rate, "weight_decay": args.weight_decay}
-    if twice := forwarded.keys() & options.keys():
-        raise TypeError(f"{twice.pop()} comes from the TrainingArguments; set it there")
+    _check_none_is_given_twice(forwarded, options)
     if count:
         takes_eps = "eps" in inspect.signature(kind).parameters
         forwarded |= {"betas": betas} | ({"eps": args.adam_epsilon} if takes_eps else {})
@@ -150,6 +149,11 @@ def _build(trainer: Any, algorithm: Any, options: Mapping[str, Any], groups: Any
         groups = param_groups(trainer.model, **split)
     built: Optimizer = kind(groups, **forwarded | settings)
     return built
+
+
+def _check_none_is_given_twice(forwarded: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+    if twice := forwarded.keys() & options.keys():
+        raise TypeError(f"{twice.pop()} comes from the TrainingArguments; set it there")
 
 
 def _chosen(args: Any, algorithm: Any) -> tuple[Any, dict[str, Any]]:
@@ -200,7 +204,6 @@ def trainer_optimizer(args: Any, **options: Any) -> tuple[type[AdamW], dict[str,
         "eps": args.adam_epsilon,
         "weight_decay": args.weight_decay,
     }
-    if twice := forwarded.keys() & options.keys():
-        raise TypeError(f"{twice.pop()} comes from the TrainingArguments; set it there")
+    _check_none_is_given_twice(forwarded, options)
     AdamW([torch.empty(0)], **forwarded, **options)  # a mistake raises now, not inside train()
     return AdamW, forwarded | options

@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 
-from lowbit.engine.frameworks import unwrapped
 from lowbit.monitor import display
 from lowbit.monitor.layers import Layer, judged
 from lowbit.monitor.shadow import Shadow
-from lowbit.optim.base import Optimizer
+from lowbit.optim.wrapped import lowbit_optimizer_in
 from lowbit.state.int8.tensor import Int8Weight
 
 
@@ -43,13 +42,7 @@ class Monitor:
     """
 
     def __init__(self, opt: Any, model: torch.nn.Module) -> None:
-        optimizer = unwrapped(opt)
-        if not isinstance(optimizer, Optimizer):
-            found = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
-            raise TypeError(
-                f"Monitor takes a lowbit optimizer, not a {found}; build it with lowbit.AdamW or "
-                "another of our classes"
-            )
+        optimizer = lowbit_optimizer_in(opt, "Monitor")
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"Monitor takes the model second, not a {type(model).__name__}")
         if optimizer.step_engine.watcher:

@@ -102,7 +102,7 @@ class Optimizer(torch.optim.Optimizer):
         self.step_engine = Engine()
         super().__init__(params, defaults)
         self.state = defaultdict(ParameterState)
-        follow_option(self.step_engine, self.current_contents)
+        follow_option(self.step_engine, self.defaults, self.current_contents)
 
     def rule(self, group: Group) -> Rule:
         """The group's rule. It is asked for at every step."""
@@ -236,7 +236,7 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad(), fork.serial_in_child(), grad_scaler.verdict_for(self) as verdict:
-            follow_option(self.step_engine, self.current_contents)
+            follow_option(self.step_engine, self.defaults, self.current_contents)
             contents = self.current_contents()
             check_no_rival(contents, self.step_engine.mode)
             with interrupt_held_back() if self.keeps_state_in_groups else nullcontext():

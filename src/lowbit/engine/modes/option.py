@@ -1,6 +1,7 @@
 """The optimizer's option `gradients`, which chooses a mode without a handle."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from lowbit.engine.engine import Engine
 from lowbit.engine.modes.base import Mode
@@ -12,9 +13,10 @@ from lowbit.state.options import choice
 _MODES: dict[str, type[Mode]] = {"quantized": QuantizeGradients, "backward": StepInBackward}
 
 
-def follow_option(engine: Engine, current: Callable[[], Contents]) -> None:
+def follow_option(
+    engine: Engine, defaults: Mapping[str, Any], current: Callable[[], Contents]
+) -> None:
     """Start or end a mode, if the option has changed since this engine last followed it."""
-    defaults = current().defaults
     if defaults["gradients"] == engine.gradients_option:
         return
     wanted = choice(defaults, "gradients", (None, *_MODES))
