@@ -1,6 +1,9 @@
 """Devices other than the one the tests run on. Their faults and limits are emulated on the CPU."""
 
+import contextlib
+import copy
 import functools
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -207,16 +210,32 @@ class LacksFloat64(TorchDispatchMode):
         return result
 
 
+@contextlib.contextmanager
+def as_on_an_intel_gpu_without_float64():
+    original, properties = sums.widest_float, SimpleNamespace(has_fp64=False)
+    with pytest.MonkeyPatch.context() as patch, LacksFloat64():
+        patch.setattr(torch.xpu, "get_device_properties", lambda device: properties)
+        widest = original.__wrapped__(torch.device("xpu"))  # without its cache
+        for name, module in list(sys.modules.items()):
+            if name.startswith("lowbit.") and vars(module).get("widest_float") is original:
+                patch.setattr(module, "widest_float", lambda device: widest)
+        yield
+
+
+def test_schedule_free_changes_its_mode_on_an_intel_gpu_without_float64():
+    train(expected := CASES["schedule-free"].ours(weights((16, 512))))
+    found = copy.deepcopy(expected)
+    expected.eval()
+    with as_on_an_intel_gpu_without_float64():
+        found.eval()
+    torch.testing.assert_close(params_of(found), params_of(expected))
+
+
 @over(["adamw", "lamb"], ["auto8"], EVERY_BACKEND, fully=True)
-def test_clipping_and_norms_work_on_an_intel_gpu_without_float64(setup, monkeypatch):
-    properties = SimpleNamespace(has_fp64=False)
-    monkeypatch.setattr(torch.xpu, "get_device_properties", lambda device: properties)
+def test_clipping_and_norms_work_on_an_intel_gpu_without_float64(setup):
     start, gradients = weights((16, 512)), torch.randn(1, 16, 512)
     expected = run_of(setup, start, gradients, max_grad_norm=1.0)  # the self-check runs here
-    widest = sums.widest_float.__wrapped__(torch.device("xpu"))  # without its cache
-    for module in ("batch", "small_values", "sums"):
-        monkeypatch.setattr(f"lowbit.engine.{module}.widest_float", lambda device: widest)
-    with LacksFloat64():
+    with as_on_an_intel_gpu_without_float64():
         found = run_of(setup, start, gradients, max_grad_norm=1.0)
     torch.testing.assert_close(found.grad_norm, gradients.norm())
     torch.testing.assert_close(params_of(found), params_of(expected))

@@ -197,27 +197,28 @@ def test_shards_are_edited_as_the_whole_is():
     ranks.run(3, _edit_shards)
 
 
-def run_example(number, make, model, call):
+def run_example(name, make, model, call):
     """Train, call a function from the manual, and train on. Gives the movement after the call."""
-    code = re.findall(r"```python\n(.*?)```", PAGE.read_text("utf-8"), re.S)[number]
+    examples = re.findall(r"```python\n(.*?)```", PAGE.read_text("utf-8"), re.S)
+    [code] = (x for x in examples if f"def {name}(" in x)
     exec(code, scope := {"torch": torch})
     torch.manual_seed(1)
     train(optimizer := make(model.parameters()), steps=10)
     optimizer.zero_grad()
     if not hasattr(optimizer, "dense_state"):
         optimizer.dense_state = mock.Mock(return_value=contextlib.nullcontext())
-    call(scope, optimizer, model)
+    call(scope[name], optimizer, model)
     starts = twins(params_of(optimizer))
     train(optimizer, steps=5)
     optimizer.load_state_dict(optimizer.state_dict())
     return [param - start for param, start in zip(params_of(optimizer), starts, strict=True)]
 
 
-def assert_example_follows_torch(number, make_model, call):
+def assert_example_follows_torch(name, make_model, call):
     results = []
     for make in (lowbit.AdamW, torch.optim.AdamW):
         torch.manual_seed(0)
-        results.append(run_example(number, make, make_model(), call))
+        results.append(run_example(name, make, make_model(), call))
     for found, truth in zip(*results, strict=True):
         assert error(found, truth) < 0.03
     return [tuple(x.shape) for x in results[0]]
@@ -225,24 +226,28 @@ def assert_example_follows_torch(number, make_model, call):
 
 @needs_llvm
 def test_the_manuals_pruning_follows_torch():
-    def call(scope, optimizer, model):
+    def call(prune_and_add, optimizer, model):
         keep, new_rows = torch.arange(1000) % 4 > 0, torch.randn(30, 48)
-        model[0] = scope["prune_and_add"](optimizer, model[0], keep, new_rows)
+        model[0] = prune_and_add(optimizer, model[0], keep, new_rows)
 
-    shapes = assert_example_follows_torch(1, lambda: nn.ParameterList(weights((1000, 48))), call)
+    shapes = assert_example_follows_torch(
+        "prune_and_add", lambda: nn.ParameterList(weights((1000, 48))), call
+    )
     assert shapes == [(780, 48)]
 
 
 @needs_llvm
 def test_the_manuals_relora_reset_follows_torch():
-    def call(scope, optimizer, model):
-        scope["relora_reset"](optimizer, list(model))
+    def call(relora_reset, optimizer, model):
+        relora_reset(optimizer, list(model))
         moments = optimizer.state_dict()["state"][0]
         if isinstance(optimizer, lowbit.AdamW):
             moments = optimizer.dense_state_dict()["state"][0]
         assert 0.005 < moments["exp_avg_sq"].count_nonzero() / (16 * 512) < 0.02
 
-    assert_example_follows_torch(2, lambda: nn.ParameterList(weights((16, 512), (512, 16))), call)
+    assert_example_follows_torch(
+        "relora_reset", lambda: nn.ParameterList(weights((16, 512), (512, 16))), call
+    )
 
 
 @needs_llvm
@@ -253,14 +258,15 @@ def test_the_manuals_resize_of_embeddings_follows_torch(tied, size):
     sizes = {"n_layer": 1, "n_embd": 64, "n_head": 2, "n_positions": 8, "vocab_size": 100}
     config = {**sizes, "tie_word_embeddings": tied, "bos_token_id": 0, "eos_token_id": 0}
 
-    def call(scope, optimizer, model):
-        scope["resize_embeddings"](optimizer, model, size)
+    def call(resize_embeddings, optimizer, model):
+        resize_embeddings(optimizer, model, size)
         assert set(params_of(optimizer)) == set(model.parameters()) == set(optimizer.state)
 
     def model():
         return transformers.GPT2LMHeadModel(transformers.GPT2Config(**config))
 
-    assert assert_example_follows_torch(3, model, call).count((size, 64)) == 2 - tied
+    shapes = assert_example_follows_torch("resize_embeddings", model, call)
+    assert shapes.count((size, 64)) == 2 - tied
 
 
 @over(["adamw"], ["auto8"], NATIVE)
