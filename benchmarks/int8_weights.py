@@ -23,6 +23,7 @@ from small_state import ShortFinetuning
 from tasks.base import train
 from tasks.language import Language
 from torch import nn
+from turns import Turns
 
 import lowbit
 from lowbit.cli.timing import seconds
@@ -194,16 +195,11 @@ def time(args, journal):
     steps, columns = list(map(stepper, makers.values())), {}
     for tokens in (128, 1024):
         batch = task.splits[0][:tokens].view(-1, 128)
-        rounds = [
-            [seconds(partial(x, batch), batch.device) for x in steps]
-            for _ in range(args.rounds + 2)
-        ][2:]
-        columns[f"{tokens} tokens, ms"] = [
-            f"{1e3 * statistics.median(x):.0f}" for x in zip(*rounds, strict=True)
-        ]
-        columns[f"{tokens} tokens, relative"] = [
-            f"{statistics.median(x[i] / x[0] for x in rounds):.2f}" for i in range(len(steps))
-        ]
+        timers = [partial(seconds, partial(step, batch), batch.device) for step in steps]
+        turns = Turns(timers, args.rounds, warm_up=2)
+        columns[f"{tokens} tokens, ms"] = turns.milliseconds()
+        relative = [f"{turns.ratio(i, 0):.2f}" for i in range(len(steps))]
+        columns[f"{tokens} tokens, relative"] = relative
     report.print_table(["Setup", *columns], zip(makers, *columns.values(), strict=True))
     return []
 

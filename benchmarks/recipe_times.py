@@ -6,7 +6,7 @@ own. int8_weights.py times whole training steps. Run it with nothing else runnin
 """
 
 import argparse
-import statistics
+from functools import partial
 
 import command
 import report
@@ -14,6 +14,7 @@ import torch
 from recipes import BASELINE, RECIPES
 from speed import WORKLOADS, describe
 from torch import nn
+from turns import Turns
 
 from lowbit.cli.timing import seconds
 
@@ -54,9 +55,8 @@ def main():
     baseline, rows = stepper(RECIPES[BASELINE]), []
     for name in args.recipes:
         steps = baseline, stepper(RECIPES[name])
-        turns = [[seconds(step, CPU) for step in steps] for _ in range(args.rounds)]
-        medians = [f"{1e3 * statistics.median(x):.0f}" for x in zip(*turns, strict=True)]
-        rows.append([name, *medians, f"{statistics.median(own / fp32 for fp32, own in turns):.2f}"])
+        turns = Turns([partial(seconds, step, CPU) for step in steps], args.rounds)
+        rows.append([name, *turns.milliseconds(), f"{turns.ratio(1, 0):.2f}"])
     print(f"torch {torch.__version__}, {describe(CPU)}")
     report.print_table(["Recipe", "Fused fp32, ms", "The recipe, ms", "Relative time"], rows)
 

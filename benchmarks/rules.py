@@ -8,12 +8,12 @@ references. Run it with nothing else running.
 
 import argparse
 import importlib
-import statistics
 from functools import partial
 
 import report
 import torch
 from speed import WORKLOADS, describe
+from turns import Turns
 
 import lowbit
 import lowbit.compat.transformers
@@ -105,12 +105,11 @@ def measure(label, params, args):
     home = lowbit.compat.transformers if "transformers" in label else lowbit
     works = rivals[quickest], ready(getattr(home, name)(params, **arguments)).step
     works[1]()
-    times = [[timed(work) for work in works] for _ in range(args.rounds)]
-    speed = statistics.median(theirs / ours for theirs, ours in times)
-    medians = [f"{1e3 * statistics.median(column):.0f}" for column in zip(*times, strict=True)]
+    turns = Turns([partial(timed, work) for work in works], args.rounds)
+    speed = turns.ratio(0, 1)
     least = 2 if name in TWICE_AS_FAST else 1
     check = f"{label} is at least {least} times as fast: {speed:.2f}", speed >= least
-    return [label, quickest, *medians, f"{speed:.2f}"], check
+    return [label, quickest, *turns.milliseconds(), f"{speed:.2f}"], check
 
 
 def main():

@@ -6,9 +6,9 @@ small transformer. The gain is the median ratio within a turn. Run it with nothi
 
 import argparse
 import os
-import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
+from turns import Turns
 
 import lowbit
 from lowbit.engine import matrices
@@ -43,12 +44,12 @@ def on_each_rank(rank, args, store):
         params[-1].grad = grad
     shared_out, gathered = lowbit.Muon(params), lowbit.Muon(params)
     on_all_ranks = mock.patch.object(matrices, "ranks_sharing", return_value=None)(gathered.step)
-    turns = [(seconds(on_all_ranks), seconds(shared_out.step)) for _ in range(2 + args.rounds)][2:]
+    timers = [partial(seconds, step) for step in (on_all_ranks, shared_out.step)]
+    turns = Turns(timers, args.rounds, warm_up=2)
     if rank == 0:
-        cells = [f"{1e3 * statistics.median(times):.0f}" for times in zip(*turns, strict=True)]
-        gain = statistics.median(on_all / on_one for on_all, on_one in turns)
         print(f"{len(SHAPES)} matrices, {args.ranks} ranks on {os.cpu_count()} cores")
-        report.print_table(["On all ranks, ms", "On one, ms", "Gain"], [[*cells, f"{gain:.2f}"]])
+        row = [*turns.milliseconds(), f"{turns.ratio(0, 1):.2f}"]
+        report.print_table(["On all ranks, ms", "On one, ms", "Gain"], [row])
     dist.destroy_process_group()
 
 

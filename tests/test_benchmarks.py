@@ -194,3 +194,18 @@ def test_replay_tells_noise_from_drift(benchmark):
     truth = [[torch.full((4,), -1.0 + 0.1 * (-1) ** step)] for step in range(10)]
     step, drift, worst = fidelity.replay("", torch.optim.SGD, trace, truth)
     assert [step.item(), drift.item(), worst.item()] == pytest.approx([0.0995, 0, 0.1], abs=1e-4)
+
+
+def test_a_ratio_of_times_is_taken_within_each_round(benchmark):
+    """The ratio of the two medians would be 1.5, and the first round only warms up."""
+    first, second = iter([9.0, 0.001, 0.002, 0.010]), iter([1.0, 0.002, 0.003, 0.020])
+    turns = benchmark("turns").Turns([first.__next__, second.__next__], rounds=3, warm_up=1)
+    assert turns.milliseconds() == ["2", "3"]
+    assert turns.ratio(1, 0) == 2
+
+
+def test_noise_bias_tells_a_bias_from_other_errors(benchmark, run):
+    moved, truth = torch.tensor([0.97, 0.04]), torch.tensor([1.0, 0.0])
+    assert benchmark("noise_bias").bias_and_error(moved, truth) == "-3.00% / 5.00%"
+    code, output, _ = run("noise_bias", "--steps", 3)
+    assert (code, output.count("% / ")) == (0, 6)
