@@ -31,9 +31,9 @@ class Handle:
 def step_in_backward(opt: torch.optim.Optimizer) -> Handle:
     """Step each parameter as soon as its gradient is complete, and then free the gradient.
 
-    Nothing can be clipped in this mode: `clip_grad_norm_` finds no gradients. Keep the usual
-    loop, `opt.step()` included; the result is the same to the bit. Once backward has run, the
-    step cannot be skipped. A checkpointed function must not read a detached weight of a later
+    Nothing can be clipped in this mode: `clip_grad_norm_` finds no gradients, and warns. Keep the
+    usual loop, `opt.step()` included; the result is the same to the bit. Once backward has run,
+    the step cannot be skipped. A checkpointed function must not read a detached weight of a later
     layer: when it is recomputed, that one has stepped.
 
     Args:
@@ -61,8 +61,10 @@ def step_in_backward(opt: torch.optim.Optimizer) -> Handle:
 def quantize_gradients(opt: torch.optim.Optimizer) -> Handle:
     """Add each gradient to a sum of one byte per element, without bias, and then free it.
 
-    `clip_grad_norm_` finds no gradients in this mode and clips nothing, so give the optimizer
-    `max_grad_norm` instead. The limit of Hugging Face's or Lightning's trainer is followed.
+    `clip_grad_norm_` finds no gradients in this mode and warns that it clips nothing. Give the
+    optimizer `max_grad_norm` instead. The limit of Hugging Face's or Lightning's trainer is
+    followed.
+
     `opt.step()` reads the sums and clears them, as `opt.zero_grad()` and `model.zero_grad()` do.
     Several micro-batches may come first, each of which adds a little rounding noise.
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import gc
+import math
 import threading
+import warnings
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -14,7 +16,7 @@ from torch._compile import _disable_dynamo
 from torch.utils.hooks import RemovableHandle
 
 from lowbit.engine.engine import Engine
-from lowbit.engine.modes import conflicts
+from lowbit.engine.modes import clipping_calls, conflicts
 from lowbit.engine.modes.hooks import register_last_hook
 from lowbit.engine.modes.trainers import Trainer
 from lowbit.engine.program import Watcher
@@ -43,6 +45,7 @@ class Mode(ABC):
     """
 
     name: ClassVar[str]
+    how_to_clip: ClassVar[str]
 
     def __init__(self, engine: Engine, current: Callable[[], Contents]) -> None:
         if engine.mode:
@@ -66,6 +69,7 @@ class Mode(ABC):
         self._finalizer = weakref.finalize(engine, self._detach)
         engine.mode = self
         _live.add(self)
+        clipping_calls.listen(_warn_of_lost_clipping)
 
     @abstractmethod
     def take(self, contents: Contents, param: torch.Tensor) -> None:
@@ -161,6 +165,14 @@ class Mode(ABC):
             param.grad = None
             self._has_new_gradients = True
 
+    def holds_unclipped_gradients(self, params: list[torch.Tensor]) -> bool:
+        """Whether it has taken gradients of these parameters that its step will not clip."""
+        if (current := self._current()) is None or not self._has_new_gradients:
+            return False
+        if self.hooks.keys().isdisjoint(params) or (self.trainer and self.trainer.limit):
+            return False
+        return current().defaults["max_grad_norm"] in (None, math.inf)
+
     def _meet_running_loops(self, contents: Contents) -> None:
         self._refuse(conflicts.with_running_schedules(contents))
         self.trainer = trainer = conflicts.running_trainer(contents)
@@ -204,6 +216,16 @@ def with_limit(contents: Contents, limit: float | None) -> Contents:
     if limit is None or contents.defaults["max_grad_norm"] is not None:
         return contents
     return contents._replace(defaults=contents.defaults | {"max_grad_norm": limit})
+
+
+def _warn_of_lost_clipping(params: list[torch.Tensor], limit: float, stacklevel: int) -> None:
+    for mode in _live:
+        if mode.holds_unclipped_gradients(params) and limit < math.inf:
+            warnings.warn(
+                f"this call clips nothing, because {mode.name} has taken the gradients out of "
+                f".grad. {mode.how_to_clip}",
+                stacklevel=stacklevel,
+            )
 
 
 def check_no_rival(contents: Contents, own: object) -> None:

@@ -21,6 +21,10 @@ from lowbit.state.weight import tensors_of
 
 class StepInBackward(Mode):
     name = "step_in_backward"
+    how_to_clip = (
+        "The weights have stepped already. Remove the call, or to clip, give the lowbit optimizer "
+        "gradients='quantized' and max_grad_norm"
+    )
 
     def __init__(self, engine: Engine, current: Callable[[], Contents]) -> None:
         #: Each parameter has a program of its own, by its number. None is for those left over.

@@ -28,6 +28,10 @@ class QuantizeGradients(Mode):
     """
 
     name = "quantize_gradients"
+    how_to_clip = (
+        "Give the lowbit optimizer that limit as max_grad_norm, or pass `lowbit run` an option "
+        "such as --option max_grad_norm=1.0"
+    )
 
     def __init__(self, engine: Engine, current: Callable[[], Contents]) -> None:
         self.sums: dict[torch.Tensor, Accumulator] = {}
