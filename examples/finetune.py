@@ -2,7 +2,8 @@
 
     python examples/finetune.py book.txt --steps 100
 
-Stop it at any time: the same command goes on from the last checkpoint.
+It needs transformers and accelerate. Stop it at any time: the same command goes on from the last
+checkpoint.
 """
 
 import argparse

@@ -2,6 +2,8 @@
 
 torchrun --nproc-per-node 2 examples/fsdp.py checkpoint
 torchrun --nproc-per-node 3 examples/fsdp.py checkpoint
+
+The second run saves over the first one's checkpoint, and torch warns that it does.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""PEFT's LoRA under Trainer, with mixed precision and clipping."""
+"""PEFT's LoRA under Trainer, with mixed precision and clipping. It needs the package peft."""
 
 import tempfile
 

@@ -63,9 +63,9 @@ def test_factored_reaches_adam_and_leaves_the_others_as_they_are(capsys):
     train(adam, steps=1)
     assert "exp_avg_ratio:levels2:128:codes" in adam.state[params_of(adam)[0]]
     assert not isinstance(sgd, lowbit.SGD)
-    assert (
-        "SGD stays as it is: SGD got an unexpected argument 'factored'" in capsys.readouterr().err
-    )
+    said = capsys.readouterr().err
+    assert "lowbit's AdamW, with 2-bit state, factored=True\n" in said
+    assert "SGD stays as it is: SGD got an unexpected argument 'factored'" in said
 
 
 def test_only_the_optimizer_classes_of_the_named_libraries_change(capsys):

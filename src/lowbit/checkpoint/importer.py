@@ -182,6 +182,7 @@ def _warn_of_new_formats(live_groups: list[Group], groups: list[Group]) -> None:
     if changes:
         warnings.warn(
             f"the checkpoint's own format is restored: {', '.join(changes)}. "
-            "To convert the state, set the options in param_groups after loading.",
+            "To change it, set the options in param_groups after loading, or rewrite the file "
+            "with `lowbit convert`.",
             stacklevel=2,
         )

@@ -81,7 +81,7 @@ def _without_weights(name: str) -> torch.nn.Module:
     try:
         import transformers
     except ImportError:
-        raise UserError("estimate needs transformers: pip install 'lowbit[transformers]'") from None
+        raise UserError("estimate needs transformers: pip install transformers") from None
     try:
         _check_location(name)
         # Some configs do work for each layer as they load, so look at the bare values first.

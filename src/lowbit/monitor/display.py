@@ -59,7 +59,7 @@ def plot(layers: Mapping[str, Layer], path: str | os.PathLike[str]) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise ImportError("plots need matplotlib: pip install 'lowbit[plot]'") from None
+        raise ImportError("plots need matplotlib: pip install matplotlib") from None
 
     figure = Figure(figsize=(8, min(1.5 + 0.22 * len(layers), 200)), layout="constrained")
     axes, places = figure.subplots(), range(len(layers))

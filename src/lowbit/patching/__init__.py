@@ -117,8 +117,9 @@ class Patch:
         if isinstance(ours, str):
             self._say(f"{label} stays as it is: {ours}")
             return None
-        bits = ours.defaults["bits"]
-        self._say(f"{label} is replaced by lowbit's {type(ours).__name__}, with {bits}-bit state")
+        others = (f"{key}={value!r}" for key, value in self._options.items() if key != "bits")
+        settings = ", ".join([f"{ours.defaults['bits']}-bit state", *others])
+        self._say(f"{label} is replaced by lowbit's {type(ours).__name__}, with {settings}")
         self._has_replaced = True
         if self._on_replacing:
             self._on_replacing()
