@@ -65,6 +65,7 @@ def test_clipping_works_again_after_the_mode(mode):
     assert weight.grad.norm().item() == pytest.approx(1)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch cannot compile clip_grad_norm_")
 def test_a_mode_does_not_break_the_graph_of_a_compiled_call():
     (_, optimizer), (other, _) = weight_and_optimizer(), weight_and_optimizer()
     other.sum().backward()
