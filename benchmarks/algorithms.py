@@ -94,7 +94,8 @@ def measure(journal, label, task, seeds):
     row += [report.mean_and_deviation(losses[32], 4)]
     row += [report.mean_and_deviation(gaps[bits], 4, "+") for bits in WIDTHS]
     gap, spread = statistics.fmean(gaps[8]), report.deviation(losses[32])
-    return row, (f"{label}: 8-bit within fp32's spread of {spread:.4f}: {gap:+.4f}", gap <= spread)
+    target = f"{label}: 8-bit at most fp32's spread of {spread:.4f} above: {gap:+.4f}"
+    return row, (target, gap <= spread)
 
 
 def main():
