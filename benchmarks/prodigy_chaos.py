@@ -15,7 +15,7 @@ VARIANTS = {
     "lowbit, 8 bits": (PRODIGY, True),
     "lowbit, 32 bits": (PRODIGY._replace(options={"bits": 32}), True),
     "The reference, d0 0.1% larger": (
-        PRODIGY._replace(arguments=lambda _: {"d0": 1.001e-6}),
+        PRODIGY._replace(arguments=lambda task: PRODIGY.arguments(task) | {"d0": 1.001e-6}),
         False,
     ),
 }
@@ -24,9 +24,7 @@ VARIANTS = {
 def main():
     parser = command.parser(__doc__, "small_state", needs_data=True, plot=False)
     args = parser.parse_args()
-    kind, steps = small_state.TASKS[TASK]
-    task, seeds = kind(args.data), range(3)
-    task.steps = steps
+    task, seeds = small_state.shortened_task(TASK, args.data), range(3)
     journal = command.start(parser, args, [task])
 
     def final_d(pair, is_ours, seed):

@@ -90,6 +90,13 @@ PAIRS = {
 MOST_CHANGE_IN_D = 0.1
 
 
+def shortened_task(name, folder):
+    kind, steps = TASKS[name]
+    task = kind(folder)
+    task.steps = steps
+    return task
+
+
 def run(journal, task_name, task, pair, is_ours, seed):
     arguments = pair.arguments(task)
     if is_ours:
@@ -125,9 +132,7 @@ def main():
     parser.add_argument("--optimizers", nargs="+", choices=PAIRS, default=list(PAIRS))
     parser.add_argument("--seeds", type=command.at_least(1), default=3)
     args = parser.parse_args()
-    tasks = {name: TASKS[name][0](args.data) for name in args.tasks}
-    for name, task in tasks.items():
-        task.steps = TASKS[name][1]
+    tasks = {name: shortened_task(name, args.data) for name in args.tasks}
     journal = command.start(parser, args, tasks.values())
     results = [
         compare(journal, name, task, label, range(args.seeds))
