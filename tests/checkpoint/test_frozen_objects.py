@@ -2,7 +2,7 @@
 
 A pickle names the modules of its classes, so these files show when a moved module breaks one. They
 are never rewritten. `PYTHONPATH=tests python tests/checkpoint/test_frozen_objects.py` writes the
-set for the installed version, if there is none. Beside each object is what that version computed
+set for the installed version, or what it lacks. Beside each object is what that version computed
 from it.
 """
 
@@ -24,6 +24,7 @@ from torch.distributed.tensor import DTensor
 import lowbit
 from lowbit.compat import bitsandbytes as bnb
 from lowbit.compat.transformers import Adafactor
+from lowbit.optim import catalogue
 
 pytestmark = needs_llvm
 
@@ -56,7 +57,9 @@ def assert_goes_on_as_recorded(optimizer, record):
     assert_identical(masters, record["masters"])
     # Rounding noise may change between releases. It reaches the weight through the rounding of
     # a residual, and through 4-bit compensation, which moves it as far as the step itself does.
-    bound = 0.05 if params_of(optimizer)[0].itemsize == 2 else 1e-3
+    # Muon orthogonalises in bf16, which processors round differently.
+    is_coarse = params_of(optimizer)[0].itemsize == 2 or isinstance(optimizer, lowbit.Muon)
+    bound = 0.05 if is_coarse else 1e-3
     if optimizer.param_groups[0]["bits"] == 4:
         optimizer.param_groups[0]["rounding"] = "stochastic"
     found = movements(optimizer, record["gradients"])
@@ -66,8 +69,14 @@ def assert_goes_on_as_recorded(optimizer, record):
 
 def test_every_releases_files_are_all_there():
     counts = {folder.name: len(list(folder.iterdir())) for folder in FOLDER.glob("release-*")}
-    assert counts == {"release-0.1.0": 9, "release-0.2.0": 15}
+    assert counts == {"release-0.1.0": 16, "release-0.2.0": 23}
     assert f"release-{metadata.version('lowbit')}" in counts
+
+
+def test_every_optimizer_has_a_frozen_pickle():
+    paths = FOLDER.glob(f"release-{metadata.version('lowbit')}/optimizer-*.pickle")
+    kinds = {type(torch.load(path, weights_only=False)["optimizer"]) for path in paths}
+    assert kinds >= set(catalogue.OPTIMIZERS.values())
 
 
 @frozen("optimizer-*.pickle")
@@ -154,12 +163,31 @@ def write_pickles(folder):
         "came": lambda: lowbit.CAME(weights(SHAPE), 1e-3, min_size=0),
         "prodigy": lambda: lowbit.Prodigy(weights(SHAPE), d0=1e-3, min_size=0),
         "schedule-free": lambda: ready(lowbit.AdamWScheduleFree(weights(SHAPE), min_size=0)),
+        "adagrad": lambda: lowbit.Adagrad(weights(SHAPE), lr_decay=0.1, min_size=0),
+        "rmsprop": lambda: lowbit.RMSprop(weights(SHAPE), momentum=0.9, centered=True, min_size=0),
+        "lion": lambda: lowbit.Lion(weights(SHAPE), min_size=0),
+        "ademamix": lambda: lowbit.AdEMAMix(weights(SHAPE), t_alpha=9, t_beta3=9, min_size=0),
+        "lamb": lambda: lowbit.LAMB(weights(SHAPE), lr=0.1, min_size=0),
+        "lars": lambda: lowbit.LARS(weights(SHAPE), lr=10.0, min_size=0),
+        "muon": lambda: lowbit.Muon(
+            [{"params": weights(SHAPE)}, {"params": weights((7,)), "use_muon": False}], min_size=0
+        ),
     }
     for name, make in makers.items():
-        train(optimizer := make())
-        optimizer.zero_grad()
-        record = {"optimizer": copy.deepcopy(optimizer), "class": type(optimizer).__name__}
-        torch.save(record | record_of(optimizer), folder / f"optimizer-{name}.pickle")
+        if not (path := folder / f"optimizer-{name}.pickle").exists():
+            write_optimizer(path, make())
+    if not (path := folder / "others.pickle").exists():
+        write_others(path, codebook)
+
+
+def write_optimizer(path, optimizer):
+    train(optimizer)
+    optimizer.zero_grad()
+    record = {"optimizer": copy.deepcopy(optimizer), "class": type(optimizer).__name__}
+    torch.save(record | record_of(optimizer), path)
+
+
+def write_others(path, codebook):
     values, report = torch.randn(SHAPE), lowbit.memory_report(torch.nn.Linear(64, 64))
     packed = [lowbit.quantize(values), lowbit.quantize(values, 4, codebook)]
     others = {
@@ -167,7 +195,7 @@ def write_pickles(folder):
         "report": (report, report.to_dict()),
         "embeddings": [lowbit.nn.StableEmbedding(4, 8), bnb.nn.Embedding(4, 8)],
     }
-    torch.save(others, folder / "others.pickle")
+    torch.save(others, path)
 
 
 def _write_distributed(folder):
@@ -182,6 +210,7 @@ def _write_distributed(folder):
 
 
 if __name__ == "__main__":
-    (target := FOLDER / f"release-{metadata.version('lowbit')}").mkdir()
+    (target := FOLDER / f"release-{metadata.version('lowbit')}").mkdir(exist_ok=True)
     write_pickles(target)
-    ranks.run(2, _write_distributed, target)
+    if not (target / "distributed").exists():
+        ranks.run(2, _write_distributed, target)
