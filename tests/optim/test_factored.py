@@ -42,17 +42,38 @@ def test_it_is_adamw_where_the_squared_gradients_are_a_product():
 
 
 def test_it_follows_its_formula_in_float64():
-    gradients = [torch.randn(131, 300) * 0.5**step for step in range(8)]
-    m, rows, columns, moves = 0, 0, 0, []
+    """Heavy tails, a row that wakes and a column that does bring every limit into play."""
+    gradients = [torch.randn(131, 300) ** 3 * 0.97**step for step in range(70)]
+    for grad in gradients[:60]:
+        grad[3], grad[:, 5] = grad[3] * 1e-3, grad[:, 5] * 1e-3
+    m, averages, last_root, moves = 0, [0, 0], 1, []
     for step, grad in enumerate((x.double() for x in gradients), 1):
-        rows = 0.999 * rows + 0.001 * grad.square().mean(1, keepdim=True)
-        columns = 0.999 * columns + 0.001 * grad.square().mean(0, keepdim=True)
-        divisor = (rows * columns / rows.mean() / (1 - 0.999**step)).sqrt() + 1e-8
-        limit = max(1, 0.1 / (1 - 0.9**step) * ((1 - 0.999**step) / 0.001) ** 0.5)
-        move = ((0.9 * m + 0.1 * grad) / (1 - 0.9**step) / divisor).clamp(-limit, limit)
-        m = move * divisor * (1 - 0.9**step)
-        moves.append(-move)
+        now = [grad.square().mean(dim, keepdim=True) for dim in (1, 0)]
+        averages = [0.999 * old + 0.001 * new for old, new in zip(averages, now, strict=True)]
+        rows, columns = (x / (1 - 0.999**step) for x in averages)
+        column_share = (0.9 - 20 * columns / rows.mean()).clamp(min=0.5)
+        least = torch.minimum(0.5 * rows.sqrt(), column_share * columns.sqrt())
+        divisor = torch.maximum((rows * columns / rows.mean()).sqrt(), least) + 1e-8
+        size = torch.maximum(now[0] / rows, now[1] / columns).clamp(min=1).sqrt()
+        adams_limit = ((1 - 0.999**step) / 0.001) ** 0.5
+        limit = (min(max(step**0.5 / 2, 1), 4) * size).clamp(max=adams_limit) * divisor
+        root = divisor * (1 - 0.999**step) ** 0.5
+        m, last_root = (root / last_root).clamp(max=0.9) * m + 0.1 * grad.clamp(-limit, limit), root
+        moves.append(-m / (1 - 0.9**step) / divisor)
     assert error(beside_adamw(gradients, factored=True, bits=32)[0], torch.stack(moves)) < 1e-5
+
+
+def test_a_steady_gradient_that_no_product_fits_steps_at_most_4_lr():
+    ours, _ = beside_adamw([torch.eye(256)] * 150, factored=True, bits=32)
+    assert ours.abs().max() == pytest.approx(4, abs=0.02)
+
+
+def test_a_step_does_not_grow_when_an_outlier_elsewhere_lowers_its_divisor():
+    sizes = torch.ones(256).index_fill(0, torch.tensor(0), 100)
+    gradients = [sizes[:, None] * sizes for _ in range(30)]
+    gradients[20][5, 7] = 1e12
+    ours, _ = beside_adamw(gradients, factored=True, bits=32)
+    assert ours[:, 0, 0].abs().max() < 4
 
 
 @pytest.mark.parametrize("options", [*SMALL, {"bits": 2}], ids=str)

@@ -88,7 +88,7 @@ class Adam(Optimizer):
     def scalars(self, group: Group, step: int) -> Scalars:
         scalars = moment_scalars(group, step)
         if group.get(FACTORED):
-            scalars |= factoring.factored_scalars(group, step, scalars)
+            scalars |= factoring.factored_scalars(group, step)
         return scalars
 
 

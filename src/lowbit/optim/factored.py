@@ -12,7 +12,7 @@ from lowbit.formats.base import Per, RatioSlot, Slot
 from lowbit.ir.expr import Expr, clamp, const, fma, maximum, minimum, scalar, where
 from lowbit.ir.layout import Layout
 from lowbit.optim.adam_rule import AdamRule
-from lowbit.optim.hyperparameters import Number, at_least, number_of
+from lowbit.optim.hyperparameters import Number, number_of
 from lowbit.optim.moments import MOMENTS
 from lowbit.state import dtensors
 from lowbit.state.contents import Group
@@ -28,6 +28,11 @@ SLOTS = (
 # by. That would make all other roots far too small, so none falls under this share of the smaller
 # of its row's and its column's own.
 _LEAST_SHARE = 0.5
+# Far under that mean, a column's share rises to this. An outlier has then taken over the averages
+# of the rows, and they mislead. A row that small is more often a rare token's, and is right.
+_SHARE_BESIDE_OUTLIER, _SHARE_SLOPE = 0.9, 20.0
+# A gradient counts for at most so many times the usual size, and so a steady one steps so many lr.
+_MOST_SIZES = 4.0
 # A larger square would overflow its row's sum, and so stop that row and column for good.
 _LARGEST_SQUARE = 2.0**100
 
@@ -46,21 +51,22 @@ class FactoredRule(AdamRule):
         return self if is_matrix and not param.is_complex() else AdamRule(self.decoupled)
 
     def direction(self, grad: Expr, state: State) -> Expr:
-        decayed = state[RATIO] * _divisor(state, scalar("last eps"), scalar("beta1"))
-        square = where(grad * grad < _LARGEST_SQUARE, grad * grad, 0.0)
+        """The product can be far under an element's own second moment, so steps need a limit.
+
+        It acts on the gradient, and the momentum stays linear. An 8-bit weight's rounding errors
+        are in there too, and a limit could not tell them from the rest.
+        """
+        decayed_divisor = _divisor(state, scalar("last eps"), scalar("beta1"))
+        square, limits = where(grad * grad < _LARGEST_SQUARE, grad * grad, 0.0), []
         for slot in SLOTS[1:]:
-            old = scalar("beta2") * state[slot.name]
-            state[slot.name] = fma(scalar("1 - beta2"), mean(square, slot.per), old)
-        # The product can be far under an element's own second moment, so the step needs a limit.
-        limit, divisor = scalar("largest ratio"), _divisor(state, state.eps)
-        if state.room_for_debt is not None:
-            # Rounding errors must get through, so only this gradient's share has the usual limit.
-            largest = limit * divisor * (1.0 / scalar("1 - beta1"))
-            grad_in_limit = where(state.room_for_debt > 0.0, clamp(grad, -largest, largest), grad)
-            limit = maximum(limit, state.room_for_debt)
-        else:
-            grad_in_limit = grad
-        ratio = clamp(fma(scalar("1 - beta1"), grad_in_limit, decayed) / divisor, -limit, limit)
+            now, old = mean(square, slot.per), scalar("beta2") * state[slot.name]
+            state[slot.name] = fma(scalar("1 - beta2"), now, old)
+            limits.append(_limit(now, state[slot.name]))
+        divisor, limit = _divisor(state, state.eps), maximum(*limits)
+        # What is carried over never grows, however fast the divisor falls.
+        carried = state[RATIO] * minimum(decayed_divisor, divisor)
+        added = clamp(grad, -limit * divisor, limit * divisor)
+        ratio = fma(scalar("1 - beta1"), added, carried) / divisor
         state[RATIO] = fma(grad, 0.0, ratio)  # an infinite gradient still shows, as NaN
         return state[RATIO]
 
@@ -80,15 +86,27 @@ def _divisor(state: State, eps: Expr, gain: Expr | float = 1.0) -> Expr:
     rows, columns = state[ROWS], state[COLUMNS]
     overall = mean(rows, Per.COLUMN)
     share = where(overall > 0.0, rows / overall, 0.0).sqrt()
-    least = (gain * fma(x.sqrt(), _LEAST_SHARE, eps) for x in (rows, columns))
+    column_share = _SHARE_BESIDE_OUTLIER - _SHARE_SLOPE * columns / overall
+    column_share = where(column_share > _LEAST_SHARE, column_share, _LEAST_SHARE)
+    roots = (rows.sqrt() * _LEAST_SHARE, columns.sqrt() * column_share)
+    least = (gain * (root + eps) for root in roots)
     return maximum(fma(gain * share, columns.sqrt(), gain * eps), minimum(*least))
 
 
-def factored_scalars(group: Group, step: int, scalars: Mapping[str, Number]) -> dict[str, Number]:
-    """The limit is a step of lr, or Adam's first step after a long silence if that is larger."""
-    after_silence = scalars["1 - beta1"] / scalars["1 - beta2"] ** 0.5
-    limit = at_least(1 / scalars["correction"], after_silence)
-    return {"last eps": _eps_at(group, step - 1), "largest ratio": limit}
+def _limit(now: Expr, average: Expr) -> Expr:
+    """How many divisors a gradient may count for, given its row's or its column's mean square.
+
+    It is some times the usual size, or this step's if that is larger, as in a rare embedding row.
+    But it is never more than Adam's own second moment would allow.
+    """
+    size = maximum(1.0 / scalar("root_bias"), where(average > 0.0, now / average, 0.0).sqrt())
+    return minimum(scalar("usual sizes") * size, 1.0 / scalar("1 - beta2").sqrt())
+
+
+def factored_scalars(group: Group, step: int) -> dict[str, Number]:
+    """Adam's first steps are near lr whatever the gradient, so the limit starts at one size."""
+    sizes = min(max(step**0.5 / 2, 1.0), _MOST_SIZES)
+    return {"last eps": _eps_at(group, step - 1), "usual sizes": sizes}
 
 
 def _eps_at(group: Mapping[str, Any], step: int) -> Number:
@@ -102,16 +120,20 @@ class FactoredTranslation(Translation):
     own, reference = SLOTS, MOMENTS
 
     def to_reference(self, values: Mapping[str, Tensor], subject: Subject) -> dict[str, Tensor]:
-        shares = (values[ROWS] / values[ROWS].mean(-2, keepdim=True)).nan_to_num(0.0)
-        shares, rows, columns = (
-            dtensors.part_of_means(x.sqrt(), subject.param, per.summed_dims(subject.param.dim()))
-            for x, per in (
-                (shares, Per.ROW),
-                (values[ROWS], Per.ROW),
-                (values[COLUMNS], Per.COLUMN),
-            )
+        rows, columns = values[ROWS], values[COLUMNS]
+        overall = rows.mean(-2, keepdim=True)
+        column_share = _SHARE_BESIDE_OUTLIER - _SHARE_SLOPE * columns / overall
+        column_share = column_share.where(column_share > _LEAST_SHARE, _LEAST_SHARE)
+
+        def own_part(x: Tensor, per: Per) -> Tensor:
+            return dtensors.part_of_means(x, subject.param, per.summed_dims(subject.param.dim()))
+
+        shares = own_part((rows / overall).nan_to_num(0.0).sqrt(), Per.ROW)
+        least = torch.minimum(
+            own_part(rows.sqrt() * _LEAST_SHARE, Per.ROW),
+            own_part(columns.sqrt() * column_share, Per.COLUMN),
         )
-        root = torch.maximum(shares * columns, torch.minimum(rows, columns) * _LEAST_SHARE)
+        root = torch.maximum(shares * own_part(columns.sqrt(), Per.COLUMN), least)
         momentum = values[RATIO] * (root + _eps_at(subject.group, subject.step))
         return {"exp_avg": momentum, "exp_avg_sq": root.square_()}
 

@@ -83,12 +83,6 @@ def at_most(value: Number, limit: float) -> Number:
     return value.clamp(max=limit) if isinstance(value, torch.Tensor) else min(value, limit)
 
 
-def at_least(value: Number, limit: Number) -> Number:
-    if isinstance(value, torch.Tensor):
-        return value.clamp(min=torch.as_tensor(limit).to(value))
-    return limit.clamp(min=value) if isinstance(limit, torch.Tensor) else max(value, limit)
-
-
 def is_used(value: Number) -> bool:
     """Can it be other than zero? A kernel that leaves out its term is faster."""
     return isinstance(value, torch.Tensor) or value != 0
