@@ -2,7 +2,8 @@
 
     replay    the RMS distance from fp32's weights after 10,000 steps on the same gradients, in
               steps of the grid. The gradients are those of the small GPT, over and over.
-    training  the held-out loss minus that of fp32 AdamW with the same seed
+    training  the held-out loss minus that of fp32 AdamW with the same seed. Two controls train
+              fp32 weights, from the values that 8 bits start with. Feedback must retrace those.
     time      whole training steps of DistilGPT2, in turns. Run it with nothing else running.
 
 torchao quantizes only torch.nn.Linear, with a scale for each row, and keeps fp32 state. So it
@@ -14,6 +15,7 @@ import statistics
 import warnings
 from dataclasses import dataclass
 from functools import partial
+from operator import sub
 
 import command
 import report
@@ -50,6 +52,14 @@ def ours(model, kind=lowbit.AdamW, **arguments):
     return kind(model.parameters(), **arguments)
 
 
+def rounded_once(model, seed, factored=False, **arguments):
+    lowbit.quantize_weights(model)
+    lowbit.dequantize_weights(model)
+    if factored:
+        return lowbit.AdamW(model.parameters(), bits=32, factored=True, **arguments)
+    return fp32(model, seed, **arguments)
+
+
 def torchaos(model, seed, **arguments):
     from torchao import quantize_
     from torchao.optim import _AdamW
@@ -77,6 +87,11 @@ METHODS = {
     "feedback, factored": partial(ours, factored=True),
     "stochastic rounding alone": partial(ours, kind=AdamWWithoutFeedback),
     "torchao": torchaos,
+}
+#: By the method that must retrace them. Factoring alone changes a run, so it has its own.
+CONTROLS = {
+    "feedback": ("fp32, rounded once", rounded_once),
+    "feedback, factored": ("fp32, rounded once, factored", partial(rounded_once, factored=True)),
 }
 MOST_GRID_STEPS, MOST_NATS = 1.0, 0.03
 #: The tensors whose gradients are replayed, and the stride at which their rows are kept.
@@ -152,22 +167,27 @@ def training(args, journal):
         task, seeds = tasks[name], range(3 if name == "language" else 1)
         task.steps = args.steps or task.steps
 
-        def loss(method, seed, name=name, task=task):
-            make = partial(METHODS.get(method, fp32), lr=task.lr, seed=seed, **task.hyperparameters)
-            settings = {"task": name, "steps": task.steps, "method": method, "seed": seed}
-            label = f"{name}, {method}, seed {seed}"
-            run = partial(train, task, make, seed, label, lambda model: model)
-            return journal.run(settings, label, run)["loss"]
+        def losses(method, make, name=name, task=task, seeds=seeds):
+            found = []
+            for seed in seeds:
+                seeded = partial(make, lr=task.lr, seed=seed, **task.hyperparameters)
+                settings = {"task": name, "steps": task.steps, "method": method, "seed": seed}
+                label = f"{name}, {method}, seed {seed}"
+                run = partial(train, task, seeded, seed, label, lambda model: model)
+                found.append(journal.run(settings, label, run)["loss"])
+            return found
 
-        baseline = [loss("fp32", seed) for seed in seeds]
-        for method in args.methods:
-            gaps = [loss(method, seed) - baseline[seed] for seed in seeds]
-            cells = report.mean_and_deviation(baseline, 4), report.mean_and_deviation(gaps, 4, "+")
+        baseline = losses("fp32", fp32)
+        makers = dict(CONTROLS[x] for x in args.methods if x in CONTROLS)
+        makers |= {method: METHODS[method] for method in args.methods}
+        gaps = {x: list(map(sub, losses(x, make), baseline)) for x, make in makers.items()}
+        for method, found in gaps.items():
+            cells = report.mean_and_deviation(baseline, 4), report.mean_and_deviation(found, 4, "+")
             rows.append([name, task.steps, method, *cells])
-            if "feedback" in method:
-                gap = statistics.fmean(gaps)
-                text = f"{name}: {method} at most {MOST_NATS} above: {gap:+.4f}"
-                checks.append((text, gap <= MOST_NATS))
+            if method in CONTROLS:
+                gap = statistics.fmean(found) - statistics.fmean(gaps[CONTROLS[method][0]])
+                text = f"{name}: {method} within {MOST_NATS} of its control: {gap:+.4f}"
+                checks.append((text, abs(gap) <= MOST_NATS))
     report.print_table(["Task", "Steps", "Method", "fp32's loss", "Gap"], rows)
     return checks
 

@@ -2,11 +2,26 @@
 
 import copy
 
+import papers
 import torch
 from torch import nn
 
 import lowbit
+from lowbit.compat.transformers import Adafactor
 from lowbit.formats.int8_weight import SCALES
+
+#: Ours, the truth, and arguments with which a step is about a twentieth of the grid's.
+WITH_FEEDBACK = {
+    "AdamW": (lowbit.AdamW, torch.optim.AdamW, {"lr": 5e-5, "weight_decay": 0.1}),
+    "amsgrad": (lowbit.Adam, torch.optim.Adam, {"lr": 5e-5, "amsgrad": True}),
+    "factored": (lowbit.AdamW, None, {"lr": 2e-5, "factored": True}),
+    "AdEMAMix": (lowbit.AdEMAMix, papers.AdEMAMix, {"lr": 5e-5}),
+    "SGD": (lowbit.SGD, torch.optim.SGD, {"lr": 1e-5, "momentum": 0.9}),
+    "nesterov": (lowbit.SGD, torch.optim.SGD, {"lr": 1e-5, "momentum": 0.8, "nesterov": True}),
+    "RMSprop": (lowbit.RMSprop, torch.optim.RMSprop, {"lr": 1e-5, "momentum": 0.9}),
+    "LARS": (lowbit.LARS, papers.LARS, {"lr": 0.5}),
+    "Adafactor": (Adafactor, None, {"lr": 5e-3, "beta1": 0.9, "relative_step": False}),
+}
 
 
 class Network(nn.Module):
@@ -42,6 +57,20 @@ def int8_weight(shape=(64, 300), dtype=torch.float32):
     layer = nn.Linear(*shape[::-1], bias=False, dtype=dtype)
     nn.init.normal_(layer.weight, std=0.02)
     return quantized(layer).weight
+
+
+def beside_truth(case, weight, **options):
+    """An fp32 copy of the weight, and a pair of optimizers: ours for the weight, and the copy's."""
+    kind, true_kind, arguments = case
+    plain = nn.Parameter(in_fp32(weight))
+    truth = true_kind([plain], **arguments) if true_kind else kind([plain], bits=32, **arguments)
+    return plain, (kind([weight], **arguments, **options), truth)
+
+
+def in_fp32(weight):
+    if hasattr(weight, "decoded"):
+        return weight.decoded(torch.float32)
+    return weight.detach().to(torch.float32, copy=True)
 
 
 def grid_of(weight):

@@ -7,42 +7,36 @@ import papers
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from int8 import Network, fit, grid_steps, int8_weight, plain_copy, quantized, tokens
+from int8 import (
+    WITH_FEEDBACK,
+    Network,
+    beside_truth,
+    fit,
+    grid_steps,
+    int8_weight,
+    plain_copy,
+    quantized,
+    tokens,
+)
 from table import EVERY_BACKEND, assert_identical, nothing_prepared, snapshot, train
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import lowbit
-from lowbit.compat.transformers import Adafactor
 from lowbit.formats.int8_weight import SCALES
 
 NO_FEEDBACK = "only rounded stochastically"
-#: Ours, the truth, and arguments with which a step is about a twentieth of the grid's.
-WITH_FEEDBACK = {
-    "AdamW": (lowbit.AdamW, torch.optim.AdamW, {"lr": 5e-5, "weight_decay": 0.1}),
-    "amsgrad": (lowbit.Adam, torch.optim.Adam, {"lr": 5e-5, "amsgrad": True}),
-    "factored": (lowbit.AdamW, None, {"lr": 2e-5, "factored": True}),
-    "AdEMAMix": (lowbit.AdEMAMix, papers.AdEMAMix, {"lr": 5e-5}),
-    "SGD": (lowbit.SGD, torch.optim.SGD, {"lr": 1e-5, "momentum": 0.9}),
-    "nesterov": (lowbit.SGD, torch.optim.SGD, {"lr": 1e-5, "momentum": 0.8, "nesterov": True}),
-    "RMSprop": (lowbit.RMSprop, torch.optim.RMSprop, {"lr": 1e-5, "momentum": 0.9}),
-    "LARS": (lowbit.LARS, papers.LARS, {"lr": 0.5}),
-    "Adafactor": (Adafactor, None, {"lr": 5e-3, "beta1": 0.9, "relative_step": False}),
-}
 
 
 def distance_after(case, steps, schedule=lambda step: 1.0, weight=None, **options):
-    kind, true_kind, arguments = case
     weight = int8_weight() if weight is None else weight
-    plain = nn.Parameter(weight.decoded(torch.float32))
-    truth = true_kind([plain], **arguments) if true_kind else kind([plain], bits=32, **arguments)
-    pair = kind([weight], **arguments, **options), truth
+    plain, pair = beside_truth(case, weight, **options)
     for step in range(steps):
         for optimizer in pair:
-            optimizer.param_groups[0]["lr"] = arguments["lr"] * schedule(step)
+            optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * schedule(step)
         weight.grad = (torch.randn(weight.shape) + 0.03).to(weight.dtype)
         plain.grad = weight.grad.float()
-        pair[0].step(), truth.step()
+        pair[0].step(), pair[1].step()
     return grid_steps(weight, plain)
 
 
@@ -96,27 +90,67 @@ def test_loading_other_weights_does_not_magnify_the_momentum(name, shares, saved
     assert grid_steps(layer.weight, plain.weight) < 1.5
 
 
-def test_going_on_with_plain_weights_warns_once_of_the_errors_left_in_the_momentum():
+MAGNIFIED = "an lr above 1e-06 would magnify them"
+
+
+@pytest.mark.parametrize("change", ["dequantize", "bits"])
+@pytest.mark.filterwarnings(f"ignore:.*{NO_FEEDBACK}")
+def test_going_on_without_feedback_warns_once_of_the_errors_left_in_the_momentum(change):
     model = quantized(Network())
     fit(model, optimizer := lowbit.AdamW(model.parameters(), lr=1e-6), range(2))
-    lowbit.dequantize_weights(model)
-    with pytest.warns(UserWarning, match="an lr above 1e-06 would magnify them"):
+    if change == "bits":
+        optimizer.param_groups[0]["bits"] = 4
+    else:
+        lowbit.dequantize_weights(model)
+    with pytest.warns(UserWarning, match=MAGNIFIED):
         fit(model, optimizer, range(1))
     fit(model, optimizer, range(1))
 
 
-def test_a_distributed_checkpoint_resumes_exactly_at_another_lr(tmp_path, one_rank):
+@pytest.mark.parametrize("dequantizes_first", [False, True])
+def test_state_that_goes_to_torch_gets_the_same_warning(dequantizes_first):
+    model = quantized(Network())
+    fit(model, optimizer := lowbit.AdamW(model.parameters(), lr=1e-6), range(2))
+    if dequantizes_first:
+        lowbit.dequantize_weights(model)
+    with pytest.warns(UserWarning, match=MAGNIFIED):
+        saved = optimizer.dense_state_dict()
+    torch.optim.AdamW(model.parameters()).load_state_dict(saved)
+
+
+def as_version_0_2_saved_it(optimizer, name):
+    for state in optimizer.state.values():
+        lr, _ = state.pop("feedback_lr", (None, None))
+        if lr is not None and name != "LARS":
+            state["feedback_lr"] = lr
+
+
+@pytest.mark.parametrize("name", ["AdamW", "LARS"])
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_distributed_checkpoint_resumes_exactly_at_another_lr(name, is_old, tmp_path, one_rank):
+    kind, _, arguments = WITH_FEEDBACK[name]
     models = [quantized(Network()) for _ in range(2)]
-    pairs = [(model, lowbit.AdamW(model.parameters(), lr=1e-5)) for model in models]
+    pairs = [(model, kind(model.parameters(), **arguments)) for model in models]
     fit(*pairs[0], range(3))
+    if is_old:
+        as_version_0_2_saved_it(pairs[0][1], name)
     dcp.save(dict(zip("mo", get_state_dict(*pairs[0]), strict=True)), checkpoint_id=tmp_path)
     loaded = dict(zip("mo", get_state_dict(*pairs[1]), strict=True))
     dcp.load(loaded, checkpoint_id=tmp_path)
     set_state_dict(*pairs[1], model_state_dict=loaded["m"], optim_state_dict=loaded["o"])
     for model, optimizer in pairs:
-        optimizer.param_groups[0]["lr"] = 1e-3
+        optimizer.param_groups[0]["lr"] *= 20
         fit(model, optimizer, range(3, 5))
     assert_identical(*(x.state_dict() for x in models))
+
+
+def test_state_from_version_0_2_keeps_a_rise_of_lr_from_multiplying_its_errors():
+    plain, pair = beside_truth(WITH_FEEDBACK["AdamW"], weight := int8_weight())
+    for lr in (1e-6, 1e-4):
+        as_version_0_2_saved_it(pair[0], "AdamW")
+        pair[0].param_groups[0]["lr"] = pair[1].param_groups[0]["lr"] = lr
+        train(*pair, steps=60)
+    assert grid_steps(weight, plain) < 1.5
 
 
 def test_a_transposed_view_is_refused_also_after_a_whole_weight_of_its_shape_has_stepped():
@@ -136,7 +170,7 @@ def test_at_lr_0_the_weight_keeps_its_bytes_and_the_state_is_a_plain_weights(fac
     train(*pair, steps=30)
     assert_identical(weight.packed, before)
     ours, plains = (x.dense_state_dict()["state"][0] for x in pair)
-    assert_identical(ours, plains | {"feedback_lr": 0.0})
+    assert_identical(ours, plains | {"feedback_lr": (0.0, 0.0)})
 
 
 def test_scales_move_rarely_but_follow_weights_that_grow_from_zero_or_shrink():
@@ -168,12 +202,10 @@ WITHOUT_FEEDBACK = {
 
 @pytest.mark.parametrize("name", WITHOUT_FEEDBACK)
 def test_without_a_fitting_momentum_it_warns_and_rounds_without_bias(name):
-    kind, true_kind, arguments = WITHOUT_FEEDBACK[name]
-    weight = int8_weight()
-    start, plain = weight.detach().clone(), nn.Parameter(weight.detach().clone())
-    truth = true_kind([plain], **arguments) if true_kind else kind([plain], bits=32, **arguments)
+    start = (weight := int8_weight()).detach().clone()
+    plain, pair = beside_truth(WITHOUT_FEEDBACK[name], weight)
     with pytest.warns(UserWarning, match=NO_FEEDBACK):
-        train(kind([weight], **arguments), truth, steps=40)
+        train(*pair, steps=40)
     moved, expected = weight.detach() - start, plain.detach() - start
     assert ((moved * expected).sum() / expected.square().sum()).item() == pytest.approx(1, abs=0.06)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from lowbit.backends.base import Kernel, Launcher
 from lowbit.backends.jobs import Inputs, Job, Region, Scalars
 from lowbit.backends.tensors import ints_on
-from lowbit.engine import feedback
+from lowbit.engine import feedback_scalars
 from lowbit.engine.groups import Distinct, ScalarSets, StepGroups
 from lowbit.engine.preparation import Prepared
 from lowbit.engine.reader import Found, Reader
@@ -47,7 +47,7 @@ class Batch:
         """Never for DTensors: a rank that skips on the host would miss the others' collectives."""
         first = self.first
         shares_launch = first.region is not None and not first.dtensor_descriptions
-        is_all_in_kernel = not first.plan.trace.small_slots and not self._keeps_last_lr
+        is_all_in_kernel = not first.plan.trace.small_slots and not first.plan.trace.feedback
         return shares_launch and is_all_in_kernel and first.plan.kernels.update.can_skip
 
     def read(self, everything: Survey) -> Found | None:
@@ -68,7 +68,9 @@ class Batch:
             tensors = {name: list(map(real_view, column)) for name, column in tensors.items()}
         noise_keys = list(map(add, self._first_noise_keys, steps))
         inputs = Inputs(tensors, sets, set_of_job, noise_keys, skip)
-        return feedback.with_last_lr(inputs, found.survey.states) if self._keeps_last_lr else inputs
+        if momentum := self.first.plan.trace.feedback:
+            return feedback_scalars.with_feedback(inputs, momentum, steps, found.survey.states)
+        return inputs
 
     def _scalar_sharing(self, steps: list[int]) -> Distinct:
         """Parameters share their scalars if they have the same group and the same step number."""
@@ -101,22 +103,18 @@ class Batch:
             kernel.run(with_global_indices(kernel.graph, job, params[0]))
         if self.first.dtensor_descriptions or self.first.plan.operands.weight.is_int8:
             torch.autograd.graph.increment_version(params)
-        if self._keeps_last_lr:
-            feedback.note_lr(inputs, found.survey.states)
+        if momentum := self.first.plan.trace.feedback:
+            feedback_scalars.record_debts(inputs, momentum, found.survey.states)
         found.counters.write(found.steps)
-
-    @cached_property
-    def _keeps_last_lr(self) -> bool:
-        return feedback.LAST_LR in self.first.plan.trace.scalars
 
     @cached_property
     def _needed_scalars(self) -> frozenset[str]:
         """Those that the optimizer must give. A `MatrixRule` adds its own for the update."""
         plan = self.first.plan
         matrix = plan.kernels.matrix
-        return (
-            frozenset(matrix.graph.scalars) if matrix else plan.trace.scalars - {feedback.LAST_LR}
-        )
+        if matrix:
+            return frozenset(matrix.graph.scalars)
+        return plan.trace.scalars.difference(feedback_scalars.NAMES)
 
     @cached_property
     def _launch_update(self) -> Launcher:

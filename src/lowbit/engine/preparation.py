@@ -16,7 +16,7 @@ from lowbit.backends.fingerprints import fingerprints
 from lowbit.backends.jobs import Job, Region
 from lowbit.backends.tensors import bytes_spanned, has_memory
 from lowbit.engine.checks import check_parameter, usable_gradient
-from lowbit.engine.feedback import warn_of_leftover_debt, warn_without_feedback
+from lowbit.engine.feedback import drop_debt_record, warn_without_feedback
 from lowbit.engine.groups import GroupPlan
 from lowbit.engine.noise_number import may_stand_still, mixed_number, needs_mixing
 from lowbit.engine.plan import Plan
@@ -65,8 +65,8 @@ def prepare(contents: Contents, survey: Survey, position: int, group_plan: Group
     plan, gradient = _checked(contents, member, given, group_plan)
     if plan.operands.weight.is_int8:
         warn_without_feedback(contents, member.group, plan.rule, plan.storage)
-    else:
-        warn_of_leftover_debt(contents, member)
+    if not plan.operands.weight.is_int8 or (plan.rule.momentum and not plan.trace.feedback):
+        drop_debt_record(contents, member)
     state, has_new_slot = _fitting_state(contents, member, plan)
     parts = gradient.tensors if isinstance(gradient, QuantizedGradient) else {GRADIENT: gradient}
     of_state = {spec.key: dtensors.local(state[spec.key]) for spec in plan.specs}

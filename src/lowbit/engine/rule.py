@@ -26,8 +26,6 @@ class State(dict[str, Expr]):
         eps: the scalar "eps", to add to the root of a squared slot before dividing by it.
         is_new: a condition that holds in the step in which a slot starts.
         old_weight: the weight before this step, for `Rule.compensate`.
-        room_for_debt: with error feedback, how much of the `Rule.momentum`, over its divisor,
-            may be rounding error on its way back to the weight. Otherwise None.
     """
 
     def __init__(self, storage: Storage, old_weight: Expr) -> None:
@@ -35,7 +33,6 @@ class State(dict[str, Expr]):
         self.eps = storage.eps()
         self.is_new = scalar(IS_NEW) > 0.0
         self.old_weight = old_weight
-        self.room_for_debt: Expr | None = None
 
 
 class Momentum(NamedTuple):
@@ -46,9 +43,11 @@ class Momentum(NamedTuple):
     Attributes:
         slot: its name.
         decay: the name of that scalar.
-        gain: as above.
+        gain: as above, without the factors that the last two attributes add.
         usual_size: of gain * slot / divisor. None if it is of the order of the gradient.
         holds_lr: lr is a factor of what goes into the slot, and not of what comes out.
+        is_nesterov: the decay is a factor of what comes out.
+        corrects_bias: what comes out at step t is divided by 1 - decay**t.
     """
 
     slot: str
@@ -56,6 +55,8 @@ class Momentum(NamedTuple):
     gain: Expr = const(1.0)
     usual_size: Expr | None = None
     holds_lr: bool = False
+    is_nesterov: bool = False
+    corrects_bias: bool = False
 
 
 class Rule(ABC):
@@ -91,7 +92,7 @@ class Rule(ABC):
     def momentum(self) -> Momentum | None:
         """The slot that can take an 8-bit weight's rounding error, if there is one.
 
-        A momentum that also goes into a sign, a norm or a variance cannot.
+        A momentum that also goes into a sign, a norm, a variance or a limit cannot.
         """
         return None
 

@@ -9,7 +9,7 @@ import torch
 
 from lowbit.engine.feedback import Feedback, momentum_for_feedback
 from lowbit.engine.passes import EXTENTS, Extent, Input, Pass, Splitter
-from lowbit.engine.rule import MATRIX, MatrixRule, Rule, State, TotalsRule
+from lowbit.engine.rule import MATRIX, MatrixRule, Momentum, Rule, State, TotalsRule
 from lowbit.formats.base import GradientSlot, Per
 from lowbit.ir.expr import Buffer, Expr, Graph, Level, block_sum, in_order, load
 from lowbit.ir.noise import WEIGHT_STREAM, hashed_with_index, uniform
@@ -80,6 +80,7 @@ class Trace(NamedTuple):
     small_slots: Mapping[str, Expr]  # their new values
     scalars: frozenset[str]  # all that it uses
     uses_rows_or_columns: bool
+    feedback: Momentum | None  # the slot that takes the weight's rounding errors
 
     @property
     def has_small_values(self) -> bool:
@@ -103,7 +104,9 @@ def trace_of(rule: Rule, operands: Operands, rounding: str) -> Trace:
         splitter.for_kernel(value)
     if lost := operands.state.lost(state, grad, rounding):
         updated = rule.compensate(updated, lost, state)
-    parts = operands.weight.encode(updated, uniform(WEIGHT_STREAM))
+    # Even noise depends on earlier draws, and so does an error that has been fed back. Together
+    # they would round in the direction of the movement too often.
+    parts = operands.weight.encode(updated, uniform(WEIGHT_STREAM, even=not feedback))
     if feedback:
         feedback.after_update(updated, parts, state)
     traced = operands.weight.stores(parts) | operands.state.encode(state, grad, rounding)
@@ -123,6 +126,7 @@ def trace_of(rule: Rule, operands: Operands, rounding: str) -> Trace:
         small_slots={name: state[name] for name in small},
         scalars=frozenset(node.detail for node in nodes if node.op == "scalar"),
         uses_rows_or_columns=uses_rows,
+        feedback=momentum,
     )
 
 

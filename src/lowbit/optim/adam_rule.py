@@ -45,7 +45,7 @@ class AdamRule(Rule):
     @property
     def momentum(self) -> Momentum:
         usual_size = (scalar("1 - beta1") / (1.0 + scalar("beta1"))).sqrt()
-        return Momentum("exp_avg", "beta1", scalar("correction"), usual_size)
+        return Momentum("exp_avg", "beta1", scalar("root_bias"), usual_size, corrects_bias=True)
 
     def momentum_divisor(self, state: State) -> Expr:
         return state["max_exp_avg_sq" if self.amsgrad else "exp_avg_sq"].sqrt() + state.eps

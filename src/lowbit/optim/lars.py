@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from lowbit.backends.jobs import Scalars
 from lowbit.engine.rule import Momentum, Rule, State, rms, with_decay
 from lowbit.formats.base import Slot
-from lowbit.ir.expr import Expr, const, fma, scalar, where
+from lowbit.ir.expr import Expr, fma, scalar, where
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import check_sizes, numbers_of, warn_of_long_memory
 from lowbit.state.contents import Group
@@ -34,8 +34,7 @@ class LARSRule(Rule):
 
     @property
     def momentum(self) -> Momentum | None:
-        gain = scalar("momentum") if self.nesterov else const(1.0)
-        buffer = Momentum("momentum_buffer", "momentum", gain, holds_lr=True)
+        buffer = Momentum("momentum_buffer", "momentum", holds_lr=True, is_nesterov=self.nesterov)
         return buffer if self.has_momentum else None
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:

@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from lowbit.backends.jobs import Scalars
 from lowbit.engine.rule import Momentum, Rule, State, with_decay
 from lowbit.formats.base import Slot
-from lowbit.ir.expr import Expr, const, fma, scalar, where
+from lowbit.ir.expr import Expr, fma, scalar, where
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import (
     check_range,
@@ -42,8 +42,8 @@ class SGDRule(Rule):
 
     @property
     def momentum(self) -> Momentum | None:
-        gain = scalar("momentum") if self.nesterov else const(1.0)
-        return Momentum("momentum_buffer", "momentum", gain) if self.has_momentum else None
+        buffer = Momentum("momentum_buffer", "momentum", is_nesterov=self.nesterov)
+        return buffer if self.has_momentum else None
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
         return fma(-scalar("lr"), self.direction(weight, grad, state), weight)

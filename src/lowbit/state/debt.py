@@ -1,0 +1,41 @@
+"""What a parameter's state says of the rounding errors that its momentum holds.
+
+An 8-bit weight's errors are fed back into the momentum: see `engine.feedback`. They are its *debt*.
+"""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+#: A distributed checkpoint loads only into the keys that it was saved with. So all of a `Debt` is
+#: under this one, as a plain tuple, which such a checkpoint keeps in one piece.
+DEBT_KEY = "feedback_lr"
+
+
+class Debt(NamedTuple):
+    """The record of a momentum's debt.
+
+    Attributes:
+        lr: the last one above 0 that the parameter stepped with, if the debt depends on it. Or 0.
+        size: how much of the momentum stands for an error of 1 in the weight, as an RMS over the
+            recent steps. It is None in state from version 0.2, which saved `lr` alone.
+    """
+
+    lr: float
+    size: float | None
+
+    @staticmethod
+    def of(state: Mapping[Any, Any]) -> "Debt":
+        saved = state.get(DEBT_KEY, (0.0, 0.0))
+        return Debt(*saved) if isinstance(saved, tuple | list) else Debt(float(saved), None)
+
+
+def warn_of_unguarded_debt(state: Mapping[Any, Any]) -> None:
+    """For state that is to go on without the feedback that keeps its debt in bounds."""
+    if lr := Debt.of(state).lr:
+        warnings.warn(
+            "a momentum still holds the rounding errors of an 8-bit weight, and without lowbit's "
+            f"error feedback an lr above {lr:g} would magnify them, as would a longer momentum. "
+            "Raise neither in the next 100 steps, or start a new optimizer",
+            stacklevel=1,
+        )
