@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from lowbit.formats.base import Slot
+from lowbit.state.torch_private import tree_map_only
 from lowbit.state.weight import RESIDUALS
 
 #: `entry` says what each is for.

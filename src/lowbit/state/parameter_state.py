@@ -3,9 +3,8 @@
 from collections import OrderedDict
 from typing import Any
 
-from torch.utils import _pytree
-
 from lowbit.state.keys import is_quantized_key
+from lowbit.state.torch_private import register_pytree_node
 
 
 class ParameterState(dict[Any, Any]):
@@ -65,7 +64,7 @@ class ParameterState(dict[Any, Any]):
 
 
 # torch's `tree_map` would take a subclass of dict for a leaf, and miss the tensors in it.
-_pytree.register_pytree_node(
+register_pytree_node(
     ParameterState,
     lambda state: (list(state.values()), list(state)),
     lambda values, keys: dict(zip(keys, values, strict=True)),

@@ -21,12 +21,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from lowbit.formats.int8_weight import SCALES
 from lowbit.formats.weights import WEIGHT
 from lowbit.state.int8 import packing, replicas
+from lowbit.state.torch_private import (
+    return_and_correct_aliasing,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+)
 
 _aten = torch.ops.aten
 _REMEDY = "call lowbit.dequantize_weights(model) first"
