@@ -43,8 +43,27 @@ def _replicas():
         lowbit.quantize_weights(DistributedDataParallel(Network()))
 
 
-def test_replicas_start_from_rank_0s_bytes_and_stay_identical():
-    ranks.run(2, _replicas)
+def _only_when_asked():
+    torch.manual_seed(rank := dist.get_rank())
+    first, second = copy.deepcopy(of_each_rank(model := quantized(Network())))
+    wrapped = DistributedDataParallel(model, init_sync=False)
+    assert_identical(of_each_rank(model), [first, second])
+    dist.broadcast(model.block[0].weight.data, 1)
+    assert_identical(model.state_dict()["block.0.weight"], second["block.0.weight"])
+    with wrapped.join():  # it ends by sending the weights of the rank that had the most batches
+        fit(wrapped, lowbit.AdamW(model.parameters()), range(1 + rank))
+        last = copy.deepcopy(model.state_dict())
+    assert_identical(*of_each_rank(model))
+    assert torch.equal(model.state_dict()["head.weight"], last["head.weight"]) == (rank == 1)
+
+
+def _both():
+    _replicas()
+    _only_when_asked()
+
+
+def test_replicas_get_the_same_bytes_whenever_ddp_sends_weights_and_stay_identical():
+    ranks.run(2, _both)
 
 
 def _sharding():

@@ -94,8 +94,9 @@ def test_a_compiled_model_trains_as_the_eager_one():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_write_through_a_view_reaches_just_those_elements(dtype):
-    weight = int8_weight(dtype=dtype)
+@pytest.mark.parametrize("trainable", [True, False])
+def test_a_write_through_a_view_reaches_just_those_elements(trainable, dtype):
+    weight = int8_weight(dtype=dtype).requires_grad_(trainable)
     before = weight.decoded(torch.float32)
     weight.data[3].zero_()
     weight.data.T[5, 7:9] = 0.01
@@ -105,8 +106,9 @@ def test_a_write_through_a_view_reaches_just_those_elements(dtype):
     assert_identical(after[9:], before[9:])
 
 
-def test_a_tiny_step_that_repeats_adds_up():
-    weight = int8_weight((32, 128))
+@pytest.mark.parametrize("trainable", [True, False])
+def test_a_tiny_step_that_repeats_adds_up(trainable):
+    weight = int8_weight((32, 128)).requires_grad_(trainable)
     start, size = weight.detach().clone(), 0.02 * grid_of(weight)[3, 0]
 
     def nudge():
@@ -156,6 +158,8 @@ def test_what_could_not_reach_the_weight_raises():
         weight.data = weight.data - 1
     with pytest.raises(RuntimeError, match="no floats in memory"):
         weight.data_ptr()
+    with pytest.raises(BufferError, match=r"export weight\.clone"):
+        torch.from_dlpack(weight.detach())
     with pytest.raises(RuntimeError, match="cannot work on an 8-bit weight"):
         weight.data.t_()
     with pytest.raises(IndexError):

@@ -5,20 +5,45 @@ loses its hooks and attributes, and raises while DDP or an output refers to it. 
 gets an `_apply` of its own, which pickled models name.
 """
 
+import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lowbit.state.int8.copies import kept_in_8_bits
 from lowbit.state.int8.tensor import Int8Weight
 
 
+class WeakApply:
+    """`apply_in_place` for one module. A `partial` would make a cycle, which outlives `del`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)
+
+    @property
+    def module(self) -> nn.Module:
+        if (module := self._module()) is None:
+            raise RuntimeError(
+                "this layer is a shallow copy of one with 8-bit weights that no longer exists; "
+                "call lowbit.quantize_weights(model) again"
+            )
+        return module
+
+    def __call__(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+        return apply_in_place(self.module, fn, recurse)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WeakApply, (self.module,)
+
+
 def update_apply(module: nn.Module, has_int8_weight: bool) -> None:
+    """A model that 0.2.0 has pickled holds a `partial` of `apply_in_place`."""
+    present = vars(module).get("_apply")
     if has_int8_weight:
-        vars(module)["_apply"] = partial(apply_in_place, module)
-    elif getattr(vars(module).get("_apply"), "func", None) is apply_in_place:
+        vars(module)["_apply"] = WeakApply(module)
+    elif isinstance(present, WeakApply) or getattr(present, "func", None) is apply_in_place:
         del vars(module)["_apply"]
 
 
@@ -40,7 +65,8 @@ def apply_in_place(
 @torch.no_grad()
 def _converted(weight: Int8Weight, convert: Callable[[Tensor], Tensor]) -> Tensor:
     """As for a plain parameter, it is another object only if it enters or leaves `meta`."""
-    new = convert(weight)
+    with kept_in_8_bits():
+        new = convert(weight)
     if not isinstance(new, Int8Weight):  # as from `to_empty`
         new = Int8Weight.of(new)
     if new.is_meta != weight.is_meta:

@@ -4,7 +4,7 @@ One flat uint8 tensor holds these, each padded to a multiple of 16 bytes:
 
     codes    int8, one for each element
     scales   bfloat16, one for each block of a row
-    writes   int32: how often other code has stepped the weight, for `overwrite`'s noise
+    writes   int32: a counter that other code's writes move, for the noise that rounds them
     trailer  int32: the format's version, the block size, the rows and the columns
 
 So a state dict keeps the weight's own key, tied weights are seen to share their memory, and a
@@ -54,6 +54,11 @@ def parts_of(packed: Tensor, shape: tuple[int, ...]) -> dict[str, Tensor]:
     return {x.name: packed[where].view(x.dtype).view(size) for x, (where, size) in places}
 
 
+def writes_of(packed: Tensor) -> Tensor:
+    """A view of the counter."""
+    return packed[-_TRAILER_BYTES - _ALIGNMENT :].view(torch.int32)[0]
+
+
 def _trailer(shape: tuple[int, ...]) -> list[int]:
     return [_VERSION, INT8_WEIGHT.block_size, *shape]
 
@@ -80,7 +85,7 @@ def pack(values: Tensor) -> Tensor:
     packed[-_TRAILER_BYTES:] = trailer.view(torch.uint8)
     if not values.is_meta:
         graph = _encode_graph(values.dtype, is_overwrite=False)
-        _run(graph, {**parts_of(packed, values.shape), _VALUES: values.detach()})
+        run(graph, {**parts_of(packed, values.shape), _VALUES: values.detach()})
     return packed
 
 
@@ -92,7 +97,7 @@ def decode(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
         raise RuntimeError("8-bit weights cannot be used in a CUDA graph; run without capturing")
     stored = dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
     values = torch.empty(codes.shape, dtype=stored, device=codes.device)
-    _run(_decode_graph(stored), {WEIGHT: codes, SCALES: scales, _VALUES: values})
+    run(_decode_graph(stored), {WEIGHT: codes, SCALES: scales, _VALUES: values})
     return values.to(dtype)
 
 
@@ -107,29 +112,29 @@ def overwrite(packed: Tensor, values: Tensor, is_step: bool) -> None:
 
     Steps are counted too. One that rounding has undone would otherwise be undone every time.
     """
-    writes = packed[-_TRAILER_BYTES - _ALIGNMENT :].view(torch.int32)[0].add_(is_step)
+    writes = writes_of(packed).add_(is_step)
     key = int(values.view(torch.int32).sum(dtype=torch.int32) + writes) % 2**32
     graph = _encode_graph(torch.float32, is_overwrite=True)
-    _run(graph, {**parts_of(packed, values.shape), _VALUES: values}, key)
+    run(graph, {**parts_of(packed, values.shape), _VALUES: values}, key)
 
 
 def samples() -> dict[Buffer, Expr]:
     """Valid codes and scales, made from noise alone. See `Graph`."""
     values = uniform(99).to_float() * 2.0**-31
-    return _stores(INT8_WEIGHT.encode(values, Context(NEAREST, values)))
+    return stores(INT8_WEIGHT.encode(values, Context(NEAREST, values)))
 
 
-def _stores(parts: Mapping[str, Expr]) -> dict[Buffer, Expr]:
+def stores(parts: Mapping[str, Expr]) -> dict[Buffer, Expr]:
     return {buffer: parts[buffer.name] for buffer in BUFFERS if buffer.name in parts}
 
 
-def _loaded() -> dict[str, Expr]:
+def loaded() -> dict[str, Expr]:
     return {buffer.name: load(buffer) for buffer in BUFFERS}
 
 
 @cache
 def _decode_graph(dtype: torch.dtype) -> Graph:
-    value = INT8_WEIGHT.decode(_loaded())
+    value = INT8_WEIGHT.decode(loaded())
     rounded = weight_format(dtype, None).encode(value, Context(NEAREST, value))[WEIGHT]
     return Graph({Buffer(_VALUES, dtype): rounded}, INT8_WEIGHT.block_size)
 
@@ -139,12 +144,12 @@ def _encode_graph(dtype: torch.dtype, is_overwrite: bool) -> Graph:
     value = load(Buffer(_VALUES, dtype))
     context = Context(NEAREST, value)
     if is_overwrite:
-        context = Context(uniform(WEIGHT_STREAM, even=False), value, old=_loaded())
-    stores = _stores(INT8_WEIGHT.encode(value, context))
-    return Graph(stores, INT8_WEIGHT.block_size, samples=samples())
+        context = Context(uniform(WEIGHT_STREAM, even=False), value, old=loaded())
+    parts = INT8_WEIGHT.encode(value, context)
+    return Graph(stores(parts), INT8_WEIGHT.block_size, samples=samples())
 
 
-def _run(graph: Graph, tensors: Mapping[str, Tensor], noise_key: int = 0) -> None:
+def run(graph: Graph, tensors: Mapping[str, Tensor], noise_key: int = 0) -> None:
     layout, device = Layout.of(tensors[WEIGHT].shape), tensors[WEIGHT].device
     job = Job(tensors, layout, noise_key=noise_key)
     kernel_for(graph, device, "auto", layout.row_length).run([job])

@@ -1,10 +1,11 @@
-"""8-bit weights in several processes: DDP keeps its replicas equal, and sharding is refused."""
+"""8-bit weights on several devices: DDP keeps its replicas equal, and other ways are refused."""
 
-from functools import cache, partial
-from typing import Any
+from functools import cache, wraps
+from typing import Any, cast
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch.nn.parallel import comm
 
 from lowbit.state.callers import is_called_from
 
@@ -27,22 +28,32 @@ def refuse_sharding() -> None:
 
 
 @cache
-def watch_for_ddp(weight_class: type) -> None:
-    """DDP starts by sending rank 0's weights as floats, from which no rank can tell their scales.
+def guard_coalesced_broadcasts(weight_class: type) -> None:
+    """Wrap the two functions with which torch copies a model, in C++ that no subclass can steer.
 
-    So their bytes are sent first, as soon as DDP takes hold of a model. DDP's own copy then
-    changes nothing.
+    DDP's would send floats, from which no rank can tell the scales, so it gets the bytes instead.
+    DataParallel's would hand NCCL the address 0. Neither changes for any other tensor.
     """
-    nn.modules.module.register_module_module_registration_hook(partial(_send_bytes, weight_class))
 
+    def send_bytes(process_group: Any, tensors: Any, *arguments: Any, **options: Any) -> Any:
+        tensors = [cast(Any, x).packed if isinstance(x, weight_class) else x for x in tensors]
+        return to_ranks(process_group, tensors, *arguments, **options)
 
-def _send_bytes(weight_class: type, parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if isinstance(parent, nn.parallel.DistributedDataParallel) and name == "module" and child:
-        ignored, group = getattr(parent, "parameters_to_ignore", ()), parent.process_group
-        weight: Any
-        for key, weight in child.named_parameters():
-            if isinstance(weight, weight_class) and key not in ignored:
-                torch.distributed.broadcast(weight.packed, group=group, group_src=0)  # type: ignore[attr-defined]
+    def refuse(tensors: Any, *arguments: Any, **options: Any) -> Any:
+        if any(isinstance(x, weight_class) for x in tensors):
+            raise RuntimeError(
+                "nn.DataParallel cannot copy 8-bit weights to several GPUs, and Trainer picks it "
+                "when one process sees several; use DDP (DistributedDataParallel), as torchrun "
+                "does with Trainer, or name one GPU in CUDA_VISIBLE_DEVICES"
+            )
+        return to_devices(tensors, *arguments, **options)
+
+    to_devices: Any = comm.broadcast_coalesced
+    comm.broadcast_coalesced = wraps(to_devices)(refuse)
+    if dist.is_available():
+        # No public hook tells whether DDP sends weights, or from which rank.
+        to_ranks = dist._broadcast_coalesced  # type: ignore[attr-defined]
+        dist._broadcast_coalesced = wraps(to_ranks)(send_bytes)  # type: ignore[attr-defined]
 
 
 def broadcast(func: Any, tensors: Any, *arguments: Any) -> Any:

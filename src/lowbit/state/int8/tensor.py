@@ -6,7 +6,8 @@ not its values, and gradients are ordinary ones. There are three kinds of operat
 - One that reads decodes the matrix, runs on the floats, and lets them go.
 - A view, such as a transpose or a slice, decodes nothing. It is another `Int8Weight` on the same
   bytes, with a shape and strides of its own. So a write through a view reaches the weight.
-- One that writes decodes, runs, and rounds the result back stochastically.
+- One that writes decodes, runs, and rounds the result back stochastically. If the weight is frozen,
+  it does so in a way that can be undone: see `frozen`.
 
 lowbit's optimizers use none of these. Their kernels work on `parts` directly.
 """
@@ -20,11 +21,11 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lowbit.formats.int8_weight import SCALES
 from lowbit.formats.weights import WEIGHT
-from lowbit.state.int8 import packing, replicas
+from lowbit.state.int8 import copies, frozen, packing, replicas
 from lowbit.state.torch_private import (
     return_and_correct_aliasing,
     tree_leaves,
@@ -33,7 +34,8 @@ from lowbit.state.torch_private import (
 )
 
 _aten = torch.ops.aten
-_REMEDY = "call lowbit.dequantize_weights(model) first"
+REMEDY = "call lowbit.dequantize_weights(model) first"
+_OWN_ATTRIBUTES = ("packed", "matrix_shape", "parts", "_views_frozen_weight")
 #: Under autocast these get a view of the weight, where autocast itself would keep a copy.
 _PRODUCTS = (torch.nn.functional.linear, torch.addmm, torch.mm, torch.matmul, Tensor.matmul)
 #: The writes that set values. Any other is taken for the step of some optimizer.
@@ -41,6 +43,8 @@ _SETTERS = (
     *(_aten.copy_, _aten.fill_, _aten.zero_, _aten.normal_, _aten.uniform_),
     *(_aten.index_put_, _aten.index_fill_, _aten.masked_fill_, _aten.clamp_),
 )
+#: The writes whose change does not depend on the weight.
+_ADDITIONS = (_aten.add_, _aten.sub_, _aten.index_add_, _aten.scatter_add_)
 
 
 class Geometry(NamedTuple):
@@ -69,15 +73,22 @@ class Int8Weight(Tensor):
 
     packed: Tensor
     matrix_shape: tuple[int, ...]
+    _views_frozen_weight = False
 
     def __new__(
         cls,
         packed: Tensor,
-        matrix_shape: tuple[int, ...],
-        dtype: torch.dtype,
+        matrix_shape: tuple[int, ...] = (),
+        dtype: torch.dtype | None = None,
         geometry: Sequence[Any] | None = None,
+        requires_grad: bool | None = None,
     ) -> Int8Weight:
-        replicas.watch_for_ddp(cls)
+        if dtype is None or requires_grad is not None:  # as `type(param)(values, requires_grad)`
+            raise RuntimeError(
+                "an 8-bit weight cannot be rebuilt from floats, as Accelerate's offloading and "
+                f"set_module_tensor_to_device do; use model.to() or load_state_dict(), or {REMEDY}"
+            )
+        replicas.guard_coalesced_broadcasts(cls)
         size, stride, offset = geometry or Geometry.of_whole(matrix_shape)
         weight = Tensor._make_wrapper_subclass(
             cls, size, strides=stride, storage_offset=offset, dtype=dtype, device=packed.device
@@ -100,6 +111,13 @@ class Int8Weight(Tensor):
     def is_whole(self) -> bool:
         return Geometry.of(self) == Geometry.of_whole(self.matrix_shape)
 
+    @property
+    def is_frozen(self) -> bool:
+        """The parameter decides this for its views, since `.data` never requires a gradient."""
+        if isinstance(self, nn.Parameter):
+            return not self.requires_grad
+        return self._views_frozen_weight
+
     def decoded(self, dtype: torch.dtype) -> Tensor:
         """The whole matrix, as a new plain tensor."""
         values: Tensor = packing.decode(self.parts[WEIGHT], self.parts[SCALES], dtype)
@@ -107,7 +125,9 @@ class Int8Weight(Tensor):
 
     def on_same_bytes(self, dtype: torch.dtype, geometry: Geometry) -> Int8Weight:
         with torch.inference_mode(self.is_inference()):  # a view is of its base's kind
-            return Int8Weight(self.packed, self.matrix_shape, dtype, geometry)
+            view = Int8Weight(self.packed, self.matrix_shape, dtype, geometry)
+        view._views_frozen_weight = self.is_frozen
+        return view
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -127,8 +147,12 @@ class Int8Weight(Tensor):
         if "c10d" in func.namespace:
             return replicas.broadcast(func, *args)
         if torch.Tag.inplace_view in func.tags or func is _aten.view.dtype:
-            raise RuntimeError(f"{func} cannot work on an 8-bit weight; {_REMEDY}")
-        return (_view if func.is_view else _on_decoded_values)(func, args, kwargs)
+            raise RuntimeError(f"{func} cannot work on an 8-bit weight; {REMEDY}")
+        if func.is_view:
+            return _view(func, args, kwargs)
+        if func.overloadpacket in _ADDITIONS and isinstance(args[0], cls) and args[0].is_frozen:
+            return _add_to_frozen(func, args, kwargs)
+        return _on_decoded_values(func, args, kwargs)
 
     @property
     def data(self) -> Tensor:
@@ -136,11 +160,17 @@ class Int8Weight(Tensor):
 
     @data.setter
     def data(self, new: Tensor) -> None:
-        """The caller may go on to write to `new`, as DeepSpeed does, so a copy will not do."""
+        """The caller may go on to write to `new`, as DeepSpeed does, so a copy will not do.
+
+        For that reason the result of `self.to(...)` itself becomes an 8-bit weight here.
+        """
+        if self.is_whole and copies.is_converted_copy(new, self):
+            with copies.kept_in_8_bits():
+                torch.utils.swap_tensors(new, self.detach().to(new.device, new.dtype))
         if not isinstance(new, Int8Weight) or not new.is_whole:
             raise RuntimeError(
                 "an 8-bit weight's .data cannot become a plain tensor or a view, as DeepSpeed and "
-                f"resizing need; {_REMEDY}. To set its values, use copy_()"
+                f"resizing need; {REMEDY}. To set its values, use copy_()"
             )
         Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
         self.packed, self.matrix_shape, self.parts = new.packed, new.matrix_shape, new.parts
@@ -149,11 +179,14 @@ class Int8Weight(Tensor):
         """PEFT compares addresses to find tied weights, and carries on after this kind of error."""
         raise NotImplementedError(
             "an 8-bit weight has no floats in memory for another library's kernel to work on; "
-            f"use one of lowbit's optimizers, or {_REMEDY}"
+            f"use one of lowbit's optimizers, or {REMEDY}"
         )
 
     def numpy(self, *, force: bool = False) -> Any:
         raise RuntimeError("an 8-bit weight has no floats to share; use weight.clone().numpy()")
+
+    def __dlpack__(self, *arguments: Any, **options: Any) -> Any:
+        raise BufferError("an 8-bit weight has no floats to share; export weight.clone()")
 
     def tolist(self) -> Any:
         return self.detach().clone().tolist()
@@ -187,7 +220,7 @@ class Int8Weight(Tensor):
 
 def added_attributes(tensor: Tensor) -> dict[str, Any]:
     """Those that other code has set on it."""
-    own = ("packed", "matrix_shape", "parts") if isinstance(tensor, Int8Weight) else ()
+    own = _OWN_ATTRIBUTES if isinstance(tensor, Int8Weight) else ()
     return {name: value for name, value in vars(tensor).items() if name not in own}
 
 
@@ -250,17 +283,34 @@ def _on_decoded_values(func: Any, args: Any, kwargs: Any) -> Any:
     written = {(id(x.packed), x.dtype): x for x in _written_weights(func, args, kwargs)}
     is_step = func.overloadpacket not in _SETTERS
     if written and is_step:
-        warnings.warn(
-            "an 8-bit weight is being changed by code outside lowbit, such as another library's "
-            "optimizer. Each change is rounded stochastically, which is slow and lets the weights "
-            "stray; lowbit's AdamW feeds the rounding error back",
-            stacklevel=1,
-        )
+        _warn_of_foreign_step()
     plain_args, plain_kwargs = tree_map_only(Int8Weight, values_of, (args, kwargs))
     result = func(*plain_args, **plain_kwargs)
     for key, weight in written.items():
         _write_back(weight, matrices[key], is_step)
     return tree_map(lambda x: weight_behind.get(id(x), x), result) if written else result
+
+
+def _add_to_frozen(func: Any, args: Any, kwargs: Any) -> Int8Weight:
+    """Adding to zeros gives the change, free of the errors of a sum in half precision.
+
+    They have the weight's dtype, since PEFT adds an fp32 change and subtracts it in that dtype.
+    """
+    weight: Int8Weight = args[0]
+    _warn_of_foreign_step()
+    change = torch.zeros(weight.matrix_shape, dtype=weight.dtype, device=weight.device)
+    func(change.as_strided(*Geometry.of(weight)), *args[1:], **kwargs)
+    frozen.add(weight.packed, weight.decoded(torch.float32), change)
+    return weight
+
+
+def _warn_of_foreign_step() -> None:
+    warnings.warn(
+        "an 8-bit weight is being changed by code outside lowbit, such as another library's "
+        "optimizer. Each change is rounded stochastically, which is slow and lets the weights "
+        "stray; lowbit's AdamW feeds the rounding error back",
+        stacklevel=1,
+    )
 
 
 def _written_weights(func: Any, args: Any, kwargs: Any) -> list[Int8Weight]:
@@ -275,7 +325,10 @@ def _write_back(weight: Int8Weight, values: Tensor, is_step: bool) -> None:
     if weight.dtype != torch.float32:
         is_untouched = values == weight.decoded(weight.dtype)
         values = torch.where(is_untouched, weight.decoded(torch.float32), values.float())
-    packing.overwrite(weight.packed, values, is_step)
+    if weight.is_frozen:
+        frozen.assign(weight.packed, weight.decoded(torch.float32), values)
+    else:
+        packing.overwrite(weight.packed, values, is_step)
 
 
 def _embedding(weight: Any, indices: Tensor, *options: Any) -> Any:
@@ -287,9 +340,9 @@ def _embedding(weight: Any, indices: Tensor, *options: Any) -> Any:
 
 
 def _to_copy(weight: Int8Weight, **options: Any) -> Any:
-    """A weight stays in 8 bits on another device, and with another floating-point dtype."""
+    """A copy that is to take the weight's place stays in 8 bits: see `copies`."""
     dtype = options.get("dtype") or weight.dtype
-    if not weight.is_whole or not dtype.is_floating_point:
+    if not (copies.stay_in_8_bits.get() and weight.is_whole and dtype.is_floating_point):
         return NotImplemented
     where = {key: x for key, x in options.items() if key in ("device", "non_blocking")}
     return Int8Weight(_aten._to_copy(weight.packed, **where), weight.matrix_shape, dtype)
