@@ -76,3 +76,38 @@ def test_lora_stays_in_floats_loads_on_a_plain_model_and_merges(tmp_path):
     loaded = peft.PeftModel.from_pretrained(plain_copy(quantized(gpt2())), tmp_path).eval()
     torch.testing.assert_close(loaded(prompt).logits, expected)
     torch.testing.assert_close(model.merge_and_unload()(prompt).logits, expected, atol=0.02, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:an 8-bit weight is being changed")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_merging_and_unmerging_a_changing_adapter_leaves_the_base_in_place(dtype):
+    peft = pytest.importorskip("peft")
+    base = torch.nn.Sequential(torch.nn.Linear(256, 64, dtype=dtype))
+    torch.nn.init.normal_(weight := base[0].weight, std=0.02)
+    model = quantized(peft.get_peft_model(base, peft.LoraConfig(target_modules=["0"])))
+    start = weight.detach().float().clone()
+    for _ in range(100):
+        base[0].lora_B["default"].weight.data.add_(torch.randn(64, 8), alpha=2e-3)
+        model.merge_adapter()
+        merged = weight.float() - start
+        model.unmerge_adapter()
+    change = base[0].get_delta_weight("default")
+    assert ((merged * change).sum() / change.square().sum()).item() == pytest.approx(1, abs=0.01)
+    assert (weight.float() - start).norm() < 0.01 * start.norm()
+
+
+def test_accelerates_offloading_is_refused_before_it_changes_anything(tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    model = quantized(torch.nn.Sequential(torch.nn.LayerNorm(64), torch.nn.Linear(64, 64)))
+    expected = model(inputs := torch.randn(2, 64))
+    with pytest.raises(RuntimeError, match=r"cpu_offload cannot take .*dequantize_weights"):
+        accelerate.cpu_offload(model)
+    with pytest.raises(RuntimeError, match=r"disk_offload cannot take .*dequantize_weights"):
+        accelerate.disk_offload(model, tmp_path)
+    for device, value in (("meta", None), ("cpu", torch.ones(64, 64))):
+        with pytest.raises(RuntimeError, match=r"set_module_tensor_to_device.*dequantize_weights"):
+            accelerate.utils.set_module_tensor_to_device(model, "1.weight", device, value)
+    assert not any(x.is_meta for x in model.parameters())
+    assert not list(tmp_path.iterdir())
+    assert_identical(model(inputs), expected)
+    torch.testing.assert_close(accelerate.cpu_offload(plain_copy(model))(inputs), expected)

@@ -1,8 +1,10 @@
 """`quantize_weights` and `dequantize_weights`: what they take, keep and refuse."""
 
 import copy
+import gc
 import io
 import pickle
+import weakref
 from pathlib import Path
 
 import pytest
@@ -189,6 +191,55 @@ def test_moving_a_model_keeps_its_weights_hooks_attributes_and_gradients(move, c
     assert awaiting_backward.requires_grad
 
 
+@pytest.mark.parametrize("copied", [lambda x: x, copy.deepcopy, pickled])
+def test_del_frees_a_model_without_the_garbage_collector(copied):
+    quantized(Network())(tokens()).backward()  # torch's lazy imports hold on to their callers
+    gc.disable()
+    try:
+        model = copied(quantized(Network())).bfloat16()
+        fit(model, lowbit.AdamW(model.parameters()), range(2))
+        parts = [weakref.ref(x) for x in (model.head, model.head.weight, model.head.weight.packed)]
+        del model
+        assert [x() for x in parts] == [None] * 3
+    finally:
+        gc.enable()
+
+
+def test_a_shallow_copy_that_outlives_its_layer_says_how_to_move_it():
+    layer = copy.copy(quantized(nn.Linear(64, 64)))
+    with pytest.raises(RuntimeError, match=r"shallow copy.*quantize_weights\(model\) again"):
+        layer.bfloat16()
+    assert quantized(layer).bfloat16().weight.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("mode", [False, True], ids=["outside", "inside"])
+def test_a_copy_from_inference_mode_converts_both_ways(mode):
+    plain = Network()
+    model = quantized(copy.deepcopy(plain))
+    with torch.inference_mode():
+        plain_twin, twin = copy.deepcopy((plain, model))
+    with torch.inference_mode(mode):
+        assert_identical(quantized(plain_twin).state_dict(), model.state_dict())
+        lowbit.dequantize_weights(twin)
+    assert_identical(twin.state_dict(), plain_copy(model).state_dict())
+    assert type(twin.head.weight) is nn.Parameter
+
+
+@pytest.mark.parametrize("detach", [False, True])
+def test_data_parallel_is_refused_when_it_would_copy_the_weights(detach, monkeypatch):
+    monkeypatch.setattr(torch._C, "_broadcast_coalesced", lambda x, *_: [x, x], raising=False)
+    model = nn.Linear(64, 64, device="meta")
+    quantized(nn.Linear(64, 64))
+    assert len(nn.parallel.replicate(model, [0, 1], detach)) == 2
+    with pytest.raises(RuntimeError, match=r"DataParallel cannot copy 8-bit weights.* use DDP"):
+        nn.parallel.replicate(quantized(model), [0, 1], detach)
+
+
+def test_data_parallel_on_one_device_works():
+    model = quantized(Network())
+    assert_identical(nn.DataParallel(model, [0])(tokens()), model(tokens()))
+
+
 def test_a_dequantized_model_pickles_without_lowbit():
     assert b"lowbit" not in pickle.dumps(plain_copy(quantized(Network())))
 
@@ -222,3 +273,4 @@ def test_the_frozen_state_dict_and_pickle_open():
     for model in (layer, unpickled):
         assert_identical(model.state_dict(), frozen["saved"])
         assert_identical(plain_copy(model).weight, frozen["values"])
+        assert b"lowbit" not in pickle.dumps(plain_copy(model.bfloat16()))

@@ -122,8 +122,9 @@ def _replace_each(
 
 def _is_in_use(param: Tensor) -> bool:
     """These are the conditions of `swap_tensors`. Autograd's own node for it does not count."""
+    has_node = param.requires_grad and not param.is_inference()
     with torch.inference_mode(False), torch.enable_grad():
-        node = torch.autograd.graph.get_gradient_edge(param) if param.requires_grad else None
+        node = torch.autograd.graph.get_gradient_edge(param) if has_node else None
     users: int = param._use_count()  # type: ignore[attr-defined]
     return users > 1 + (node is not None) or bool(weakref.getweakrefs(param))
 

@@ -3,6 +3,8 @@
 Pickled models name the two hooks.
 """
 
+import inspect
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +13,9 @@ from torch import nn
 
 from lowbit.backends.tensors import is_plain, plain_tensor
 from lowbit.state.int8.packing import check_packed
-from lowbit.state.int8.tensor import Int8Weight
+from lowbit.state.int8.tensor import REMEDY, Int8Weight
+
+_OFFLOADERS = ("accelerate.big_modeling.cpu_offload", "accelerate.big_modeling.disk_offload")
 
 
 def update_hooks(module: nn.Module, has_int8_weight: bool) -> None:
@@ -31,9 +35,18 @@ def _int8_weights(module: nn.Module, prefix: str) -> Iterator[tuple[str, Int8Wei
 
 
 def save_bytes(module: nn.Module, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
+    _refuse_offloading()
     for key, weight in _int8_weights(module, prefix):
         if key in state_dict and state_dict[key] is not weight:  # `keep_vars` asks for it itself
             state_dict[key] = weight.packed if weight.is_whole else weight.detach().clone()
+
+
+def _refuse_offloading() -> None:
+    """These start from the state dict. They would fail later, with half of the model moved out."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        function = frame.f_code.co_name
+        if f"{frame.f_globals.get('__name__')}.{function}" in _OFFLOADERS:
+            raise RuntimeError(f"Accelerate's {function} cannot take 8-bit weights; {REMEDY}")
 
 
 def load_bytes(module: nn.Module, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
