@@ -8,7 +8,6 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from lowbit.backends.atomic import interrupt_held_back
 from lowbit.backends.jobs import Job, addresses
 from lowbit.backends.tensors import overlapping_spans
 from lowbit.engine import matrices, phases
@@ -132,10 +131,9 @@ class Program:
             _hand_out_totals(contents, groups, works)
         for stage in self._stages:
             phases.run_passes([works[i] for i in stage])
-            with interrupt_held_back():  # until each weight, its state and its counter agree
-                for i in stage:
-                    _update(contents, works[i], watcher)
-                    works[i].inputs = works[i].inputs._replace(tensors={})  # free its scratch
+            for i in stage:
+                _update(contents, works[i], watcher)
+                works[i].inputs = works[i].inputs._replace(tensors={})  # free its scratch
         return norm
 
 

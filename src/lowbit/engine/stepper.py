@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lowbit.backends.signals import signals_held_back
 from lowbit.engine import frameworks, phases
 from lowbit.engine.batch import batches_of
 from lowbit.engine.grad_scaler import UnsettledStep
@@ -49,20 +50,22 @@ class Stepper:
         if not survey.params:
             return None
         groups = self._groups.read(contents, survey.groups)
-        found = self._program.read_if_current(survey, groups) if self._program else None
-        if skip is not None and found and self.can_skip_on_device and not watcher:
-            self._unsettled = UnsettledStep(skip, found)
-        elif skip is not None:
-            if skip.item():
-                return None
-            skip = None
-        if self._program and found:
-            return self._program.run(contents, groups, found, watcher, skip=skip)
+        with signals_held_back():
+            found = self._program.read_if_current(survey, groups) if self._program else None
+            if skip is not None and found and self.can_skip_on_device and not watcher:
+                self._unsettled = UnsettledStep(skip, found)
+            elif skip is not None:
+                if skip.item():
+                    return None
+                skip = None
+            if self._program and found:
+                return self._program.run(contents, groups, found, watcher, skip=skip)
         norm, self._program = None, None
         for round_ in survey.rounds(contents):
             groups = groups if round_ is survey else self._groups.read(contents, round_.groups)
             self._program, found = self._build(contents, round_, groups)
-            norm = self._program.run(contents, groups, found, watcher, norm)
+            with signals_held_back():  # not while building, which may compile for seconds
+                norm = self._program.run(contents, groups, found, watcher, norm)
         return norm
 
     def gradient_norm(self, contents: Contents, survey: Survey) -> Tensor:

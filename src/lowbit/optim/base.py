@@ -6,7 +6,7 @@ import inspect
 import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, ClassVar, overload
 
 import torch
@@ -14,8 +14,8 @@ from torch._compile import _disable_dynamo  # the public one imports the whole c
 from torch.optim.optimizer import ParamsT
 
 from lowbit.backends import fork
-from lowbit.backends.atomic import interrupt_held_back
 from lowbit.backends.jobs import Scalars
+from lowbit.backends.signals import signals_held_back
 from lowbit.checkpoint import VERSION, VERSION_KEY, exporter
 from lowbit.checkpoint.importer import read_checkpoint
 from lowbit.engine import frameworks, grad_scaler
@@ -236,10 +236,10 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad(), fork.serial_in_child(), grad_scaler.verdict_for(self) as verdict:
-            follow_option(self.step_engine, self.defaults, self.current_contents)
             contents = self.current_contents()
-            check_no_rival(contents, self.step_engine.mode)
-            with interrupt_held_back() if self.keeps_state_in_groups else nullcontext():
+            check_no_rival(contents, self.step_engine.mode)  # first, or this would take over again
+            follow_option(self.step_engine, self.defaults, self.current_contents)
+            with signals_held_back() if self.keeps_state_in_groups else nullcontext():
                 if (norm := self.step_engine.step(contents, verdict)) is not None:
                     self.grad_norm = norm
                 self.advance_groups(contents.totals)
@@ -321,9 +321,11 @@ class Optimizer(torch.optim.Optimizer):
         def take_out(_: object, saved: dict[str, Any]) -> dict[str, Any]:
             groups, loaded = read_checkpoint(self.current_contents(), saved)
             state.update(loaded)
+            until_loaded.enter_context(signals_held_back())  # torch first empties the state
             return {"state": {}, "param_groups": groups}
 
         with (
+            ExitStack() as until_loaded,
             self.register_load_state_dict_pre_hook(take_out),
             self.register_load_state_dict_post_hook(lambda _: self.state.update(state), True),
         ):

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowbit.backends.atomic import interrupt_held_back
 from lowbit.backends.jobs import Scalars
+from lowbit.backends.signals import signals_held_back
 from lowbit.engine.checks import check_parameter
 from lowbit.engine.rule import Rule, State, with_decay
 from lowbit.engine.sums import widest_float
@@ -142,7 +142,7 @@ class AdamWScheduleFree(Optimizer):
         entries = [(member, entry) for member, entry in entries if entry.tensors]
         for member, _ in entries:
             check_parameter(member.param)
-        with interrupt_held_back():
+        with signals_held_back():
             for member, entry in entries:
                 _move_weight(contents, member, entry, to_training)
             for group in self.param_groups:
