@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from lowbit.backends.signals import signals_held_back
 from lowbit.backends.tensors import plain_tensor
 from lowbit.formats.base import Per, Slot, WeightCopySlot
 from lowbit.state.contents import Contents, Member
@@ -161,6 +162,7 @@ def wanted_storage(member: Member, entry: Entry) -> Storage:
 def put(contents: Contents, member: Member, new: Mapping[Any, Any]) -> None:
     """Replace our part of the state. The dict stays, since a wrapper may be holding on to it."""
     state = contents.state.setdefault(member.param, ParameterState())
-    for key in our_part(state, contents.algorithm.slots_for(member.group)):
-        del state[key]
-    state.update(new)
+    with signals_held_back():
+        for key in our_part(state, contents.algorithm.slots_for(member.group)):
+            del state[key]
+        state.update(new)
