@@ -11,7 +11,10 @@ from lowbit.optim.wrapped import lowbit_optimizer_in
 
 
 class Handle:
-    """Ends a gradient mode: call `remove()`, or use it in a `with` statement."""
+    """Ends a gradient mode: call `remove()`, or use it in a `with` statement.
+
+    The mode also ends when another optimizer starts one on any of the same parameters.
+    """
 
     def __init__(self, kind: type[Mode], opt: torch.optim.Optimizer) -> None:
         optimizer = lowbit_optimizer_in(opt, kind.name, only_transparent=True)

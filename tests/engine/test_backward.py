@@ -262,9 +262,8 @@ def test_one_mode_at_a_time_and_only_on_our_optimizers(mode):
     with mode(first) as handle:
         with pytest.raises(RuntimeError, match="already"):
             quantize_gradients(first)
-        for attempt in (second.step, lambda: mode(second)):
-            with pytest.raises(RuntimeError, match="another optimizer's"):
-                attempt()
+        with pytest.raises(RuntimeError, match="another optimizer's"):
+            second.step()
     mode(first)
     handle.remove()  # a second time, which must not end the new mode
     param.sum().backward()

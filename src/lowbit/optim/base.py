@@ -190,7 +190,7 @@ class Optimizer(torch.optim.Optimizer):
                 frameworks.check_not_fsdp1(param)
                 self.check_parameter_suits(param, param_group)
             if mode := self.step_engine.mode:
-                mode.attach(self.current_contents())
+                mode.attach(self.current_contents(), takes_over=True)
         except (ValueError, RuntimeError):
             self.param_groups.pop()
             raise

@@ -32,7 +32,7 @@ _live: weakref.WeakSet[Mode] = weakref.WeakSet()
 
 
 class Mode(ABC):
-    """It lasts until `remove`, or until its optimizer is freed.
+    """It lasts until `remove`, until its optimizer is freed, or until another mode takes over.
 
     Args:
         engine: the optimizer's.
@@ -49,9 +49,10 @@ class Mode(ABC):
 
     def __init__(self, engine: Engine, current: Callable[[], Contents]) -> None:
         if engine.mode:
-            raise RuntimeError(
-                f"this optimizer is in {engine.mode.name} already; remove that handle first"
-            )
+            remedy = "remove that handle first"
+            if engine.gradients_option:
+                remedy = f"it was given gradients={engine.gradients_option!r}, so leave one out"
+            raise RuntimeError(f"this optimizer is in {engine.mode.name} already; {remedy}")
         # The parameters' hooks keep the mode alive, and must not keep the optimizer alive too.
         self._engine, self._current = weakref.ref(engine), weakref.WeakMethod(current)
         self.hooks: dict[torch.Tensor, RemovableHandle] = {}
@@ -65,7 +66,7 @@ class Mode(ABC):
         self._began_with_gradients = any(param.grad is not None for param in contents.params())
         self._scalers: weakref.WeakSet[torch.amp.GradScaler] = weakref.WeakSet()
         self.check_for_wrappers_and_scalers(contents)
-        self.attach(contents)
+        self.attach(contents, takes_over=True)
         self._finalizer = weakref.finalize(engine, self._detach)
         engine.mode = self
         _live.add(self)
@@ -99,17 +100,25 @@ class Mode(ABC):
         engine = self._engine()
         return engine.watcher if engine else None
 
-    def attach(self, contents: Contents) -> None:
-        """Follow the optimizer's parameters, which may have been added, swapped or unfrozen."""
+    def attach(self, contents: Contents, takes_over: bool = False) -> None:
+        """Follow the optimizer's parameters, which may have been added, swapped or unfrozen.
+
+        With `takes_over`, any other mode that trains some of them ends. Otherwise one is an error.
+        """
         listings: dict[torch.Tensor, list[Member]] = {}
         for member in contents.listed():
             listings.setdefault(member.param, []).append(member)
         new = [p for p in listings if p.requires_grad and p.is_leaf and p not in self.hooks]
         if new:
-            check_no_rival(contents, self)
+            if not takes_over:
+                check_no_rival(contents, self)
             self.check_parameters(contents)
             self._meet_running_loops(contents)
             self._has_searched_objects = False
+        for other in [mode for mode in _live if mode is not self] if takes_over else ():
+            shared = other.listings.keys() & listings.keys()
+            if any(param.requires_grad or param in other.hooks for param in shared):
+                other.remove()
         for param in self.hooks.keys() - listings.keys():
             self.hooks.pop(param).remove()
         for param in new:
@@ -132,8 +141,9 @@ class Mode(ABC):
         return unseen
 
     def remove(self) -> None:
+        """If the option `gradients` asks for a mode, the optimizer's next step starts it again."""
         if (engine := self._engine()) and engine.mode is self:
-            engine.mode = None
+            engine.mode = engine.gradients_option = None
         self._finalizer()
 
     def _detach(self) -> None:
@@ -239,6 +249,7 @@ def check_no_rival(contents: Contents, own: object) -> None:
         gc.collect()
         if mode := rival():
             raise RuntimeError(
-                f"another optimizer's {mode.name} takes these parameters' gradients; "
-                "remove its handle first"
+                f"another optimizer's {mode.name} takes these parameters' gradients, so this one "
+                "has none to step with. Delete that optimizer or remove its handle, or take over "
+                f"from it before backward, with lowbit.{mode.name}(this_optimizer)"
             )

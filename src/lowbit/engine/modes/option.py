@@ -22,7 +22,6 @@ def follow_option(
     wanted = choice(defaults, "gradients", (None, *_MODES))
     if engine.gradients_option and engine.mode:
         engine.mode.remove()
-    engine.gradients_option = None
-    if wanted:
+    if wanted and not isinstance(engine.mode, _MODES[wanted]):  # a handle may have started it
         _MODES[wanted](engine, current)
     engine.gradients_option = wanted

@@ -98,7 +98,7 @@ class QuantizeGradients(Mode):
     def remove(self) -> None:
         while self.sums:
             param, total = self.sums.popitem()
-            grad = total.dense().to(getattr(param, "grad_dtype", None) or param.dtype)
+            grad = total.dense().to(param.device, getattr(param, "grad_dtype", None) or param.dtype)
             grad = placed_like(grad, param, param.shape)
             param.grad = grad if param.grad is None else grad + param.grad
         super().remove()
