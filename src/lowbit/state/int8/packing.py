@@ -13,7 +13,7 @@ plain model refuses the tensor for its shape, where it would take bare codes for
 
 import math
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, lru_cache
 
 import torch
 from torch import Tensor
@@ -32,7 +32,7 @@ _VERSION, _ALIGNMENT, _TRAILER_BYTES = 1, 16, 16
 _VALUES = "values"
 
 
-@cache
+@lru_cache(maxsize=1024)
 def _places(shape: tuple[int, ...]) -> tuple[dict[Buffer, tuple[slice, tuple[int, ...]]], int]:
     """Each part's bytes and shape, and the size of the whole."""
     places, start = {}, 0
