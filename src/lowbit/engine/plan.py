@@ -28,6 +28,8 @@ from lowbit.state.shard import Shard
 from lowbit.state.storage import Encoding, Storage, TensorSpec, full_precision
 from lowbit.state.weight import Weight
 
+_MOST_PLANS = 256  # for each planner; some programs resize their parameters all the time
+
 
 class Kernels(NamedTuple):
     update: Kernel
@@ -75,6 +77,8 @@ class Planner:
         shape = shard_of(param) if is_dtensor(param) else param.shape
         kind = (shape, type(param), param.dtype, param.device, gradient, is_pinned(param))
         if (plan := self._plans.get(kind)) is None:
+            if len(self._plans) >= _MOST_PLANS:  # prepared parameters keep their own
+                self._plans.clear()
             plan = self._plans[kind] = self._make(param, gradient)
         return plan
 
