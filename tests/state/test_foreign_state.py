@@ -214,8 +214,6 @@ def test_state_can_move_to_a_larger_parameter_if_every_slot_is_assigned():
         lambda x: x.pop("exp_avg", None),
         lambda x: x.__delitem__("exp_avg"),
         lambda x: x.setdefault("exp_avg", torch.zeros(SHAPES[0])),
-        lambda x: x.__setitem__("exp_avg", x.get("exp_avg")),
-        lambda x: "exp_avg" in x or x.__setitem__("exp_avg", torch.zeros(SHAPES[0])),
     ],
 )
 def test_reading_or_removing_a_quantized_slot_names_dense_state(use, copied):

@@ -1,9 +1,15 @@
 """The dict in `optimizer.state[param]`, which explains itself to code written for torch."""
 
+import warnings
 from collections import OrderedDict
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
-from lowbit.state.keys import is_quantized_key
+from torch import Tensor
+
+from lowbit.state.keys import BOOKKEEPING, is_quantized_key
+from lowbit.state.offload import undoes_offload
 from lowbit.state.torch_private import register_pytree_node
 
 
@@ -11,10 +17,14 @@ class ParameterState(dict[Any, Any]):
     """A plain dict, except that using a quantized slot by its name says what to do instead.
 
     `in` and `get` find no such slot, which does no harm to code that only logs. Code that then
-    fills in what it took to be missing would wipe the slot, so that assignment raises.
+    fills in what it took to be missing wipes the slot. That cannot be told from an assignment
+    that is meant, so one that follows such a search, with no step between them, gets a warning.
+
+    Offloaded tensors stay on the host when a framework moves each value to the device.
     """
 
-    _taken_for_missing: frozenset[str] = frozenset()
+    #: For each quantized slot, the step at which it was last searched for.
+    _searched_at: Mapping[str, int] = MappingProxyType({})
 
     def __missing__(self, key: Any) -> Any:
         self._refuse_if_quantized(key)
@@ -22,16 +32,30 @@ class ParameterState(dict[Any, Any]):
 
     def __contains__(self, key: Any) -> bool:
         if self._is_quantized(key):
-            self._taken_for_missing |= {key}
+            self._searched_at = {**self._searched_at, key: self._step()}
         return super().__contains__(key)
 
     def get(self, key: Any, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if key in self._taken_for_missing:
-            self._refuse_if_quantized(key)
+        if key in self._searched_at:
+            self._warn_if_taken_for_missing(key)
+        if isinstance(value, Tensor):
+            beside = self.values() if key in BOOKKEEPING else ()
+            if undoes_offload(super().get(key), value, beside):
+                return
         super().__setitem__(key, value)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        new = dict(*args, **kwargs)
+        for key in self._searched_at.keys() & new.keys():
+            self._warn_if_taken_for_missing(key)
+        super().update(new)
+
+    def __ior__(self, other: Any) -> "ParameterState":  # type: ignore[misc]
+        self.update(other)
+        return self
 
     def setdefault(self, key: Any, default: Any = None) -> Any:
         self._refuse_if_quantized(key)
@@ -54,6 +78,18 @@ class ParameterState(dict[Any, Any]):
         if super().__contains__(key):
             return False
         return any(is_quantized_key(x) and x.startswith(f"{key}:") for x in self)
+
+    def _step(self) -> int:
+        return int(super().get("step", 0))
+
+    def _warn_if_taken_for_missing(self, key: str) -> None:
+        if self._is_quantized(key) and self._searched_at[key] == self._step():
+            warnings.warn(
+                f"this assignment replaces {key}, which only looked missing to `in` or `get` "
+                "because it is quantized. Code that fills in missing state must run inside "
+                "`with optimizer.dense_state():`, or it wipes the real values",
+                stacklevel=3,
+            )
 
     def _refuse_if_quantized(self, key: Any) -> None:
         if self._is_quantized(key):
