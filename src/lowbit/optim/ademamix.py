@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -74,6 +75,13 @@ class AdEMAMix(Optimizer):
         check_sizes(
             group, "alpha", *(key for key in ("t_alpha", "t_beta3") if group[key] is not None)
         )
+        if group["bits"] == 2:
+            warnings.warn(
+                "bits=2 is made for Adam and AdamW, and is unproven with AdEMAMix. Its slow "
+                "momentum keeps 8 bits, so the state is only an eighth smaller than with bits=4; "
+                "use that",
+                stacklevel=1,
+            )
 
     def rule(self, group: Group) -> Rule:
         return AdEMAMixRule()

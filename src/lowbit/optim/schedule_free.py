@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _Z, _OFFSET, _SQUARES = WeightCopySlot("z"), FineSlot("z_offset"), MOMENTS[1]
+_HALF = (torch.bfloat16, torch.float16)
 _PIECE = 1 << 20  # elements to hold in float64 at a time
 
 
@@ -87,7 +89,7 @@ class AdamWScheduleFree(Optimizer):
 
     The weights hold y after `train()` and x after `eval()`. Call `train()` before stepping, and
     `eval()` before evaluating or saving the model. It takes `lowbit.options.Options` too.
-    `foreach` has no effect.
+    bf16 and fp16 weights need `master_bits=24`. `foreach` has no effect.
     """
 
     slots = (_Z, _OFFSET, _SQUARES)
@@ -167,6 +169,14 @@ class AdamWScheduleFree(Optimizer):
             raise ValueError(
                 "AdamWScheduleFree cannot train 8-bit weights, which every train() and eval() "
                 "would round again; use AdamW, or leave out quantize_weights"
+            )
+        # Until training begins, the model may yet be cast, or a checkpoint bring master_bits.
+        if group["train_mode"] and param.dtype in _HALF and not group["master_bits"]:
+            warnings.warn(
+                f"AdamWScheduleFree keeps its average in the weights, and {param.dtype} ones are "
+                "too coarse for it: their rounding errors add up, and the loss settles higher. "
+                "Give the optimizer master_bits=24",
+                stacklevel=1,
             )
 
     def check_can_step(self) -> None:
