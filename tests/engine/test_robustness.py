@@ -12,6 +12,7 @@ from unittest import mock
 
 import pytest
 import torch
+from signalling import handling, signal_at
 from table import (
     NATIVE,
     assert_identical,
@@ -93,24 +94,11 @@ def small_pieces(monkeypatch):
 
 @contextmanager
 def ctrl_c_at(moment):
-    """A real signal, at that return from one of lowbit's functions."""
-    seen = []
-
-    def watch(frame, event, _):
-        if event == "return" and frame.f_globals.get("__name__", "").startswith("lowbit."):
-            seen.append(None)
-            if len(seen) == moment + 1:
-                sys.setprofile(None)
-                signal.raise_signal(signal.SIGINT)
-
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    sys.setprofile(watch)
-    try:
+    with (
+        handling("SIGINT", signal.default_int_handler) as number,
+        signal_at(moment, number) as seen,
+    ):
         yield seen
-    finally:
-        sys.setprofile(None)
-        torch.set_grad_enabled(True)
-        assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
 
 
 @pytest.mark.parametrize("case", CASES)
