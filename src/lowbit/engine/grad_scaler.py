@@ -6,7 +6,6 @@ be called anyway, with the answer as a tensor on the device. Our kernels then re
 
 from __future__ import annotations
 
-import inspect
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -26,7 +25,7 @@ _OWN_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 _GLOBAL_HOOKS = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
 #: The modules of torch's own scalers, and of its wrappers of `step`.
 _SCALERS = ("torch.amp.grad_scaler", "torch.cuda.amp.grad_scaler", "torch.cpu.amp.grad_scaler")
-_HARMLESS_WRAPPERS = ("torch.optim.lr_scheduler", "torch.optim.optimizer", "torch._compile")
+_HARMLESS_WRAPPERS = ("torch.optim.lr_scheduler", "torch.optim.optimizer")
 #: The attributes that a scaler sets on the optimizer for the time of one step.
 _ATTRIBUTES = ("found_inf", "grad_scale")
 
@@ -58,7 +57,7 @@ class TakesVerdicts:
     """
 
     def __set_name__(self, owner: Any, name: str) -> None:
-        self._name, self._own_step = name, inspect.unwrap(owner.step)
+        self._name, self._own_step = name, vars(owner)["step"]
 
     def __get__(self, optimizer: Any, owner: Any = None) -> bool:
         if (
@@ -66,7 +65,7 @@ class TakesVerdicts:
             and "step_engine" in vars(optimizer)  # a wrapper may inherit from its optimizer's class
             and optimizer.step_engine.can_skip_on_device
             and not optimizer.keeps_state_in_groups
-            and _inside_torchs_wrappers(optimizer.step) is self._own_step
+            and _inside_torchs_wrappers(optimizer.step) is self._own_step.__get__(None, owner)
             and not _has_hooks(optimizer)
         ):
             return True

@@ -10,7 +10,6 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, ClassVar, overload
 
 import torch
-from torch._compile import _disable_dynamo  # the public one imports the whole compiler
 from torch.optim.optimizer import ParamsT
 
 from lowbit.backends import fork
@@ -24,6 +23,7 @@ from lowbit.engine.engine import Engine
 from lowbit.engine.modes.base import check_no_rival
 from lowbit.engine.modes.option import follow_option
 from lowbit.engine.rule import Rule
+from lowbit.engine.uncompiled import uncompiled
 from lowbit.formats import SCHEMES, register
 from lowbit.formats.base import Per, Slot
 from lowbit.optim.hyperparameters import check_range
@@ -224,7 +224,7 @@ class Optimizer(torch.optim.Optimizer):
     @overload
     def step(self, closure: Callable[[], float]) -> float: ...
 
-    @_disable_dynamo  # the step is compiled already
+    @uncompiled  # the step is compiled already
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Take one step. If any parameter is unfit, raise before any weight has changed."""
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():

@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import ClassVar
 
 import torch
-from torch._compile import _disable_dynamo
 from torch.utils.hooks import RemovableHandle
 
 from lowbit.engine.engine import Engine
@@ -20,6 +19,7 @@ from lowbit.engine.modes import clipping_calls, conflicts
 from lowbit.engine.modes.hooks import register_last_hook
 from lowbit.engine.modes.trainers import Trainer
 from lowbit.engine.program import Watcher
+from lowbit.engine.uncompiled import uncompiled
 from lowbit.state.contents import Contents, Member
 from lowbit.state.dtensors import wait_for_offloaded_gradient
 
@@ -153,7 +153,7 @@ class Mode(ABC):
         self.zero_grad()
         _live.discard(self)
 
-    @_disable_dynamo
+    @uncompiled
     def _hook(self, param: torch.Tensor) -> None:
         if (current := self._current()) is None or param.grad is None:
             return

@@ -7,7 +7,6 @@ from functools import cache, wraps
 from typing import Any
 
 import torch
-from torch._compile import _disable_dynamo
 
 from lowbit.engine.checks import check_parameter, usable_gradient
 from lowbit.engine.engine import Engine
@@ -16,6 +15,7 @@ from lowbit.engine.modes.base import Mode, with_limit
 from lowbit.engine.modes.trainers import Trainer
 from lowbit.engine.stepper import Stepper
 from lowbit.engine.survey import QuantizedGradient, Survey
+from lowbit.engine.uncompiled import uncompiled
 from lowbit.state.contents import Contents, Member
 from lowbit.state.dtensors import local_gradient, placed_like
 from lowbit.state.options import Precision
@@ -130,7 +130,7 @@ def _follow_modules_zero_grad() -> None:
     torch.nn.Module.zero_grad = zero_grad  # type: ignore[method-assign, assignment]
 
 
-@_disable_dynamo
+@uncompiled
 def _discard_sums(module: torch.nn.Module) -> None:
     for mode in _live:
         for param in module.parameters() if mode.sums else ():
