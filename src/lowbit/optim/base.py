@@ -82,6 +82,7 @@ class Optimizer(torch.optim.Optimizer):
     defaults = frameworks.GuardedDefaults()
     _step_supports_amp_scaling = grad_scaler.TakesVerdicts()
     _own_defaults: tuple[str, ...] = ()  # the keys of `defaults`, before a wrapper adds its own
+    stands_for: tuple[str, ...] = ()  # under `patch`, the classes that `isinstance` takes it for
 
     def __init_subclass__(cls, **arguments: Any) -> None:
         """Add the options to the docstring, since `help` shows them only as `**options`."""
@@ -342,7 +343,7 @@ class Optimizer(torch.optim.Optimizer):
         pinned = list(filter(options.is_pinned, params))
         codebook = SCHEMES[self.defaults["scheme"]].codebook  # perhaps no group holds it
         ours = {"pinned": pinned, "codebook": codebook, "_own_defaults": self._own_defaults}
-        return super().__getstate__() | ours
+        return super().__getstate__() | ours | {"stands_for": self.stands_for}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
