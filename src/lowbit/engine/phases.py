@@ -36,10 +36,11 @@ class Work:
     small_slots: Mapping[str, Tensor] = field(default_factory=dict)
 
 
-def gradient_norm(works: Sequence[Work]) -> Tensor:
-    """The L2 norm of all the gradients, over all ranks."""
+def gradient_norm(works: Sequence[Work], scale: Tensor | None = None) -> Tensor:
+    """The L2 norm of all the gradients, over all ranks, once they are divided by any scale."""
     squares = [work.batch.gradient_squares.per_tensor(work.inputs) for work in works]
-    return _over_all(works, squares)[0].sqrt()
+    norm = _over_all(works, squares)[0].sqrt()
+    return norm if scale is None else norm / scale.to(norm.device)
 
 
 def totals(works: Sequence[Work]) -> dict[str, float]:
@@ -65,11 +66,13 @@ def _added(values: Sequence[Tensor]) -> Tensor:
     return torch.stack([x.to(values[0]) for x in values]).sum(0) if values[1:] else values[0]
 
 
-def clip(works: Sequence[Work], norm: Tensor, limit: float) -> None:
-    """Give every update the factor that brings that norm down to the limit."""
+def clip(works: Sequence[Work], norm: Tensor, limit: float, scale: Tensor | None) -> None:
+    """Give every update the factor that brings that norm down to the limit, and unscales."""
     factor = (limit / (norm + 1e-6)).clamp(max=1)
     if limit == math.inf:  # only the norm is wanted, and one NaN must not spread through it
         factor = torch.ones_like(factor)
+    if scale is not None:
+        factor = factor / scale.to(factor.device)
     for work in works:
         kernel = work.batch.first.plan.kernels.update
         own = factor.to(kernel.graph.float_dtype).to(kernel.device)

@@ -125,8 +125,9 @@ class Program:
         """
         works = self.works(contents, groups, found, skip)
         if (limit := clip_limit(contents.defaults)) is not None:
-            norm = phases.gradient_norm(works) if norm is None else norm
-            phases.clip(works, norm, limit)
+            scale = contents.gradient_scale
+            norm = phases.gradient_norm(works, scale) if norm is None else norm
+            phases.clip(works, norm, limit, scale)
         if self._batches[0].first.plan.kernels.totals:
             _hand_out_totals(contents, groups, works)
         for stage in self._stages:

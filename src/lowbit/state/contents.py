@@ -61,6 +61,7 @@ class Contents(NamedTuple):
     defaults: Group
     dense_params: set[torch.Tensor]  # those inside `dense_state`
     totals: dict[str, float]  # empty, until the step of a `TotalsRule` has found them
+    gradient_scale: torch.Tensor | None = None  # a GradScaler's, if the kernels are to divide by it
 
     @property
     def name(self) -> str:
