@@ -60,8 +60,11 @@ class Engine:
             self._eps_watch.check(contents)
             return self.mode.step(contents)
         if verdict:
-            verdict.unscale(contents.params())
-        survey, skip = Survey.of(contents), verdict.overflowed if verdict else None
+            return verdict.unscaled_step(contents, self._step_from_grad)
+        return self._step_from_grad(contents, None)
+
+    def _step_from_grad(self, contents: Contents, skip: torch.Tensor | None) -> torch.Tensor | None:
+        survey = Survey.of(contents)
         self._eps_watch.check(contents)
         return self._stepper.step(contents, survey, self.watcher, skip)
 

@@ -2,12 +2,14 @@
 
 A scaler usually waits for that answer, and then calls `step` or does not. An optimizer can ask to
 be called anyway, with the answer as a tensor on the device. Our kernels then read it there.
+That is also the only way in which a scaler takes fp16 gradients, which `fused=True` asks for.
 """
 
 from __future__ import annotations
 
+import math
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from types import FrameType
@@ -19,6 +21,8 @@ from torch import Tensor
 from lowbit.backends.staging import Queue
 from lowbit.engine.reader import Found
 from lowbit.state import dtensors
+from lowbit.state.contents import Contents
+from lowbit.state.options import clip_limit
 
 #: Where `register_step_pre_hook`, its twin, and their global forms keep the hooks.
 _OWN_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
@@ -34,7 +38,24 @@ class Verdict(NamedTuple):
     overflowed: Tensor  # a float32 that is not 0 if the step is to be skipped
     scale: Tensor | None  # of the gradients, unless they have been unscaled
 
-    def unscale(self, params: Sequence[Tensor]) -> None:
+    def unscaled_step(
+        self, contents: Contents, step: Callable[[Contents, Tensor], Tensor | None]
+    ) -> Tensor | None:
+        """Call `step`, with the tensor that says whether to skip. Returns the norm, if it clips."""
+        params = contents.params()
+        if self.scale is None or not _has_fp16_gradient(params):
+            self._unscale(params)
+            return step(contents, self.overflowed)
+        # Unscaled in fp16, small values would be lost. The kernels that clip can do it in fp32.
+        limit = clip_limit(contents.defaults)
+        defaults = contents.defaults | {"max_grad_norm": limit or math.inf}
+        norm = step(
+            contents._replace(defaults=defaults, gradient_scale=self.scale), self.overflowed
+        )
+        self._unscale(params)
+        return norm if limit else None
+
+    def _unscale(self, params: Sequence[Tensor]) -> None:
         """In place and to the same bits as the scaler would, since programs may read them later."""
         if self.scale is None:
             return
@@ -54,22 +75,36 @@ class TakesVerdicts:
     Hooks, closures, subclasses and wrappers of `step` expect unscaled gradients, and no call after
     an overflow. A scaler's subclass may agree on the verdict with other ranks in a method that
     would be passed over. Lightning asks too, and refuses to clip if the answer is yes.
+
+    The exception is `fused=True` with fp16 gradients. A scaler refuses to unscale those, so all
+    get the answer that torch's optimizer gives.
     """
 
     def __set_name__(self, owner: Any, name: str) -> None:
         self._name, self._own_step = name, vars(owner)["step"]
 
     def __get__(self, optimizer: Any, owner: Any = None) -> bool:
+        # A wrapper may inherit from its optimizer's class, or ask for it in `__getattr__`. The
+        # scaler would leave its verdict on that wrapper, and the step would not unscale.
+        caller = sys._getframe(1)
+        is_own = "step_engine" in getattr(optimizer, "__dict__", ())
+        if not is_own or caller.f_code.co_name == "__getattr__" or optimizer.keeps_state_in_groups:
+            raise AttributeError(self._name)
+        params = (param for group in optimizer.param_groups for param in group["params"])
+        if optimizer.defaults.get("fused") and _has_fp16_gradient(params):
+            return True
         if (
-            _is_plain_scalers_step(sys._getframe(1))
-            and "step_engine" in vars(optimizer)  # a wrapper may inherit from its optimizer's class
+            _is_plain_scalers_step(caller)
             and optimizer.step_engine.can_skip_on_device
-            and not optimizer.keeps_state_in_groups
             and _inside_torchs_wrappers(optimizer.step) is self._own_step.__get__(None, owner)
             and not _has_hooks(optimizer)
         ):
             return True
         raise AttributeError(self._name)
+
+
+def _has_fp16_gradient(params: Iterable[Tensor]) -> bool:
+    return any(x.grad is not None and x.grad.dtype == torch.float16 for x in params)
 
 
 def _is_plain_scalers_step(caller: FrameType) -> bool:
