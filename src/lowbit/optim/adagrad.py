@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
@@ -14,8 +16,10 @@ from lowbit.formats.base import Slot
 from lowbit.ir.expr import Expr, fma, scalar, where
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import check_sizes, is_used, numbers_of
+from lowbit.state import forms, live
 from lowbit.state.contents import Group
-from lowbit.state.options import Options
+from lowbit.state.keys import RESIDUAL_KEYS
+from lowbit.state.options import Options, Precision
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -77,6 +81,29 @@ class Adagrad(Optimizer):
             "fused": fused,
         }
         super().__init__(params, hyperparameters, options)
+
+    def share_memory(self) -> None:
+        """Start the sums now, in memory that child processes share, as torch's Adagrad does.
+
+        They become 32-bit, since processes that step at once would mix up codes and scales.
+        """
+        contents = self.current_contents()
+        contents.refuse_inside_dense_state("share_memory()")
+        if any(Precision.of(x.group).encoding_for(x.param) for x in contents.members()):
+            warnings.warn("share_memory() gives Adagrad 32-bit state", stacklevel=2)
+        for group in self.param_groups:
+            group["bits"] = 32
+        for member in contents.members():
+            param, start = member.param, member.group["initial_accumulator_value"]
+            if not live.entry_for(contents, member).tensors:
+                sums = torch.full_like(param, start * (1 + 1j if param.is_complex() else 1))
+                live.put(contents, member, {"sum": sums, "step": 0})
+            entry = forms.as_wanted(contents, member, live.entry_for(contents, member))
+            live.put(contents, member, live.state_of(contents, entry, param))
+            if member.group["master_bits"]:  # a step that adds the residual would copy the sums
+                self.set_master_weight(param, self.master_weight(param))
+            for key in self.state[param].keys() & {"sum", *RESIDUAL_KEYS}:
+                self.state[param][key].share_memory_()
 
     def check(self, group: Group) -> None:
         check_sizes(group, "lr_decay", "weight_decay", "initial_accumulator_value", "eps")
