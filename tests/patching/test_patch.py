@@ -1,10 +1,14 @@
 """`lowbit.patch`, in this process and on the real libraries."""
 
 import abc
+import copy
+import importlib.util
 import inspect
 import io
 import pickle
 import sys
+import types
+import typing
 
 import pytest
 import torch
@@ -172,3 +176,161 @@ def test_a_mistake_in_the_patch_raises_and_patches_nothing():
     assert torch.optim.AdamW is original
     with lowbit.patch(), pytest.raises(RuntimeError, match="patched this program already"):
         lowbit.patch()
+
+
+def test_an_original_that_names_itself_in_super_still_works(capsys):
+    came = pytest.importorskip("came_pytorch")
+
+    class Earlier(came.CAME):
+        pass
+
+    plain = came.CAME(start := weights((8, 16)), lr=1e-3)
+    with lowbit.patch(factored=True):  # which our CAME does not take
+        from came_pytorch.CAME import CAME
+
+        class Later(CAME):
+            pass
+
+        kept = [kind(twins(start), lr=1e-3) for kind in (CAME, Earlier, Later)]
+        train(plain, *kept, steps=2)
+        assert CAME is came.CAME
+    assert all(torch.equal(*start, *params_of(optimizer)) for optimizer in kept)
+    assert "CAME stays as it is" in capsys.readouterr().err
+    assert type(sys.modules["came_pytorch.CAME"]) is types.ModuleType
+
+
+def test_a_program_can_assign_to_a_class_in_the_module_that_defines_it(monkeypatch):
+    module = sys.modules["torch.optim.sgd"]
+    original = module.SGD
+    with lowbit.patch():
+        with monkeypatch.context() as changes:
+            changes.setattr(module, "SGD", dict)
+            assert module.SGD is dict
+        assert module.SGD is torch.optim.SGD
+    assert module.SGD is original
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "arguments"),
+    [
+        *[("torch.optim", name, {}) for name in ("Adam", "RMSprop", "Adagrad", "Adafactor")],
+        ("torch.optim", "SGD", {"momentum": 0.5, "maximize": True}),
+        ("bitsandbytes.optim", "AdEMAMix8bit", {"alpha": 3.0}),
+        ("bitsandbytes.optim", "PytorchLARS", {"momentum": 0.5}),
+        ("torchao.optim", "AdamW4bit", {"eps": 1e-3}),
+        ("transformers.optimization", "Adafactor", {"relative_step": False}),
+        ("came_pytorch", "CAME", {}),
+    ],
+    ids=str,
+)
+def test_an_optimizer_is_built_again_from_the_defaults_of_another(module, name, arguments):
+    library = pytest.importorskip(module)
+    with lowbit.patch(seed=3):
+        kind = getattr(library, name)
+        old = kind(weights((3, 3)), lr=0.25, **arguments)
+        new = kind(weights((3, 3)), **old.defaults)
+        subclass = type("Own", (kind,), {})(weights((3, 3)), **old.defaults)
+        with pytest.raises(TypeError, match="colour"):
+            kind(weights((3, 3)), **old.defaults, colour="red")
+        with pytest.raises(TypeError, match="seed"):
+            kind(weights((3, 3)), lr=0.25, seed=3)
+    assert (type(new), new.defaults) == (type(old), old.defaults)
+    assert subclass.defaults == getattr(library, name)([torch.ones(1)], 0.25, **arguments).defaults
+
+
+def test_a_subclass_can_have_a_base_with_a_metaclass():
+    class Registering(type):
+        pass
+
+    class Steps(typing.Protocol):
+        def step(self): ...
+
+    with lowbit.patch():
+
+        class Typed(torch.optim.SGD, Steps):
+            pass
+
+        class Both(Registering, type(torch.optim.SGD)):
+            pass
+
+        class Registered(torch.optim.SGD, Registering("Base", (), {}), metaclass=Both):
+            pass
+
+        plain = torch.optim.SGD(start := weights((3,)))
+        train(plain, *(built := [Typed(twins(start)), Registered(twins(start))]))
+        assert [isinstance(x, Typed) for x in (plain, *built)] == [False, True, False]
+    torch.testing.assert_close([params_of(x) for x in built], [start] * 2)
+
+
+def test_an_original_is_pickled_on_either_side_of_the_patch():
+    original, earlier = torch.optim.AdamW, torch.optim.AdamW(weights((3,)))
+    train(earlier)
+    with lowbit.patch(bits=4):
+        files = [pickle.dumps(earlier, protocol) for protocol in (2, pickle.HIGHEST_PROTOCOL)]
+        assert isinstance(pickle.loads(files[0]), torch.optim.AdamW)
+        stand_in, kept = torch.optim.AdamW, copy.deepcopy(earlier)
+    for file in (*files, pickle.dumps(kept), pickle.dumps(earlier)):
+        loaded = pickle.loads(file)
+        assert (b"lowbit" in file, type(loaded)) == (False, original)
+        torch.testing.assert_close(loaded.state_dict()["state"], earlier.state_dict()["state"])
+    assert pickle.loads(pickle.dumps(stand_in)) is original
+
+
+@pytest.mark.parametrize(
+    "copied", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW"])
+def test_a_copy_is_an_instance_of_what_the_original_would_be(name, copied):
+    def answers():
+        optimizer = copied(getattr(torch.optim, name)(weights((3,))))
+        kinds = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+        return [isinstance(optimizer, kind) for kind in kinds]
+
+    expected = answers()
+    with lowbit.patch():
+        assert answers() == expected
+        assert not isinstance(copied(lowbit.SGD(weights((3,)))), torch.optim.SGD)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.parametrize(
+    ("dtype", "options", "steps_before"),
+    [(torch.float32, {}, 0), (torch.float32, {}, 2), (torch.bfloat16, {"master_bits": 32}, 0)],
+)
+def test_adagrad_shares_its_sums_with_a_child(dtype, options, steps_before):
+    [param] = weights((32, 128), dtype=dtype)
+    start = param.detach().float().clone()
+    arguments = {"initial_accumulator_value": 0.5}
+    theirs = torch.optim.Adagrad([true := torch.nn.Parameter(start.clone())], **arguments)
+    with lowbit.patch(**options):
+        ours = torch.optim.Adagrad([param.share_memory_()], **arguments)
+
+    def step(optimizer):
+        [own] = params_of(optimizer)
+        own.grad = torch.ones_like(own)
+        optimizer.step()
+
+    for _ in range(steps_before):
+        step(ours)
+    with pytest.warns(UserWarning, match="gives Adagrad 32-bit state"):
+        ours.share_memory()
+    step(ours)
+    (child := torch.multiprocessing.get_context("fork").Process(target=step, args=[ours])).start()
+    child.join()
+    step(ours)
+    for _ in range(steps_before + 3):
+        step(theirs)
+    torch.testing.assert_close(
+        ours.state[param]["sum"], theirs.state[true]["sum"], rtol=0.01, atol=0
+    )
+    assert error(ours.master_weight(param), true, start) < 0.01
+
+
+@pytest.mark.filterwarnings("ignore::ImportWarning")
+def test_an_absent_package_is_not_found_beside_a_finder_of_the_old_kind(monkeypatch, tmp_path):
+    old_finder = types.SimpleNamespace(find_module=lambda name, path=None: None)
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path, old_finder])
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    monkeypatch.delitem(sys.modules, "prodigyopt", raising=False)
+    with lowbit.patch("prodigyopt"):
+        assert importlib.util.find_spec("prodigyopt") is None

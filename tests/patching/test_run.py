@@ -1,11 +1,15 @@
 """`lowbit run`, on real processes."""
 
+import ast
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 from programs import LOWBIT, run, write
 from table import needs_llvm
+
+from lowbit import patching
 
 pytestmark = [needs_llvm, pytest.mark.skipif(sys.platform != "linux", reason="uses its signals")]
 
@@ -67,3 +71,87 @@ def test_a_mistake_gets_one_line_and_runs_nothing(arguments, message, command):
     code, out, errors = command("run", *arguments)
     assert (code, out, errors.count("\n")) == (1, "", 1)
     assert message in errors
+
+
+def test_a_command_gets_the_signals_and_variables_that_it_would_without_us(tmp_path):
+    script = "yes | head -1; echo ${PIPESTATUS[0]}; trap; echo $TORCHINDUCTOR_CACHE_DIR"
+    bare = ("env", "-u", "TORCHINDUCTOR_CACHE_DIR")  # which importing the compiler sets
+    out, _ = run(*bare, *LOWBIT, "run", "bash", "-c", script, folder=tmp_path)
+    assert out == f"y\n{128 + signal.SIGPIPE}\n\n"
+
+
+@pytest.fixture(scope="module")
+def python_under_run(tmp_path_factory):
+    """Runs Python as a child of `lowbit run --only torch --only prodigyopt`, which starts once."""
+    folder = tmp_path_factory.mktemp("run")
+    (folder / "old").mkdir()
+    write(folder / "old" / "torch.py", "")
+    command = (*LOWBIT, "run", "--only", "torch", "--only", "prodigyopt", "printenv")
+    names = ("PYTHONPATH", "LOWBIT_RUN")
+    values = run(*command, *names, folder=folder)[0].splitlines()
+
+    def python(source):
+        script = write(folder / "program.py", source)
+        environment = dict(zip(names, values, strict=True))
+        return run(sys.executable, script, folder=folder, **environment)
+
+    return python
+
+
+def test_torch_is_imported_when_and_how_the_program_chooses(python_under_run):
+    out, _ = python_under_run(
+        """
+        import importlib.util, os, sys, types
+
+        sys.meta_path.append(types.SimpleNamespace(find_module=lambda name, path=None: None))
+        path, sys.path = sys.path, []
+        print(importlib.util.find_spec("bitsandbytes"), importlib.util.find_spec("torch"))
+        sys.path = path
+
+        spec = importlib.util.find_spec("torch")
+        print(spec.loader.is_package("torch"))
+        spec.loader = importlib.util.LazyLoader(spec.loader)
+        torch = sys.modules["torch"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(torch)
+        print("torch.nn" in sys.modules)
+
+        params = [torch.ones(1)]
+        os.environ["TORCH_COMPILE_DISABLE"] = "1"
+        print(torch.optim.SGD(params).defaults["bits"], torch._dynamo.config.disable)
+        """
+    )
+    assert out.split() == ["None", "None", "True", "False", "8", "True"]
+
+
+@pytest.mark.parametrize("first", ["prodigyopt", "lowbit"])
+def test_a_library_that_imports_torch_for_the_program_is_patched(first, python_under_run):
+    pytest.importorskip("prodigyopt")
+    out, _ = python_under_run(
+        f"""
+        import {first}, sys
+        import prodigyopt, torch
+        print("torch._dynamo" in sys.modules)
+        print(type(prodigyopt.Prodigy).__name__, type(torch.optim.SGD).__name__)
+        """
+    )
+    assert out.split() == ["False", "StandIn", "StandIn"]
+
+
+def test_a_python_that_is_too_old_runs_unpatched_and_says_so(python_under_run):
+    out, said = python_under_run(
+        """
+        import sys
+        sys.version_info = (3, 9, 0)
+        sys.path.insert(0, "old")
+        import torch
+        print("lowbit" in sys.modules)
+        """
+    )
+    assert out == "False\n"
+    assert said == [f"lowbit: {sys.executable} is older than Python 3.10, and replaces nothing"]
+
+
+@pytest.mark.parametrize("file", ["startup/sitecustomize.py", "imports.py"])
+def test_what_every_child_runs_is_written_for_old_pythons(file):
+    tree = ast.parse((Path(patching.__file__).parent / file).read_text(), feature_version=(3, 7))
+    assert ast.unparse(tree.body[1]) == "from __future__ import annotations"

@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import shutil
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -14,10 +15,12 @@ import typer
 from lowbit import patching, text
 from lowbit.cli.errors import UserError
 from lowbit.patching import startup
-from lowbit.patching.targets import LIBRARIES
+from lowbit.patching.targets import LIBRARIES, modules_of, provided_packages
 
 #: All that follows the program's name is its own.
 CONTEXT = {"allow_interspersed_args": False}
+#: Python ignores these from its start, and a program would inherit that. Windows has neither.
+_IGNORED_SIGNALS = [x for x in signal.Signals if x.name in ("SIGPIPE", "SIGXFSZ")]
 
 
 def run(
@@ -46,10 +49,13 @@ def run(
     except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(str(error)) from None
     command, environment = _command(program, is_module), _environment(only or [], options)
+    handlers = {number: signal.signal(number, signal.SIG_DFL) for number in _IGNORED_SIGNALS}
     try:
         # The program takes this process over, and with it the signals and the exit code.
         os.execve(command[0], command, environment)
     except OSError as error:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
         raise UserError(f"cannot run {program[0]!r}: {error.strerror}") from None
 
 
@@ -68,6 +74,8 @@ def _environment(libraries: list[str], options: dict[str, Any]) -> dict[str, str
     """`startup/sitecustomize.py` reads this."""
     settings = {
         "libraries": libraries,
+        "modules": list(modules_of(libraries)),
+        "provided": provided_packages(libraries),
         "options": options,
         "pid": os.getpid(),
         "mark": os.path.join(tempfile.gettempdir(), f"lowbit-run-{secrets.token_hex(16)}"),

@@ -1,7 +1,8 @@
 """Put lowbit's optimizers in place of other libraries', in a program that does not know of it.
 
-`targets` lists what stands in for what, `stand_in` makes the classes, and `imports` waits for a
-library to be imported. `lowbit run` gets here through `startup/sitecustomize.py`.
+`targets` lists what stands in for what, `stand_in` makes the classes, `swaps` puts them in place,
+and `imports` waits for a library to be imported. `lowbit run` gets here through
+`startup/sitecustomize.py`.
 """
 
 from __future__ import annotations
@@ -10,21 +11,29 @@ import atexit
 import os
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lowbit.engine.frameworks import unwrapped
+from lowbit.engine.uncompiled import uncompiled
 from lowbit.optim.adam import AdamW
 from lowbit.optim.base import Optimizer
 from lowbit.patching import absent
 from lowbit.patching.imports import ImportWatcher
 from lowbit.patching.stand_in import StandIn, stand_in_for
-from lowbit.patching.targets import LIBRARIES, Library, Replacement, substitute
+from lowbit.patching.swaps import swap
+from lowbit.patching.targets import (
+    LIBRARIES,
+    Replacement,
+    modules_of,
+    provided_packages,
+    substitute,
+)
 from lowbit.state.options import DEFAULTS, FACTORED
 from lowbit.text import printable
 
@@ -36,9 +45,11 @@ _active: list[Patch] = []
 class Patch:
     """Call `remove()` to put the original classes back, or use it in a `with` statement.
 
+    Its other methods are for this package's hooks.
+
     Args:
         libraries: the names of those to patch, or none for all.
-        options: for every optimizer that is built in place of another.
+        options: for every optimizer that is built in place of another. `check_patch` checks both.
         on_replacing: is called for each. Without it, the patch says at its end if there was none.
     """
 
@@ -48,35 +59,32 @@ class Patch:
         options: Mapping[str, Any],
         on_replacing: Callable[[], object] | None = None,
     ) -> None:
-        check_patch(libraries, options)
         if _active:
             raise RuntimeError("lowbit has patched this program already; remove that patch first")
         self._options, self._on_replacing = dict(options), on_replacing
-        self._originals: list[tuple[ModuleType, str, Any]] = []
-        self._made_up_modules: list[str] = []
+        self._libraries = modules_of(libraries)
+        self._undoing = ExitStack()
         self._said: set[str] = set()
         self._seen: set[type] = set()
         self._has_replaced = False
-        chosen = [LIBRARIES[name] for name in libraries or LIBRARIES]
-        self._watcher = ImportWatcher(
-            {x.module: partial(self._replace_classes, x) for x in chosen},
-            {absent.NAME: self._make_up} if LIBRARIES[absent.NAME] in chosen else {},
+        watcher = ImportWatcher(
+            {module: partial(self.replace_classes, module) for module in self._libraries},
+            dict.fromkeys(provided_packages(libraries), self.make_up),
         )
-        self._hook = register_optimizer_step_pre_hook(self._note_step)
-        _active.append(self)
+        with self._undoing as undoing:  # if this fails, nothing stays patched
+            _active.append(self)
+            undoing.callback(_active.remove, self)
+            undoing.callback(watcher.remove)
+            watcher.start()
+            undoing.enter_context(register_optimizer_step_pre_hook(_note_step))
+            self._undoing = undoing.pop_all()
         atexit.register(self._say_if_idle)
 
     def remove(self) -> None:
         """Optimizers that have been built stay as they are."""
         if self not in _active:
             return
-        _active.remove(self)
-        self._watcher.remove()
-        self._hook.remove()
-        for module, name, original in self._originals:
-            setattr(module, name, original)
-        for name in self._made_up_modules:
-            sys.modules.pop(name, None)
+        self._undoing.close()
         atexit.unregister(self._say_if_idle)
         self._say_if_idle()
 
@@ -86,26 +94,27 @@ class Patch:
     def __exit__(self, *error: object) -> None:
         self.remove()
 
-    def _make_up(self, package: ModuleType) -> None:
+    def make_up(self, package: ModuleType) -> None:
+        """Fill the empty package that takes the place of an absent bitsandbytes."""
         modules = absent.fill(package)
         sys.modules.update(modules)
-        self._made_up_modules = [package.__name__, *modules]
-        self._replace_classes(LIBRARIES[absent.NAME])
+        for name in (package.__name__, *modules):
+            self._undoing.callback(sys.modules.pop, name, None)
+        self.replace_classes(LIBRARIES[absent.NAME].module)
 
-    def _replace_classes(self, library: Library) -> None:
-        """A class can be imported from its library's module, and from the one that defines it."""
-        inside = f"{library.package or library.module}."
-        modules = [x for name, x in list(sys.modules.items()) if f"{name}.".startswith(inside)]
+    def replace_classes(self, module: str) -> None:
+        """Those that the module has by now. Other modules of its library may have them too."""
+        if self not in _active:  # the module was found under the patch, and loaded lazily
+            return
+        library = self._libraries[module]
+        inside = f"{library.package or module}."
         for name, replacement in library.replacements.items():
-            original = getattr(sys.modules[library.module], name, None)
-            if not isinstance(original, type):
-                continue  # this version of the library lacks it
-            build = partial(self._build, f"{library.module}.{name}", replacement)
-            stand_in = stand_in_for(original, build)
-            for module in modules:
-                if vars(module).get(name) is original:
-                    self._originals.append((module, name, original))
-                    setattr(module, name, stand_in)
+            original = getattr(sys.modules.get(module), name, None)
+            if not isinstance(original, type) or isinstance(original, StandIn):
+                continue  # this version of the library lacks it, or it has been replaced
+            stand_in = stand_in_for(original, partial(self._build, f"{module}.{name}", replacement))
+            modules = [x for key, x in list(sys.modules.items()) if f"{key}.".startswith(inside)]
+            self._undoing.enter_context(swap(name, original, stand_in, filter(None, modules)))
 
     def _build(
         self, label: str, replacement: Replacement, arguments: dict[str, Any]
@@ -125,9 +134,8 @@ class Patch:
             self._on_replacing()
         return ours
 
-    @_disable_dynamo
-    def _note_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        """Name each optimizer that steps although no stand-in has been asked for it."""
+    def name_if_left(self, optimizer: torch.optim.Optimizer) -> None:
+        """Name an optimizer that steps although no stand-in has been asked for it."""
         kind: Any = type(optimizer)
         if kind in self._seen:
             return
@@ -156,6 +164,12 @@ class Patch:
             print(f"lowbit: {printable(message)}", file=sys.stderr, flush=True)
 
 
+@uncompiled
+def _note_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    for active in _active:
+        active.name_if_left(optimizer)
+
+
 def is_first_rank() -> bool:
     """Lightning sets only the last of these variables."""
     ranks = map(os.environ.get, ("RANK", "SLURM_PROCID", "LOCAL_RANK"))
@@ -170,7 +184,20 @@ def check_patch(libraries: tuple[str, ...], options: Mapping[str, Any]) -> None:
     known = (*DEFAULTS, FACTORED)
     for key in options.keys() - set(known):
         raise TypeError(f"{key!r} is none of lowbit's options: {', '.join(known)}")
-    AdamW([torch.empty(0)], **options)
+    _CheckedOptions([torch.empty(0)], **options)
+
+
+class _CheckedOptions(AdamW):
+    """An AdamW without the two methods by which building one imports torch's compiler.
+
+    That reads variables, such as TORCH_COMPILE_DISABLE, which the program may not have set yet.
+    """
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        pass
+
+    def step(self, closure: Any = None) -> Any:
+        pass
 
 
 def patch(*libraries: str, **options: Any) -> Patch:
@@ -192,4 +219,5 @@ def patch(*libraries: str, **options: Any) -> Patch:
         >>> type(optimizer) is lowbit.AdamW, optimizer.defaults["bits"]
         (True, 4)
     """
+    check_patch(libraries, options)
     return Patch(libraries, options)

@@ -2,25 +2,36 @@
 
 from __future__ import annotations
 
+import copyreg
 import inspect
+import pkgutil
 from abc import ABCMeta
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
-from weakref import WeakKeyDictionary
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from lowbit.optim.base import Optimizer
+from lowbit.state.options import DEFAULTS, FACTORED
 
 #: From the arguments that were given, by name, to our optimizer or else None.
 Build: TypeAlias = Callable[[dict[str, Any]], Optimizer | None]
 
-_built_for: WeakKeyDictionary[Optimizer, type] = WeakKeyDictionary()
+#: Our `defaults` may hold these where an original's do not. The switches are then off.
+_OWN_OPTIONS = (*DEFAULTS, FACTORED)
+_OWN_HYPERPARAMETERS = ("decoupled_weight_decay", "betas")
+_SWITCHES = ("maximize", "capturable", "differentiable", "foreach", "fused")
+
+# It derives from `ABCMeta`, so a stand-in's subclass can have abstract bases and protocols.
+if TYPE_CHECKING:
+    _ProtocolMeta = ABCMeta
+else:
+    _ProtocolMeta = type(Protocol)
 
 
-class StandIn(ABCMeta):
+class StandIn(_ProtocolMeta):
     """The class of stand-ins. Each is a subclass of its original, with the same name.
 
     So a program's own subclasses behave as they would without the patch, and so does an instance
-    that we have declined to replace. With `ABCMeta`, such a subclass can be abstract too.
+    that we have declined to replace.
     """
 
     @staticmethod
@@ -29,6 +40,8 @@ class StandIn(ABCMeta):
         return isinstance(kind, StandIn) and "lowbit_build" in vars(kind)
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.keys() >= DEFAULTS.keys():  # as in `SGD(params, **old.defaults)`
+            kwargs = _without_our_defaults(kwargs, cls.__signature__)
         if not StandIn.is_one(cls) or cls.changed_methods:
             return super().__call__(*args, **kwargs)
         signature = cls.__signature__
@@ -40,13 +53,13 @@ class StandIn(ABCMeta):
                 arguments |= arguments.pop(name, {})
         if (ours := vars(cls)["lowbit_build"](arguments)) is None:
             return super().__call__(*bound.args, **bound.kwargs)
-        _built_for[ours] = cls.__mro__[1]
+        ours.stands_for = tuple(map(_name_of, cls.__mro__))
         return ours
 
     def __instancecheck__(cls, instance: Any) -> bool:
         """Ours counts as an instance of the class that the program has asked for."""
-        built_for = _built_for.get(instance) if isinstance(instance, Optimizer) else None
-        return issubclass(type(instance), cls) or bool(built_for and issubclass(built_for, cls))
+        is_ours = StandIn.is_one(cls) and isinstance(instance, Optimizer)
+        return issubclass(type(instance), cls) or (is_ours and _name_of(cls) in instance.stands_for)
 
     def __subclasscheck__(cls, subclass: type) -> bool:
         if StandIn.is_one(cls):
@@ -72,6 +85,31 @@ class StandIn(ABCMeta):
 def stand_in_for(original: type, build: Build) -> type:
     copied = {key: getattr(original, key) for key in ("__module__", "__qualname__", "__doc__")}
     return StandIn(original.__name__, (original,), {**copied, "lowbit_build": build})
+
+
+def _name_of(kind: type) -> str:
+    """A stand-in has the same as its original."""
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def _reduce_class(kind: type) -> str | tuple[Any, ...]:
+    """A stand-in that has outlived its patch is pickled as the class that has its name now."""
+    if StandIn.is_one(kind) and pkgutil.resolve_name(_name_of(kind)) is not kind:
+        return pkgutil.resolve_name, (_name_of(kind),)
+    return kind.__qualname__
+
+
+copyreg.pickle(StandIn, _reduce_class)
+
+
+def _without_our_defaults(kwargs: dict[str, Any], signature: inspect.Signature) -> dict[str, Any]:
+    """Leave what the original's `defaults` would have held. The patch adds its options again."""
+
+    def is_ours(key: str) -> bool:
+        is_idle = key in _OWN_HYPERPARAMETERS or (key in _SWITCHES and not kwargs[key])
+        return key in _OWN_OPTIONS or (is_idle and key not in signature.parameters)
+
+    return {key: value for key, value in kwargs.items() if not is_ours(key)}
 
 
 def _bare(function: Any) -> Any:

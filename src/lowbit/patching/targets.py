@@ -1,7 +1,7 @@
 """Which of our optimizers stands in for which class of another library, and when it cannot."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,6 +13,7 @@ from lowbit.engine.checks import check_parameter
 from lowbit.optim.adam import Adam, AdamW
 from lowbit.optim.base import Optimizer
 from lowbit.optim.catalogue import OPTIMIZERS
+from lowbit.patching import absent
 
 #: It takes the original's arguments by name, and lowbit's options.
 Replacement: TypeAlias = Callable[..., Optimizer]
@@ -61,6 +62,16 @@ LIBRARIES = {
         for module, name in _OF_ONE_OPTIMIZER.items()
     },
 }
+
+
+def modules_of(libraries: Sequence[str]) -> dict[str, Library]:
+    """Those libraries, or with no name all, by the modules that have their classes."""
+    return {LIBRARIES[name].module: LIBRARIES[name] for name in libraries or LIBRARIES}
+
+
+def provided_packages(libraries: Sequence[str]) -> list[str]:
+    """The packages that a patch of those libraries makes up, where they are not installed."""
+    return [name for name in libraries or LIBRARIES if name == absent.NAME]
 
 
 def substitute(

@@ -1,61 +1,80 @@
 """Python runs this as it starts, in a program under `lowbit run` and in all its child processes.
 
 A patch in the first process alone would miss the ranks that Lightning or torchrun start. Programs
-set variables before they import torch, so this imports nothing of ours until they have done so.
+set variables before they import torch, so this imports lowbit only once they have done so. A child
+may be any Python from 3.7 on.
 """
+
+from __future__ import annotations
 
 import atexit
 import importlib.util
 import json
 import os
 import sys
-from importlib.machinery import ModuleSpec, PathFinder
+from functools import partial
+from importlib.machinery import PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-#: The patch is made just before the first of these is imported.
-_TRIGGERS = ("torch", "bitsandbytes", "torchao", "lowbit")
+_HERE = os.path.dirname(os.path.abspath(__file__))
 
 
-class _FirstImport:
-    """A finder and loader that makes the patch, and then lets the import happen as usual."""
+class _WaitingPatch:
+    """Makes the patch as soon as torch and lowbit have been imported, whichever comes first."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = settings
+        self._patch: Any = None
+        after = {name: partial(self._catch_up, name) for name in settings["modules"]}
+        provided = () if _why_no_patch() else settings["provided"]
+        self._watcher = _imports_module().ImportWatcher(
+            {**after, "torch": self._import_lowbit, "lowbit": self._start},
+            dict.fromkeys(provided, self._make_up),
+        )
+        self._watcher.start()
 
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name not in _TRIGGERS:
-            return None
-        others = (x.find_spec(name, path, target) for x in sys.meta_path if x is not self)
-        spec = next(filter(None, others), None)
-        if spec is None and name == "bitsandbytes":  # the patch may provide it
-            spec = ModuleSpec(name, None)
-        if spec:
-            spec.loader = self  # type: ignore[assignment]
-        return spec
+    def _import_lowbit(self) -> None:
+        """If it is lowbit that has imported torch, this does nothing, and `_start` comes later."""
+        reason = _why_no_patch()
+        if reason:
+            self._watcher.remove()
+            print(f"lowbit: {sys.executable} {reason}, and replaces nothing", file=sys.stderr)
+        else:
+            importlib.import_module("lowbit")
 
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
+    def _start(self) -> None:
+        from lowbit.patching import Patch
 
-    def exec_module(self, placeholder: ModuleType) -> None:
-        """An import gives whatever is in `sys.modules` when its loader has finished."""
-        del sys.modules[placeholder.__name__]
-        if self in sys.meta_path:
-            sys.meta_path.remove(self)
-            _patch(self._settings)
-        importlib.import_module(placeholder.__name__)
+        self._watcher.remove()
+        libraries, options = tuple(self._settings["libraries"]), self._settings["options"]
+        self._patch = Patch(libraries, options, on_replacing=self._leave_mark)
+
+    def _catch_up(self, module: str) -> None:
+        """A library that has imported torch had not defined its classes when the patch began."""
+        if self._patch:
+            self._patch.replace_classes(module)
+
+    def _make_up(self, package: ModuleType) -> None:
+        importlib.import_module("lowbit")
+        self._patch.make_up(package)
+
+    def _leave_mark(self) -> None:
+        open(self._settings["mark"], "a").close()
 
 
-def _patch(settings: dict[str, Any]) -> None:
-    if not importlib.util.find_spec("lowbit"):
-        print(f"lowbit: {sys.executable} lacks lowbit, and replaces nothing", file=sys.stderr)
-        return
-    from lowbit.patching import Patch
+def _why_no_patch() -> str | None:
+    if sys.version_info < (3, 10):  # noqa: UP036
+        return "is older than Python 3.10"
+    return None if importlib.util.find_spec("lowbit") else "lacks lowbit"
 
-    def leave_mark() -> None:
-        open(settings["mark"], "a").close()
 
-    Patch(tuple(settings["libraries"]), settings["options"], on_replacing=leave_mark)
+def _imports_module() -> ModuleType:
+    """`lowbit.patching.imports`, without the package around it, which would import torch."""
+    module = ModuleType("lowbit_imports")
+    path = os.path.join(os.path.dirname(_HERE), "imports.py")
+    SourceFileLoader(module.__name__, path).exec_module(module)
+    return module
 
 
 def _report(settings: dict[str, Any]) -> None:
@@ -71,8 +90,7 @@ def _report(settings: dict[str, Any]) -> None:
 
 def _run_hidden_sitecustomize() -> None:
     """This file hides any other of its name."""
-    here = os.path.dirname(os.path.abspath(__file__))
-    spec = PathFinder.find_spec(__name__, [x for x in sys.path if os.path.abspath(x) != here])
+    spec = PathFinder.find_spec(__name__, [x for x in sys.path if os.path.abspath(x) != _HERE])
     if spec and spec.loader:
         sys.modules[__name__] = module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
@@ -81,6 +99,6 @@ def _run_hidden_sitecustomize() -> None:
 if __name__ == "sitecustomize":
     if "LOWBIT_RUN" in os.environ:
         _settings = json.loads(os.environ["LOWBIT_RUN"])
-        sys.meta_path.insert(0, _FirstImport(_settings))
+        _WaitingPatch(_settings)
         atexit.register(_report, _settings)
     _run_hidden_sitecustomize()
