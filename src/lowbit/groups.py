@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from lowbit.nn import PinnedEmbedding
+from lowbit.optim.table_rows import WithTableRows
 from lowbit.state.options import DEFAULTS, check
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
@@ -29,7 +30,8 @@ def param_groups(
     weight later. A tied weight appears once, as an embedding if it is one. Each group has a
     "name", and empty ones are left out.
 
-    `use_muon` is true for the hidden layers' matrices alone. Only `Muon` reads it.
+    `use_muon` is true for the hidden layers' matrices. Only `Muon` reads it. An embedding's
+    adapters, such as PEFT's, are listed with those, and `Muon` moves them to a group for AdamW.
 
     Args:
         model: the module to take the parameters from.
@@ -90,7 +92,25 @@ def param_groups(
             extra = own.get(param, {})
             empty = {"params": [], "name": kind, **settings[kind], **extra}
             groups.setdefault((kind, repr(extra)), empty)["params"].append(param)
+    adapters = _adapters_of_tables(model)
+    for group in groups.values():
+        rows, extra = adapters.intersection(group["params"]), own.get(group["params"][0], {})
+        if rows and group["use_muon"] and "use_muon" not in extra:
+            for_adamw = {"name": "embedding", **settings["embedding"], **extra}
+            group["params"] = WithTableRows(group["params"], rows, for_adamw)
     return list(groups.values())
+
+
+def _adapters_of_tables(model: nn.Module) -> set[nn.Parameter]:
+    """The parameters of embeddings, of their parametrizations, and of PEFT's layers around them."""
+    found: set[nn.Parameter] = set()
+    for module in model.modules():
+        if isinstance(module, _EMBEDDINGS):
+            found.update(module.parameters(recurse=False))
+            found.update(getattr(module, "parametrizations", nn.Module()).parameters())
+        elif isinstance(dict(module.named_children()).get("base_layer"), _EMBEDDINGS):
+            found.update(module.parameters())
+    return found
 
 
 def _own_settings(
@@ -105,21 +125,25 @@ def _own_settings(
     return {named[name]: dict(sorted(settings.items())) for name, settings in overrides.items()}
 
 
-def _experts_and_their_helpers(model: nn.Module) -> tuple[set[nn.Parameter], set[nn.Parameter]]:
-    """The stacks of matrices, and then the routers' parameters and the biases.
+def stacked_experts(model: nn.Module) -> set[nn.Parameter]:
+    """The 3-D stacks of matrices. Models have no common class for these, so it goes by names."""
+    return {
+        param
+        for path, module in model.named_modules()
+        for name, param in module.named_parameters(recurse=False)
+        if param.dim() == 3
+        and not name.endswith("bias")
+        and "expert" in f"{path} {type(module).__name__} {name}".lower()
+    }
 
-    Models have no common class for these, so it goes by the names of their modules.
-    """
-    stacks, helpers = set(), set()
+
+def _experts_and_their_helpers(model: nn.Module) -> tuple[set[nn.Parameter], set[nn.Parameter]]:
+    """The stacks of matrices, and then the routers' parameters and the biases."""
+    stacks = stacked_experts(model)
+    helpers = {x for name, x in model.named_parameters() if name.endswith("bias")}
     for path, module in model.named_modules():
-        kind, name = type(module).__name__.lower(), path.rpartition(".")[2]
-        if name in _ROUTERS or "router" in kind:
+        if path.rpartition(".")[2] in _ROUTERS or "router" in type(module).__name__.lower():
             helpers.update(module.parameters())
-        for own_name, param in module.named_parameters(recurse=False):
-            if own_name.endswith("bias"):
-                helpers.add(param)
-            elif param.dim() == 3 and "expert" in f"{path} {kind} {own_name}".lower():
-                stacks.add(param)
     if not stacks and all(param.dim() < 2 for param in helpers):
         raise ValueError(
             "experts=True, but the model has no stacked experts and no router; leave it out"

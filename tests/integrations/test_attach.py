@@ -3,8 +3,9 @@
 from contextlib import nullcontext
 
 import pytest
+import torch
 from table import assert_identical, is_quantized, needs_llvm, snapshot
-from tiny import tiny_trainer
+from tiny import tiny_model, tiny_trainer
 
 import lowbit
 from lowbit.engine.frameworks import unwrapped
@@ -61,6 +62,56 @@ def test_an_attached_trainer_resumes_to_the_bit(algorithm, options, tmp_path):
     assert is_quantized(straight, trainer.model.model.layers[0].mlp.up_proj.weight)
     head = straight.state[trainer.model.lm_head.weight]
     assert any(key.startswith("exp_avg_sq") for key in head)
+
+
+def with_adapters(folder, only_the_embedding=False, **settings):
+    peft = pytest.importorskip("peft")
+    targets = ["embed_tokens"] if only_the_embedding else ["q_proj", "embed_tokens"]
+    config = peft.LoraConfig(**{"target_modules": targets} | settings)
+    trainer = tiny_trainer(folder, model=peft.get_peft_model(tiny_model(), config))
+    attach(trainer, "Muon", adamw={"lr": 0.01})
+    return trainer
+
+
+def assert_only_the_embeddings_adapters_have_adamws_state(trainer, optimizer):
+    trained = {name: x for name, x in trainer.model.named_parameters() if x.requires_grad}
+    with_adamw = {name for name, x in trained.items() if "exp_avg_sq" in optimizer.state[x]}
+    assert with_adamw == {name for name in trained if "embed_tokens" in name} != set()
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"target_modules": ["q_proj"], "trainable_token_indices": [1, 2, 3]}],
+    ids=["LoRA", "tokens"],
+)
+def test_muon_leaves_an_embeddings_adapters_to_adamw_and_resumes_to_the_bit(settings, tmp_path):
+    (trainer := with_adapters(tmp_path, **settings)).train()
+    assert_only_the_embeddings_adapters_have_adamws_state(trainer, unwrapped(trainer.optimizer))
+    (resumed := with_adapters(tmp_path, **settings)).train(str(tmp_path / "checkpoint-2"))
+    assert_identical(*(snapshot(unwrapped(x.optimizer)) for x in (resumed, trainer)))
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize("only_the_embedding", [False, True])
+def test_a_run_that_gave_muon_an_embeddings_adapters_resumes(only_the_embedding, tmp_path):
+    old = with_adapters(tmp_path, only_the_embedding)
+    trained = [param for param in old.model.parameters() if param.requires_grad]
+    group = {"params": trained, "name": "decay", "use_muon": True}  # as 0.2 made it
+    old = tiny_trainer(tmp_path, model=old.model)
+    old.optimizer = lowbit.Muon([group], weight_decay=0.0, adjust_lr_fn="match_rms_adamw")
+    old.train()
+    trainer = with_adapters(tmp_path / "resumed", only_the_embedding)
+    with pytest.warns(UserWarning, match="gave Muon the adapters of an embedding"):
+        trainer.train(str(tmp_path / "checkpoint-2"))
+    optimizer = unwrapped(trainer.optimizer)
+    assert_only_the_embeddings_adapters_have_adamws_state(trainer, optimizer)
+    steps = [{int(optimizer.state[x]["step"]) for x in g["params"]} for g in optimizer.param_groups]
+    assert steps == [{4}, {2}][only_the_embedding:]
+    assert trainer.lr_scheduler.base_lrs == [1e-3, 0.01][only_the_embedding:]
+    with pytest.warns(UserWarning, match="gave Muon"):
+        optimizer.load_state_dict(torch.load(tmp_path / "checkpoint-2" / "optimizer.pt"))
+    assert optimizer.param_groups[-1]["lr"] == pytest.approx(0.005)  # half-way down the schedule
 
 
 @pytest.mark.parametrize("optim", ["adafactor", "schedule_free_adamw"])

@@ -1,6 +1,7 @@
 """Muon on real models: which parameters it takes, stacks of experts, and sharded matrices."""
 
 import copy
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ from sharded import assert_same_run, mesh_of, spread, step_alike
 from table import NATIVE, assert_identical, params_of, reference, snapshot, train, twins, weights
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
+from torch.optim.lr_scheduler import CyclicLR, LambdaLR, OneCycleLR
 
 import lowbit
 from lowbit.optim import muon
@@ -43,7 +45,7 @@ def test_with_adamw_all_but_the_matrices_follow_torchs_adamw():
 def test_a_split_keeps_a_frozen_group_frozen_and_muons_rate_out_of_a_resumed_schedule():
     groups = [{"params": weights((4, 4), (4,)), "lr": lr, "initial_lr": lr} for lr in (0.02, 0.0)]
     optimizer = lowbit.Muon(groups, adamw={"lr": 3e-4})
-    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1.0, last_epoch=5)
+    LambdaLR(optimizer, lambda step: 1.0, last_epoch=5)
     assert [group["lr"] for group in optimizer.param_groups] == [0.02, 3e-4, 0.0, 0.0]
 
 
@@ -53,6 +55,84 @@ def test_a_split_keeps_a_frozen_group_frozen_and_muons_rate_out_of_a_resumed_sch
 def test_bad_settings_for_adamw_raise_even_where_no_parameter_gets_it(adamw, message):
     with pytest.raises(ValueError, match=message):
         lowbit.Muon(weights((4, 4)), adamw=adamw)
+
+
+def muon_and_its_references(**options):
+    model = nn.Linear(8, 8)
+    matrix, bias = twins(model.parameters())
+    settings = {"lr": 0.01, "betas": (0.6, 0.9)}
+    ours = lowbit.Muon(lowbit.param_groups(model, adamw=settings), lr=0.01, bits=32, **options)
+    truths = reference("Muon")([matrix], lr=0.01), torch.optim.AdamW([bias], **settings)
+    truths[1].param_groups[0]["weight_decay"] = 0.0
+    return ours, *truths
+
+
+def assert_step_alike(ours, *truths):
+    found, expected = params_of(ours), [x for truth in truths for x in params_of(truth)]
+    grads = [torch.randn_like(param) for param in found]
+    for optimizers, params in (([ours], found), (truths, expected)):
+        torch.autograd.backward(params, [grad.clone() for grad in grads])
+        for optimizer in optimizers:
+            optimizer.step(), optimizer.zero_grad()
+    torch.testing.assert_close(found[0], expected[0], atol=1e-3, rtol=0)
+    torch.testing.assert_close(found[1], expected[1])
+
+
+@pytest.mark.parametrize("gradients", [None, "backward"])
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        partial(OneCycleLR, max_lr=0.02, total_steps=10),
+        partial(CyclicLR, base_lr=0.001, max_lr=0.02, step_size_up=3),
+        partial(OneCycleLR, max_lr=0.02, total_steps=10, cycle_momentum=False),
+    ],
+    ids=["OneCycleLR", "CyclicLR", "lr alone"],
+)
+def test_a_scheduler_cycles_beta1_of_the_groups_for_adamw_also_after_resuming(schedule, gradients):
+    optimizers = muon_and_its_references(gradients=gradients)
+    schedulers = list(map(schedule, optimizers))
+    for step in range(8):
+        assert_step_alike(*optimizers)
+        for scheduler in schedulers:
+            scheduler.step()
+        if step == 3:
+            optimizers[0].load_state_dict(copy.deepcopy(optimizers[0].state_dict()))
+
+
+def test_warming_up_the_momentum_of_every_group_leaves_beta1_alone():
+    optimizers = muon_and_its_references()
+    for momentum in (0.8, 0.85, 0.9):
+        for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+            group["momentum"] = momentum
+        assert_step_alike(*optimizers)
+
+
+def test_a_beta1_that_a_scheduler_overrules_gets_a_warning_whose_remedy_works():
+    ours, _, adamw = optimizers = muon_and_its_references()
+    for optimizer in optimizers:
+        OneCycleLR(optimizer, 0.02, total_steps=10)
+    assert_step_alike(*optimizers)
+    ours.param_groups[1]["betas"] = (0.3, 0.9)
+    with pytest.warns(UserWarning, match="group 1 has no effect.*delete its 'max_momentum'"):
+        assert_step_alike(*optimizers)
+    del ours.param_groups[1]["max_momentum"]
+    adamw.param_groups[0]["betas"] = (0.3, 0.9)
+    assert_step_alike(*optimizers)
+
+
+def test_only_muon_moves_an_embeddings_adapters_to_a_group_of_their_own():
+    model = nn.Sequential(nn.Embedding(9, 8), nn.Embedding(9, 8), nn.Linear(8, 8, bias=False))
+    model[0].extra_rows = nn.Parameter(torch.randn(2, 8))
+    model[0].weight.requires_grad_(False)
+    nn.utils.parametrizations.weight_norm(model[1])
+    groups = partial(lowbit.param_groups, model, 0.2, adamw={"lr": 3e-4})
+    [released_layout] = lowbit.AdamW(groups()).param_groups
+    assert (type(released_layout["params"]), len(released_layout["params"])) == (list, 4)
+    hidden, rows = lowbit.Muon(groups(), lr=0.02).param_groups
+    assert (set(hidden["params"]), hidden["lr"]) == ({model[2].weight}, 0.02)
+    assert rows.items() >= {"use_muon": False, "lr": 3e-4, "eps": 1e-8, "weight_decay": 0.2}.items()
+    asked_for = lowbit.Muon(groups(overrides={"0.extra_rows": {"use_muon": True}})).param_groups[0]
+    assert (set(asked_for["params"]), asked_for["use_muon"]) == ({model[0].extra_rows}, True)
 
 
 @pytest.mark.parametrize("shape", [(3, 16, 40), (3, 40, 16)], ids=str)

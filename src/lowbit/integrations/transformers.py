@@ -98,10 +98,18 @@ def attach(
                     "attached optimizer. Remove the optimizer from its DeepSpeed config, or if it "
                     "has a create_optimizer of its own, use lowbit.patch() and not attach"
                 )
+            if isinstance(found, Muon) and found.was_regrouped:
+                _restore_base_lrs(trainer.lr_scheduler, found)
 
     trainer.optimizer_cls_and_kwargs = _Attached, {"build": build}
     if not any(type(x).__name__ == "LowbitCheck" for x in trainer.callback_handler.callbacks):
         trainer.add_callback(LowbitCheck())
+
+
+def _restore_base_lrs(scheduler: Any, optimizer: Optimizer) -> None:
+    """The scheduler has loaded those of the checkpoint's groups."""
+    if hasattr(scheduler, "base_lrs"):
+        scheduler.base_lrs = [group["initial_lr"] for group in optimizer.param_groups]
 
 
 def _check_takes_int8(trainer: Any, optimizer: Optimizer, is_converting: bool) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,7 @@ from lowbit.backends.jobs import Scalars
 from lowbit.engine.rule import MatrixRule, Rule, State, lerp
 from lowbit.formats.base import Slot
 from lowbit.ir.expr import Expr, fma, scalar
-from lowbit.optim import muon_groups
+from lowbit.optim import muon_groups, table_rows
 from lowbit.optim.adam_rule import AdamRule
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import check_range, check_sizes, numbers_of, warn_of_long_memory
@@ -101,7 +102,12 @@ class Muon(Optimizer):
     """
 
     slots = (*MuonRule.slots, *MOMENTS)
-    _adamw: Group | None = None  # a pickle from 0.1 lacks it
+    #: Did the last state dict have other groups, which a scheduler's state then has too?
+    was_regrouped = False
+    # Older pickles lack these.
+    _adamw: Group | None = None
+    _moved_rows: Mapping[int, list[bool]] = {}
+    _overruled_beta1s: Mapping[int, Any] = {}
 
     def __init__(
         self,
@@ -137,7 +143,9 @@ class Muon(Optimizer):
         if not isinstance(param_group, dict):
             return super().add_param_group(param_group)
         parts = [param_group]
-        if self._adamw is not None:
+        if is_row := table_rows.which_are_rows(param_group):
+            parts = table_rows.split(param_group, is_row, self._adamw_defaults["lr"])
+        elif self._adamw is not None:
             parts = muon_groups.split(param_group, self._adamw_defaults["lr"])
         count = len(self.param_groups)
         try:
@@ -149,6 +157,14 @@ class Muon(Optimizer):
         except Exception:
             del self.param_groups[count:]
             raise
+        if is_row:
+            self._moved_rows = {**self._moved_rows, len(self.param_groups) - 1: is_row}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        saved = table_rows.regrouped(state_dict, self.param_groups, self._moved_rows)
+        super().load_state_dict(saved)
+        self.was_regrouped = saved is not state_dict
+        self._overruled_beta1s = muon_groups.overruled_beta1s(self.param_groups)
 
     @property
     def _adamw_defaults(self) -> Group:
@@ -158,7 +174,17 @@ class Muon(Optimizer):
         return self.defaults if uses_muon(group) else self.defaults | self._adamw_defaults
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_adamw": self._adamw}
+        return super().__getstate__() | {"_adamw": self._adamw, "_moved_rows": self._moved_rows}
+
+    def check_can_step(self) -> None:
+        before, now = self._overruled_beta1s, muon_groups.overruled_beta1s(self.param_groups)
+        self._overruled_beta1s = now
+        if changed := [i for i, beta1 in now.items() if beta1 != before.get(i, beta1)]:
+            warnings.warn(
+                f"the new betas[0] of group {changed[0]} has no effect: since a scheduler began to "
+                "cycle it, its beta1 is its 'momentum'. Set that, or delete its 'max_momentum'",
+                stacklevel=2,
+            )
 
     def check(self, group: Group) -> None:
         if not uses_muon(group):
@@ -183,7 +209,7 @@ class Muon(Optimizer):
 
     def scalars(self, group: Group, step: int) -> Scalars:
         if not uses_muon(group):
-            return moment_scalars(group, step)
+            return moment_scalars(muon_groups.with_cycled_beta1(group), step)
         lr, decay, momentum = numbers_of(group, "lr", "weight_decay", "momentum").values()
         return {
             "lr": lr,

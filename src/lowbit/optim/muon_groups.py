@@ -53,15 +53,38 @@ def split(group: Group, adamw_lr: Any) -> list[Group]:
         param = entry[1] if isinstance(entry, tuple) else entry  # it may have a name
         return isinstance(param, Tensor) and not suits_muon(param, group)
 
-    if not (others := list(filter(is_for_adamw, entries))):
-        return [group]
-    matrices = [entry for entry in entries if not is_for_adamw(entry)]
+    for_adamw = list(map(is_for_adamw, entries))
+    return divided(group, for_adamw, adamw_lr) if any(for_adamw) else [group]
+
+
+def divided(group: Group, for_adamw: list[bool], adamw_lr: Any) -> list[Group]:
+    """The group with the parameters that stay, if any do, and then a group with those for AdamW."""
+    pairs = list(zip(group["params"], for_adamw, strict=True))
+    matrices, others = [x for x, moves in pairs if not moves], [x for x, moves in pairs if moves]
     # Its eps and learning rates, a scheduler's too, are of the sizes that suit Muon.
     shared = {key: x for key, x in group.items() if key != "eps" and not f"_{key}".endswith("_lr")}
     for key in group.keys() & {"lr", "initial_lr"}:
         shared[key] = adamw_lr if group[key] else 0.0  # a frozen group stays so
     parts = group | {"params": matrices}, shared | {"params": others, "use_muon": False}
     return [part for part in parts if part["params"]]
+
+
+def is_cycled(group: Group) -> bool:
+    """OneCycleLR and CyclicLR leave this key in the groups whose momentum they cycle."""
+    return "max_momentum" in group and not uses_muon(group)
+
+
+def with_cycled_beta1(group: Group) -> Group:
+    """A scheduler writes "momentum" to every group, since `Muon.defaults` has no "betas"."""
+    if not is_cycled(group):
+        return group
+    return group | {"betas": (group["momentum"], *group["betas"][1:])}
+
+
+def overruled_beta1s(groups: Sequence[Group]) -> dict[int, Any]:
+    """By the group's number, each `betas[0]` that differs from the cycled one."""
+    cycled = {i: group for i, group in enumerate(groups) if is_cycled(group)}
+    return {i: x["betas"][0] for i, x in cycled.items() if x["betas"][0] != x["momentum"]}
 
 
 def warn_of_filled_in_defaults(group: Group, defaults: Group) -> None:
