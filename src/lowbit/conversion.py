@@ -41,25 +41,44 @@ def convert(contents: Any, options: Mapping[str, Any]) -> tuple[Any, list[Change
         return result
 
     try:
-        contents = _replaced(contents, converted)
+        _check_for_cycles(contents, {})
+        contents = _replaced(contents, converted, {})
     except RecursionError:
-        raise ValueError("it contains itself, or is nested too deeply") from None
+        raise ValueError("it is nested too deeply") from None
     if not changes:
         raise NoOptimizerError("it holds no optimizer's state dict")
     return contents, changes
 
 
-def _replaced(value: Any, function: Callable[[Mapping[str, Any]], Any]) -> Any:
-    if isinstance(value, dict):
-        if "state" in value and "param_groups" in value:
-            return function(value)
+def _check_for_cycles(value: Any, is_finished: dict[int, bool]) -> None:
+    if not isinstance(value, dict | list | tuple) or is_finished.get(id(value)):
+        return
+    if id(value) in is_finished:
+        raise ValueError(f"a {type(value).__name__} in it contains itself; save it without that")
+    is_finished[id(value)] = False
+    for inner in value.values() if isinstance(value, dict) else value:
+        _check_for_cycles(inner, is_finished)
+    is_finished[id(value)] = True
+
+
+def _replaced(
+    value: Any, function: Callable[[Mapping[str, Any]], Any], copies: dict[int, Any]
+) -> Any:
+    """What the value holds in several places is copied once, and is shared in the result too."""
+    if id(value) in copies:
+        return copies[id(value)]
+    if isinstance(value, dict) and "state" in value and "param_groups" in value:
+        result = function(value)
+    elif isinstance(value, dict):
         result = copy.copy(value)  # a model's state dict has its version in an attribute
         for key, inner in value.items():
-            result[key] = _replaced(inner, function)
-        return result
-    if type(value) in (list, tuple):
-        return type(value)(_replaced(inner, function) for inner in value)
-    return value
+            result[key] = _replaced(inner, function, copies)
+    elif type(value) in (list, tuple):
+        result = type(value)(_replaced(inner, function, copies) for inner in value)
+    else:
+        return value
+    copies[id(value)] = result
+    return result
 
 
 def _convert(saved: Mapping[str, Any], options: Mapping[str, Any]) -> tuple[dict[str, Any], Change]:

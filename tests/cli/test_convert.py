@@ -103,7 +103,7 @@ def test_the_rest_of_a_file_and_its_names_are_kept(command):
     state["param_groups"][0]["params"] = ["a", "b"]
     state["param_groups"][0].pop("decoupled_weight_decay", None)  # as before torch 2.7
     model = torch.nn.BatchNorm1d(3).state_dict()
-    torch.save({"model": model, "optimizer_states": [state, state], "epoch": 3}, "in")
+    torch.save({"model": model, "optimizer_states": [state, dict(state)], "epoch": 3}, "in")
     assert command("convert", "in", "out")[1].count("shrunk") == 2
     found = load("out")
     assert_identical(
@@ -115,6 +115,16 @@ def test_the_rest_of_a_file_and_its_names_are_kept(command):
             found["optimizer_states"][0]
         )
         assert optimizer.param_groups[0]["decoupled_weight_decay"] == decoupled
+
+
+def test_what_a_file_holds_in_many_places_is_converted_once(command):
+    contents = saved_by(torch.optim.AdamW).state_dict()
+    for _ in range(50):
+        contents = [contents, contents]
+    torch.save(contents, "in")
+    assert command("convert", "in", "out")[1].count("shrunk") == 1
+    first, second = load("out")
+    assert first is second
 
 
 def test_convert_says_when_it_drops_residuals(command):
@@ -160,6 +170,12 @@ def cycle():
     torch.save(contents, "in")
 
 
+def cycle_beside_an_optimizer():
+    contents = {"optimizer": load("in")}
+    contents["self"] = contents
+    torch.save(contents, "in")
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -175,7 +191,9 @@ def cycle():
         (lambda: os.remove("in"), "No such file"),
         (lambda: torch.save({"x": torch.ones(3)}, "in"), "no optimizer's state dict"),
         (lambda: torch.save(RunsCode(), "in"), "weights_only"),
-        (cycle, "contains itself"),
+        (cycle, "a list in it contains itself"),
+        (cycle_beside_an_optimizer, "a dict in it contains itself"),
+        (rewritten(lambda x: x.update(self=x)), "a dict in it contains itself"),
         (lambda: saved_by(torch.optim.RAdam), "an algorithm that lowbit does not have"),
         (rewritten(lambda x: x.update(state=3)), "not those of an optimizer"),
         (rewritten(lambda x: x["state"][0].pop("exp_avg")), "lacks 'exp_avg'"),
@@ -196,6 +214,13 @@ def test_a_bad_input_gets_one_line_and_changes_no_file(spoil, message, command):
     assert (code, out, errors.count("\n")) == (1, "", 1)
     assert message in errors
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+@pytest.mark.parametrize("target", ["new/", "new/.", "./"])
+def test_a_file_is_not_written_under_a_folders_name(target, command):
+    saved_by(torch.optim.AdamW)
+    code, _, errors = command("convert", "in", target)
+    assert (code, "names a folder" in errors, os.listdir()) == (1, True, ["in"])
 
 
 def test_a_failed_write_leaves_the_old_output(command):

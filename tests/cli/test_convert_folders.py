@@ -4,7 +4,11 @@ import argparse
 import os
 import pickle
 import runpy
+import signal
+import stat
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import ranks
@@ -31,6 +35,9 @@ from lowbit.integrations.transformers import attach
 from lowbit.state.options import pin
 
 pytestmark = [needs_llvm, pytest.mark.filterwarnings("ignore::UserWarning:(lightning|torch)")]
+
+
+on_posix = pytest.mark.skipif(os.name != "posix", reason="it needs pipes, modes or signals")
 
 
 def files_in(folder):
@@ -153,6 +160,10 @@ def distributed(**more):
         (lambda: os.remove("in/part/.metadata"), "out", "it holds no optimizer"),
         (lambda: Path("in/part/.metadata").write_bytes(pickle.dumps(RunsCode())), "out", "mkdir"),
         (lambda: distributed(other=RunsCode()), "out", "cannot be read"),
+        (lambda: os.symlink(".", "in/loop"), "out", "loop': it is a link to a folder that holds"),
+        (lambda: os.symlink("../..", "in/part/up"), "out", "up': it is a link to a folder"),
+        pytest.param(lambda: os.mkfifo("in/log"), "out", "log': it is no ordinary", marks=on_posix),
+        (lambda: os.rename("in/part/.metadata", "in/part/__0.metadata"), "out", "use_collectives"),
     ],
 )
 def test_a_bad_folder_gets_one_line_runs_no_code_and_leaves_nothing(
@@ -166,3 +177,81 @@ def test_a_bad_folder_gets_one_line_runs_no_code_and_leaves_nothing(
     assert (code, out, errors.count("\n")) == (1, "", 1)
     assert message in errors
     assert (files_in("."), os.listdir()) == (before, names)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="this torch has no use_collectives")
+def test_a_checkpoint_saved_rank_by_rank_is_copied_only_if_it_has_no_optimizer(command):
+    distributed()
+    dcp.save({"weight": torch.ones(3)}, checkpoint_id="in/model", use_collectives=False)
+    assert command("convert", "in", "out/")[0] == 0
+    assert files_in("out/model") == files_in("in/model")
+    optimizer = torch.optim.AdamW(weights((64, 128)))
+    dcp.save({"optimizer": optimizer.state_dict()}, checkpoint_id="in/own", use_collectives=False)
+    assert "own': it was saved with use_collectives=False" in command("convert", "in", "new")[2]
+
+
+@on_posix
+def test_a_pipe_as_the_input_is_refused(command):
+    os.mkfifo("in")
+    assert "it is no ordinary file" in command("convert", "in", "out")[2]
+
+
+@on_posix
+def test_what_was_private_stays_private(command, request):
+    umask = os.umask(0o022)
+    request.addfinalizer(lambda: os.umask(umask))
+    distributed()
+    torch.save(torch.optim.AdamW(weights((64, 128))).state_dict(), "in/optimizer.pt")
+    Path("in/notes").touch(), Path("in/run.sh").touch()
+    modes = {".": 0o750, "part": 0o700, "optimizer.pt": 0o600, "notes": 0o640, "run.sh": 0o755}
+    modes |= {"part/.metadata": 0o600, "part/__0_0.distcp": 0o600}
+    for name, mode in modes.items():
+        Path("in", name).chmod(mode)
+    assert command("convert", "in", "out")[0] == 0
+    assert {name: stat.S_IMODE(Path("out", name).stat().st_mode) for name in modes} == modes
+    for target, mode in [("new", 0o600), ("out/notes", 0o640)]:
+        assert command("convert", "in/optimizer.pt", target)[0] == 0
+        assert stat.S_IMODE(os.stat(target).st_mode) == mode
+
+
+@on_posix
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+@pytest.mark.parametrize("source", ["in", "in/optimizer.pt"])
+def test_a_signal_in_mid_write_leaves_nothing_and_then_takes_effect(source, name, command, request):
+    distributed()
+    torch.save(torch.optim.AdamW(weights((64, 128))).state_dict(), "in/optimizer.pt")
+    number, send, ends = getattr(signal, name), signal.raise_signal, []
+    handler = signal.signal(number, signal.SIG_DFL)
+    request.addfinalizer(lambda: signal.signal(number, handler))
+
+    def arrive(_):
+        assert callable(signal.getsignal(number))  # or else it would end the tests
+        send(number)
+
+    def end(number):
+        ends.append((number, signal.getsignal(number), os.listdir()))
+
+    with mock.patch("os.fsync", arrive), mock.patch("signal.raise_signal", end):
+        assert command("convert", source, "out")[0] == 128 + number
+    assert ends == [(number, signal.SIG_DFL, ["in"])]
+
+
+def test_numpys_generator_and_numbers_are_kept(command):
+    np = pytest.importorskip("numpy")
+    generator = np.random.RandomState(0)
+    values = [np.float32(0.25), np.arange(6.0).reshape(2, 3).T, np.array(["a", None]), np.str_("b")]
+    kept = {"rng": generator.get_state(), "values": tuple(values)}
+    distributed(**kept)
+    train(optimizer := torch.optim.AdamW(weights((64, 128)), lr=np.float64(0.1)), steps=1)
+    torch.save({"optimizer": optimizer.state_dict(), **kept}, "in/optimizer.pt")
+    assert command("convert", "in", "out")[1].count("shrunk") == 2
+    from_file = torch.load("out/optimizer.pt", weights_only=False)
+    assert from_file["optimizer"]["param_groups"][0]["lr"] == 0.1
+    assert b"numpy_values" not in b"".join(files_in("out").values())
+    dcp.load(from_folder := dict.fromkeys(kept), checkpoint_id="out/part")
+    expected = generator.rand()
+    for found in (from_file, from_folder):
+        generator.set_state(found["rng"])
+        assert (generator.rand(), repr(found["values"])) == (expected, repr(kept["values"]))
+    with mock.patch.dict(sys.modules, numpy=None):
+        assert "pip install numpy" in command("convert", "in/optimizer.pt", "new")[2]

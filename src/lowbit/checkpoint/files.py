@@ -6,12 +6,16 @@ import pickle
 import re
 import secrets
 import shutil
+import stat
 import warnings
 import zipfile
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from lowbit.checkpoint import numpy_values
 
 _DAMAGED = "it is cut short or damaged, or is no file of torch.save"
 _DEFAULT_PROTOCOL = 2  # torch.save's, and the only one that weights_only=True reads in full
@@ -21,25 +25,46 @@ _LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER
 _PLAIN_VALUES = (argparse.Namespace, type(Path()))
 
 
+def admitting_plain_values() -> AbstractContextManager[None]:
+    """Inside it, `weights_only=True` also loads what programs commonly save beside tensors."""
+    return torch.serialization.safe_globals([*_PLAIN_VALUES, *numpy_values.stand_ins()])
+
+
+def check_readable(path: Path) -> None:
+    """Raises OSError. Opening a pipe would wait for its writer, and a device may never end."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise OSError(0, "it is no ordinary file", os.fspath(path))
+    path.open("rb").close()
+
+
 def read(path: Path) -> Any:
     """With `weights_only`, so that no file runs code. Raises OSError, or ValueError if unfit."""
-    path.open("rb").close()
+    check_readable(path)
     try:
         zipped = zipfile.is_zipfile(path)
         protocol = _protocol_of_archive(path) if zipped else _protocol_of_legacy_file(path)
     except Exception:  # a damaged archive can fail in any way at all
         raise ValueError(_DAMAGED) from None
     try:
-        with warnings.catch_warnings(), torch.serialization.safe_globals([*_PLAIN_VALUES]):
+        with warnings.catch_warnings(), admitting_plain_values():
             warnings.simplefilter("ignore")  # of the pickle's version, before it refuses the file
             return torch.load(path, "cpu", weights_only=True, mmap=zipped and _can_be_mapped(path))
     except Exception as error:  # and so can a damaged pickle
         raise ValueError(_why_not_loaded(error, protocol)) from None
 
 
+def unloadable_class(error: BaseException) -> str | None:
+    """What to tell the user, if `weights_only=True` has refused a class."""
+    if not (found := re.search(r"GLOBAL (\S+)", str(error))):
+        return None
+    if found[1].startswith("numpy.") and not numpy_values.stand_ins():
+        return "it holds values of NumPy's, such as its generator's state: pip install numpy"
+    return f"it holds a {found[1]}, which weights_only=True does not load; save it without that"
+
+
 def _why_not_loaded(error: Exception, protocol: int | None) -> str:
-    if found := re.search(r"GLOBAL (\S+)", str(error)):
-        return f"it holds a {found[1]}, which weights_only=True does not load; save it without that"
+    if reason := unloadable_class(error):
+        return reason
     if isinstance(error, MemoryError) or "allocate memory" in str(error):
         return "there is not enough memory to load it"
     if protocol not in (None, _DEFAULT_PROTOCOL):
@@ -84,16 +109,30 @@ def scratch_beside(path: Path) -> Path:
     return path.with_name(f".lowbit-{secrets.token_hex(8)}")
 
 
-def write(contents: Any, path: Path) -> None:
-    """The path then has all of it, or else what it had. Raises OSError."""
+def copy_permissions(source: Path, target: Path) -> None:
+    """As `cp` does, it respects the umask. The owner can always write the target."""
+    os.umask(umask := os.umask(0o077))
+    owners = 0o700 if target.is_dir() else 0o600
+    mode = target.stat().st_mode & ~0o777 | source.stat().st_mode & 0o777 & ~umask | owners
+    with suppress(OSError):  # some file systems have no permissions
+        target.chmod(stat.S_IMODE(mode))
+
+
+def write(contents: Any, path: Path, source: Path) -> None:
+    """The path then has all of it, or else what it had. Raises OSError.
+
+    A file that is replaced keeps its permissions, and a new one gets those of `source`.
+    """
     path = Path(os.path.realpath(path))
     if path.exists() and not path.is_file():
         raise OSError(0, "it is no ordinary file")
     scratch = scratch_beside(path)
     try:
-        with scratch.open("xb") as file:
+        with open(scratch, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             if path.exists():
                 shutil.copymode(path, scratch)
+            else:
+                copy_permissions(source, scratch)
             try:
                 torch.save(contents, file)
             except RuntimeError as error:  # torch's word for a full disk

@@ -4,8 +4,10 @@ import json
 import os
 import re
 import shutil
+import signal
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -30,7 +32,7 @@ def convert(
             metavar="IN", help="A file of torch.save, or a trainer's or distributed checkpoint."
         ),
     ],
-    target: Annotated[Path, typer.Argument(metavar="OUT", help="The file or folder to write.")],
+    out: Annotated[str, typer.Argument(metavar="OUT", help="The file or folder to write.")],
     bits: Annotated[
         int | None, typer.Option(help="2, 4, 8 or 16. Without it, torch's gets 8 and ours expands.")
     ] = None,
@@ -46,6 +48,7 @@ def convert(
     """
     options: dict[str, Any] = {} if bits is None else {"bits": bits}
     options |= {FACTORED: True} if factored else {}
+    target = Path(out)  # this drops a slash at the end
     with _reading(source):
         check({**DEFAULTS, **options})
         if os.path.exists(target) and target.samefile(source):
@@ -57,59 +60,103 @@ def convert(
             raise ValueError(
                 "the output is inside it, and the input is never changed; put OUT elsewhere"
             )
-    if source.is_dir():
-        with _writing(target), folders.new_folder(target) as scratch:
-            if not (changes := _convert_folder(source, scratch, options)):
-                raise UserError(
-                    f"cannot convert {str(source)!r}: it holds no optimizer.pt or optimizer.bin, "
-                    "and no distributed checkpoint with an optimizer"
-                )
-    else:
-        changes = _convert_file(source, target, options)
-    _print_sizes(source, target, changes, as_json)
+        if source.is_file() and os.path.basename(out) in ("", "."):
+            raise ValueError(
+                f"it is a file, and {out!r} names a folder; give OUT a file's name, such as "
+                f"{str(target / source.name)!r}"
+            )
+        paths = list(folders.paths_in(source)) if source.is_dir() else [source]
+        before = _size_of(paths)
+    with _cleaning_up_if_terminated():
+        if source.is_dir():
+            changes = _convert_folder(source, paths, target, options)
+        else:
+            changes = _convert_file(source, target, options)
+    _print_sizes(before, target, changes, as_json)
 
 
 def _convert_file(source: Path, target: Path, options: dict[str, Any]) -> list[Change]:
     with _reading(source):
         contents, changes = conversion.convert(files.read(source), options)
     with _writing(target):
-        files.write(contents, target)
+        files.write(contents, target, source)
     return changes
 
 
-def _convert_folder(source: Path, target: Path, options: dict[str, Any]) -> list[Change]:
-    """Fill the empty target with a copy, in which links are followed and optimizers converted."""
+def _convert_folder(
+    source: Path, paths: list[Path], target: Path, options: dict[str, Any]
+) -> list[Change]:
+    """Copy the source's paths, with links followed and optimizers converted."""
+    for folder in filter(Path.is_dir, paths):
+        with _reading(folder):
+            folders.check_not_saved_rank_by_rank(folder)
+    changes: dict[Path, list[Change]] = {}
+    with _writing(target), folders.new_folder(target) as scratch:
+        for path in paths:
+            copy = scratch / path.relative_to(source)
+            if not path.exists():  # a link that leads nowhere
+                copy.symlink_to(path.readlink())
+            elif path.is_dir():
+                copy.mkdir()
+                files.copy_permissions(path, copy)
+                changes[path] = _convert_distributed(path, copy, options)
+            elif _OPTIMIZERS_FILE.fullmatch(path.name):
+                changes[path] = _convert_file(path, copy, options)
+            elif not (changes[path.parent] and folders.is_distributed_part(path)):
+                shutil.copyfile(path, copy)
+                files.copy_permissions(path, copy)
+        if not any(changes.values()):
+            raise UserError(
+                f"cannot convert {str(source)!r}: it holds no optimizer.pt or optimizer.bin, "
+                "and no distributed checkpoint with an optimizer"
+            )
+    return [change for found in changes.values() for change in found]
+
+
+def _convert_distributed(source: Path, target: Path, options: dict[str, Any]) -> list[Change]:
+    """It writes nothing unless the folder is a distributed checkpoint with an optimizer."""
     changes: list[Change] = []
     if folders.is_distributed(source):
         with _reading(source), suppress(conversion.NoOptimizerError):
             contents, changes = conversion.convert(folders.read_distributed(source), options)
         if changes:
-            folders.write_distributed(contents, target)
-    is_rewritten = bool(changes)
-    with _reading(source):
-        paths = sorted(source.iterdir())
-    for path in paths:
-        if not path.exists():  # a link that leads nowhere
-            (target / path.name).symlink_to(path.readlink())
-        elif path.is_dir():
-            (target / path.name).mkdir()
-            changes += _convert_folder(path, target / path.name, options)
-        elif _OPTIMIZERS_FILE.fullmatch(path.name):
-            changes += _convert_file(path, target / path.name, options)
-        elif not (is_rewritten and folders.is_distributed_part(path)):
-            with _reading(path):
-                path.open("rb").close()
-            shutil.copyfile(path, target / path.name)
+            folders.write_distributed(contents, target, source)
     return changes
+
+
+@contextmanager
+def _cleaning_up_if_terminated() -> Iterator[None]:
+    """A signal that would end the process at once does so after the `finally` blocks have run."""
+    received: list[int] = []
+
+    def unwind(number: int, _: object) -> None:
+        received.append(number)
+        if len(received) == 1:  # a second one must not cut the cleaning short
+            raise SystemExit(128 + number)
+
+    on_main = threading.current_thread() is threading.main_thread()
+    ending = [x for x in signal.Signals if on_main and x.name in ("SIGTERM", "SIGHUP")]
+    ending = [x for x in ending if signal.getsignal(x) is signal.SIG_DFL]  # nohup ignores one
+    try:
+        for number in ending:
+            signal.signal(number, unwind)
+        yield
+    finally:
+        for number in ending:
+            signal.signal(number, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(received[0])
 
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError) as error:
-        reason = error.strerror if isinstance(error, OSError) else error
-        raise UserError(f"cannot convert {str(path)!r}: {reason}") from None
+    except OSError as error:
+        name = str(error.filename or path)
+        raise UserError(f"cannot convert {name!r}: {error.strerror}") from None
+    except ValueError as error:
+        raise UserError(f"cannot convert {str(path)!r}: {error}") from None
 
 
 @contextmanager
@@ -120,14 +167,12 @@ def _writing(path: Path) -> Iterator[None]:
         raise UserError(f"cannot write {str(path)!r}: {error.strerror}") from None
 
 
-def _size_of(path: Path) -> int:
-    if path.is_dir():
-        return sum(map(_size_of, path.iterdir()))
-    return path.stat().st_size if path.exists() else 0
+def _size_of(paths: Iterable[Path]) -> int:
+    return sum(path.stat().st_size for path in paths if path.is_file())
 
 
-def _print_sizes(source: Path, target: Path, changes: list[Change], as_json: bool) -> None:
-    before, after = _size_of(source), _size_of(target)
+def _print_sizes(before: int, target: Path, changes: list[Change], as_json: bool) -> None:
+    after = _size_of(target.rglob("*") if target.is_dir() else [target])
     if any(change.dropped_residuals for change in changes):
         print("lowbit: torch.optim has no master_bits, so those are left out", file=sys.stderr)
     if as_json:
@@ -139,5 +184,5 @@ def _print_sizes(source: Path, target: Path, changes: list[Change], as_json: boo
         )
         return
     rows = [(f"{x.optimizer} state, {x.direction}", x.bytes_before, x.bytes_after) for x in changes]
-    rows.append(("folder" if source.is_dir() else "file", before, after))
+    rows.append(("folder" if target.is_dir() else "file", before, after))
     print(text.table(("", "before", "after"), [(x, *map(text.size, sizes)) for x, *sizes in rows]))
