@@ -1,6 +1,7 @@
 """`memory_report` and `lowbit estimate`, against what is then allocated."""
 
 import json
+import sys
 from functools import partial
 
 import pytest
@@ -193,6 +194,56 @@ def test_estimate_of_lora_on_a_4_bit_base_is_what_peft_and_bitsandbytes_hold(com
         assert (code, message in errors) == (1, True)
 
 
+def saved_mixture(family):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "moe_intermediate_size": 24, "head_dim": 8}
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 4}
+    sizes |= {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 2, "vocab_size": 50}
+    config = getattr(transformers, f"{family}Config")(**sizes, shared_expert_intermediate_size=8)
+    config.architectures = [f"{family}ForCausalLM"]
+    config.save_pretrained("mixture")
+    return getattr(transformers, f"{family}ForCausalLM")(config)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [("Mixtral", ""), ("Mixtral", "q_proj,w2"), ("Qwen2Moe", ""), ("Qwen3Moe", ""), ("GptOss", "")],
+)
+def test_estimate_of_lora_on_stacked_experts_is_what_peft_holds(family, targets, command):
+    peft, base = pytest.importorskip("peft"), saved_mixture(family)
+    frozen = sum(x.weight.numel() for x in base.model.modules() if isinstance(x, nn.Linear))
+    modules = targets.split(",") if targets else "all-linear"
+    model = peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules=modules))
+    flags = ("estimate", "mixture", "--lora", 16, "--lora-targets", targets, "--json")
+    found = json.loads(command(*flags)[1])
+    assert (found["trainable"], found["parameters"]) == model.get_nb_trainable_parameters()
+    optimizer = lowbit.AdamW([param for param in model.parameters() if param.requires_grad])
+    weight_bytes, *rest, _ = found["recipes"]["8-bit"].values()
+    assert (weight_bytes, *rest) == allocated(model, optimizer)
+    in_4_bits = json.loads(command(*flags, "--base-4bit")[1])["recipes"]["8-bit"]["weights"]
+    assert weight_bytes - in_4_bits == pytest.approx(frozen * (4 - 4.5 / 8), abs=4)
+
+
+def test_estimate_says_which_adapters_of_a_mixture_it_cannot_count(command, monkeypatch):
+    pytest.importorskip("peft"), saved_mixture("Mixtral")
+    for targets, message in [("q_proj,query", "no linear layer 'query'"), ("w1", "w3")]:
+        code, _, errors = command("estimate", "mixture", "--lora", 4, "--lora-targets", targets)
+        assert (code, errors.count("\n"), message in errors) == (1, 1, True)
+    monkeypatch.setitem(sys.modules, "peft", None)
+    code, _, errors = command("estimate", "mixture", "--lora", 4)
+    assert (code, "pip install peft" in errors) == (0, True)
+
+
+def test_estimate_stops_building_a_model_of_too_many_tensors(command, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    transformers.SwitchTransformersConfig(num_experts=900_000).save_pretrained("huge")
+    monkeypatch.setattr("lowbit.cli.estimate._MOST_TENSORS", 100)
+    code, _, errors = command("estimate", "huge")
+    assert (code, "more than 100 tensors" in errors) == (1, True)
+    assert nn.Linear(1, 1).weight.numel() == 1  # the limit has ended
+
+
 @needs_llvm
 @pytest.mark.parametrize(
     ("config", "message"),
@@ -202,6 +253,10 @@ def test_estimate_of_lora_on_a_4_bit_base_is_what_peft_and_bitsandbytes_hold(com
         ("{", "not a valid JSON"),
         ('{"model_type": "gpt2", "n_layer": 10000000}', "n_layer is 10,000,000"),
         ('{"model_type": "llava", "text_config": {"num_hidden_layers": 10000000}}', "at most"),
+        ('{"model_type": "bert", "num_labels": 1000000000}', "num_labels is 1,000,000,000"),
+        ('{"model_type": "switch_transformers", "num_experts": 1000000000}', "num_experts is"),
+        ('{"model_type": "albert", "inner_group_num": 1000000000}', "inner_group_num is"),
+        ('{"model_type": "gpt_neo", "attention_types": [[["local"], 1000000000]]}', "at most"),
     ],
 )
 def test_estimate_runs_no_code_and_fails_in_one_line(config, message, command, tmp_path):

@@ -5,10 +5,14 @@ import logging
 import os
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
 from typing import Annotated, Any
 
 import torch
 import typer
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from lowbit.cli import setups
 from lowbit.cli.errors import UserError
@@ -18,9 +22,13 @@ from lowbit.memory import memory_report, without_int8_recipes
 from lowbit.optim.catalogue import BY_LOWER_CASE_NAME, OPTIMIZERS, with_any_lr
 from lowbit.optim.muon import Muon
 
-#: The keys under which configs count their layers, such as "n_layer" and "num_hidden_layers".
-_COUNTS_LAYERS = re.compile(r"(.*_)?(layers?|blocks|depths?)")
-_MOST_LAYERS = 10_000  # each takes milliseconds to build, even without weights
+#: The keys that count what is made one by one, such as "n_layer", and the most that each may be.
+_MOST_BY_KEY = {
+    r"(.*_)?(layers?|blocks|depths?)|attention_types": 10_000,
+    r"(.*_)?(labels|experts|groups|group_num|codebooks|quantizers|stages|levels)": 1_000_000,
+}
+#: This stops a model that repeats a part by another key, or by several. Real ones have far fewer.
+_MOST_TENSORS = 100_000
 
 
 def estimate(
@@ -56,10 +64,11 @@ def estimate(
     logging.disable(logging.WARNING)  # transformers imports whatever is installed, noisily
     try:
         built = _without_weights(model)
+        base_layers = setups.linear_layers(built).values()
+        if lora:
+            setups.add_adapters(built, lora, lora_targets.replace(",", " ").split())
     finally:
         logging.disable(logging.NOTSET)
-    if lora:
-        setups.add_adapters(built, lora, lora_targets.replace(",", " ").split())
     try:
         groups = param_groups(built, experts=experts)
     except ValueError as error:
@@ -69,7 +78,7 @@ def estimate(
         report = memory_report(built, lambda _: with_any_lr(kind, groups, **momentum))
     if base_4bit or ranks > 1:  # neither can have 8-bit weights
         report = without_int8_recipes(report)
-    report = setups.with_4_bit_base(report, built) if base_4bit else report
+    report = setups.with_4_bit_base(report, base_layers) if base_4bit else report
     report = setups.for_each_rank(report, ranks)
     if as_json:
         print(json.dumps(report.to_dict() | {"ranks": ranks}, indent=2))
@@ -84,8 +93,8 @@ def _without_weights(name: str) -> torch.nn.Module:
         raise UserError("estimate needs transformers: pip install transformers") from None
     try:
         _check_location(name)
-        # Some configs do work for each layer as they load, so look at the bare values first.
-        _check_depth(transformers.PretrainedConfig.get_config_dict(name)[0])
+        # Some configs do work as they load, so look at the bare values first.
+        _check_counts(transformers.PretrainedConfig.get_config_dict(name)[0])
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         named = (getattr(transformers, x, None) for x in config.architectures or ())
         known: list[Any] = [
@@ -95,7 +104,7 @@ def _without_weights(name: str) -> torch.nn.Module:
             raise ValueError(f"transformers has no {config.architectures[0]}")
         # A config can name attention code on the hub, which building the model would fetch.
         safe: dict[str, Any] = {"attn_implementation": "eager"}
-        with torch.device("meta"):
+        with torch.device("meta"), _limit_on_tensors():
             if known:
                 built: torch.nn.Module = known[0]._from_config(config, **safe)
             else:
@@ -123,13 +132,29 @@ def _check_location(name: str) -> None:
             ) from None
 
 
-def _check_depth(value: object, key: str = "") -> None:
-    """Refuse a config, or a part of one, with so many layers that building it would take hours."""
+def _check_counts(value: object, key: str = "") -> None:
+    """Refuse a config, or a part of one, with a count that would take hours to build."""
     if isinstance(value, dict):
         for inner_key, inner in value.items():
-            _check_depth(inner, inner_key)
+            _check_counts(inner, inner_key)
     elif isinstance(value, list):
         for inner in value:
-            _check_depth(inner, key)
-    elif isinstance(value, int) and value > _MOST_LAYERS and _COUNTS_LAYERS.fullmatch(key):
-        raise ValueError(f"its {key} is {value:,}, and this builds at most {_MOST_LAYERS:,} layers")
+            _check_counts(inner, key)
+    elif isinstance(value, int):
+        for keys, most in _MOST_BY_KEY.items():
+            if value > most and re.fullmatch(keys, key):
+                raise ValueError(f"its {key} is {value:,}, and this builds at most {most:,}")
+
+
+@contextmanager
+def _limit_on_tensors() -> Iterator[None]:
+    numbers = count(1)
+
+    def check(*_: object) -> None:
+        if next(numbers) > _MOST_TENSORS:
+            raise ValueError(
+                f"it has more than {_MOST_TENSORS:,} tensors; look for a wrong count in its config"
+            )
+
+    with register_module_parameter_registration_hook(check):
+        yield
