@@ -10,6 +10,8 @@ import pytest
 import torch
 from table import NATIVE, error, over, train, twins, weights
 
+import lowbit
+
 STEPS, EPS = 6, 1e-12
 
 
@@ -66,3 +68,33 @@ def test_a_named_rounding_or_8_bits_get_no_compensation(setup, rounding, bits):
 def test_a_momentum_with_no_divisor_gets_no_compensation(setup):
     move, _, true_move, _ = one_step_beside_the_reference(setup)
     assert error(move, true_move) < 1e-4
+
+
+def growth_on_a_steep_bowl(kind, **options):
+    """The loss is w**2 / 2. Under so large an eps, Adam is SGD with a rate of 2."""
+    weight = torch.nn.Parameter(1e-6 * torch.randn(16, 512))
+    optimizer = kind([weight], lr=2e-3, eps=1e-3, weight_decay=0, **options)
+    for _ in range(200):
+        weight.grad = weight.detach().clone()
+        optimizer.step()
+    return weight.detach().square().mean().sqrt().item() / 1e-6
+
+
+@pytest.mark.parametrize("bits", [4, 2])
+def test_compensation_is_unstable_on_a_steep_loss_and_the_manuals_remedy_is_not(bits):
+    assert growth_on_a_steep_bowl(lowbit.AdamW, bits=bits) > 50
+    assert growth_on_a_steep_bowl(torch.optim.AdamW) < 1e-3
+    assert growth_on_a_steep_bowl(lowbit.AdamW, bits=4, rounding="stochastic") < 1e-3
+
+
+def test_2_bits_move_a_weight_as_a_shorter_momentum_would():
+    """Each step's movement is projected on the gradients of that step and of earlier ones."""
+    [weight] = weights((256, 512))
+    optimizer = lowbit.AdamW([weight], weight_decay=0, bits=2)
+    gradients = [torch.randn_like(weight) for _ in range(100)]
+    for weight.grad in gradients:
+        before = weight.detach().clone()
+        optimizer.step()
+    shares = [((before - weight.detach()) * x).mean().item() / 1e-3 for x in gradients[::-1]]
+    assert sum(shares[:30]) == pytest.approx(1, abs=0.05)
+    assert 0.7 < 1 - shares[0] < 0.8  # in fp32, this is beta1

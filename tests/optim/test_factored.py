@@ -52,7 +52,7 @@ def test_it_follows_its_formula_in_float64():
         averages = [0.999 * old + 0.001 * new for old, new in zip(averages, now, strict=True)]
         rows, columns = (x / (1 - 0.999**step) for x in averages)
         column_share = (0.9 - 20 * columns / rows.mean()).clamp(min=0.5)
-        least = torch.minimum(0.5 * rows.sqrt(), column_share * columns.sqrt())
+        least = column_share * torch.minimum(rows, columns).sqrt()
         divisor = torch.maximum((rows * columns / rows.mean()).sqrt(), least) + 1e-8
         size = torch.maximum(now[0] / rows, now[1] / columns).clamp(min=1).sqrt()
         adams_limit = ((1 - 0.999**step) / 0.001) ** 0.5

@@ -4,6 +4,7 @@ import pytest
 import torch
 from int8 import WITH_FEEDBACK, beside_truth, grid_steps, int8_weight
 from strategies import hypothesis, quick, st
+from table import train, twins
 
 SHAPE = (16, 256)
 
@@ -23,10 +24,9 @@ def set_decays(group, first, second=None):
         group["beta1" if "beta1" in group else "momentum"] = first
 
 
-def distance_after(name, stages, **arguments):
+def distance_after(name, stages):
     """Each stage has its steps, lr as a share of the usual, two decays, and a weight decay."""
-    kind, true_kind, usual = WITH_FEEDBACK[name]
-    plain, pair = beside_truth((kind, true_kind, usual | arguments), weight := int8_weight(SHAPE))
+    plain, pair = beside_truth(WITH_FEEDBACK[name], weight := int8_weight(SHAPE))
     for count, share, *decays, weight_decay in stages:
         for optimizer in pair:
             [group] = optimizer.param_groups
@@ -39,8 +39,21 @@ def distance_after(name, stages, **arguments):
 @pytest.mark.parametrize("before", [0.5, 0.9])
 @pytest.mark.parametrize("name", WITH_FEEDBACK)
 def test_a_longer_momentum_does_not_multiply_the_errors_that_it_holds(name, before):
-    stages = [(100, 0.4, before, None, 0.0), (100, 0.4, 0.99, None, 0.0)]
+    share = 0.2 if name == "Adafactor" else 0.4  # steps of about 2e-5
+    stages = [(150, share, before, None, 0.0), (100, share, 0.99, None, 0.0)]
     assert distance_after(name, stages) < 2
+
+
+def test_a_great_rise_at_once_costs_the_true_momentum_and_no_more():
+    """The manual's exception. Here that momentum is worth more than three steps of the grid."""
+    plain, (ours, restarted) = beside_truth(WITH_FEEDBACK["AdamW"], weight := int8_weight(SHAPE))
+    kept = torch.optim.AdamW([twin := twins([plain])[0]], **WITH_FEEDBACK["AdamW"][2])
+    for lr, count in ((1e-6, 100), (1e-3, 40)):
+        for optimizer in (ours, restarted, kept):
+            optimizer.param_groups[0]["lr"] = lr
+        train(ours, restarted, kept, steps=count)
+        restarted.state[plain]["exp_avg"].zero_()
+    assert grid_steps(weight, plain) < 1.5 < 3 < grid_steps(weight, twin)
 
 
 @pytest.mark.parametrize("name", ["AdamW", "factored", "SGD", "nesterov", "RMSprop", "LARS"])

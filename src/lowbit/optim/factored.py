@@ -28,8 +28,8 @@ SLOTS = (
 # by. That would make all other roots far too small, so none falls under this share of the smaller
 # of its row's and its column's own.
 _LEAST_SHARE = 0.5
-# Far under that mean, a column's share rises to this. An outlier has then taken over the averages
-# of the rows, and they mislead. A row that small is more often a rare token's, and is right.
+# In a column far under that mean, the share rises to this. An outlier has then taken over the rows'
+# averages, and they mislead. A row that small is more often a rare token's, and is right.
 _SHARE_BESIDE_OUTLIER, _SHARE_SLOPE = 0.9, 20.0
 # A gradient counts for at most so many times the usual size, and so a steady one steps so many lr.
 _MOST_SIZES = 4.0
@@ -88,9 +88,8 @@ def _divisor(state: State, eps: Expr, gain: Expr | float = 1.0) -> Expr:
     share = where(overall > 0.0, rows / overall, 0.0).sqrt()
     column_share = _SHARE_BESIDE_OUTLIER - _SHARE_SLOPE * columns / overall
     column_share = where(column_share > _LEAST_SHARE, column_share, _LEAST_SHARE)
-    roots = (rows.sqrt() * _LEAST_SHARE, columns.sqrt() * column_share)
-    least = (gain * (root + eps) for root in roots)
-    return maximum(fma(gain * share, columns.sqrt(), gain * eps), minimum(*least))
+    least = fma(gain * column_share, minimum(rows.sqrt(), columns.sqrt()), gain * eps)
+    return maximum(fma(gain * share, columns.sqrt(), gain * eps), least)
 
 
 def _limit(now: Expr, average: Expr) -> Expr:
@@ -129,11 +128,9 @@ class FactoredTranslation(Translation):
             return dtensors.part_of_means(x, subject.param, per.summed_dims(subject.param.dim()))
 
         shares = own_part((rows / overall).nan_to_num(0.0).sqrt(), Per.ROW)
-        least = torch.minimum(
-            own_part(rows.sqrt() * _LEAST_SHARE, Per.ROW),
-            own_part(columns.sqrt() * column_share, Per.COLUMN),
-        )
-        root = torch.maximum(shares * own_part(columns.sqrt(), Per.COLUMN), least)
+        rows, columns = own_part(rows.sqrt(), Per.ROW), own_part(columns.sqrt(), Per.COLUMN)
+        least = torch.minimum(rows, columns) * own_part(column_share, Per.COLUMN)
+        root = torch.maximum(shares * columns, least)
         momentum = values[RATIO] * (root + _eps_at(subject.group, subject.step))
         return {"exp_avg": momentum, "exp_avg_sq": root.square_()}
 
