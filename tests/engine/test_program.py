@@ -1,5 +1,6 @@
 """A program that is kept steps as a new one would, whatever changes in between."""
 
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -36,6 +37,7 @@ def free(tensor):
 
 
 #: Each gets the optimizer, its first parameter with a gradient in place, and that one's state.
+#: After these it must step.
 CHANGES = {
     "nothing": lambda o, p, s: None,
     "lr": lambda o, p, s: o.param_groups[1].update(lr=torch.tensor(0.5)),
@@ -58,13 +60,7 @@ CHANGES = {
     "no gradient": lambda o, p, s: setattr(p, "grad", None),
     "gradient's strides": lambda o, p, s: setattr(p, "grad", p.grad.t()),
     "negated gradient": lambda o, p, s: setattr(p, "grad", p.grad._neg_view()),
-    "sparse gradient": lambda o, p, s: setattr(p, "grad", p.grad.to_sparse()),
-    "freed gradient": lambda o, p, s: free(p.grad),
-    "freed gradient with an offset": lambda o, p, s: free(
-        setattr(p, "grad", torch.ones(129, 128)[1:]) or p.grad
-    ),
     "autograd's zeros": lambda o, p, s: setattr(p, "grad", torch._efficientzerotensor(p.shape)),
-    "gradient of another type": lambda o, p, s: setattr(p, "grad", TwoTensor(p.grad, p.grad * 2)),
     "new counter": lambda o, p, s: s.update(step=s["step"] + 5),
     "wrapper's key": lambda o, p, s: s.update(slow=torch.ones(3)),
     "keys in another order": lambda o, p, s: s.update(step=s.pop("step")),
@@ -74,12 +70,25 @@ CHANGES = {
     "float counter": lambda o, p, s: s.update(step=s["step"].float()),
     "number": lambda o, p, s: s.update(number=9),
     "no state": lambda o, p, s: s.clear(),
-    "cast codes": lambda o, p, s: rebind(s[CODES], torch.Tensor.float),
-    "short codes": lambda o, p, s: s[CODES].resize_(3),
-    "renamed codes": lambda o, p, s: s.update(other=s.pop(CODES)),
     "assigned slot": lambda o, p, s: s.update(exp_avg=torch.ones_like(p)),
     "counter set back": lambda o, p, s: s["step"].zero_(),
     "residual": lambda o, p, s: s.update({"residual:8": s[CODES]}),
+}
+#: After these it must raise, with that message.
+REFUSED = {
+    "sparse gradient": (lambda o, p, s: setattr(p, "grad", p.grad.to_sparse()), "is sparse"),
+    "freed gradient": (lambda o, p, s: free(p.grad), "memory has been freed"),
+    "freed gradient with an offset": (
+        lambda o, p, s: free(setattr(p, "grad", torch.ones(129, 128)[1:]) or p.grad),
+        "memory has been freed",
+    ),
+    "gradient of another type": (
+        lambda o, p, s: setattr(p, "grad", TwoTensor(p.grad, p.grad * 2)),
+        "TwoTensor is not supported",
+    ),
+    "cast codes": (lambda o, p, s: rebind(s[CODES], torch.Tensor.float), "codes' has dtype"),
+    "short codes": (lambda o, p, s: s[CODES].resize_(3), "codes' has shape"),
+    "renamed codes": (lambda o, p, s: s.update(other=s.pop(CODES)), f"lacks '{CODES}'"),
 }
 
 
@@ -88,25 +97,47 @@ def nothing_kept():
     return mock.patch.object(preparation, "fingerprints", return_value=None)
 
 
-def outcome(make, change):
+def changed(make, change):
     torch.manual_seed(0)
     params = weights((128, 128), (128, 128), (128, 128), (9,))
     optimizer = make([{"params": params[:2]}, {"params": params[2:], "lr": 0.1}])
     train(optimizer, steps=3)
     change(optimizer, params[0], optimizer.state[params[0]])
-    try:
-        optimizer.step(), optimizer.step()
-    except (RuntimeError, ValueError) as error:
-        return str(error), raw_snapshot(optimizer)
-    return raw_snapshot(optimizer), [param._version for param in params]
+    return optimizer, params
+
+
+with_and_without_a_pass = pytest.mark.parametrize(
+    "make", [lowbit.AdamW, lowbit.LAMB], ids=["AdamW", "LAMB"]
+)
 
 
 @pytest.mark.parametrize("name", CHANGES)
-@pytest.mark.parametrize("make", [lowbit.AdamW, lowbit.LAMB], ids=["AdamW", "LAMB"])
+@with_and_without_a_pass
 def test_a_change_between_steps_acts_as_it_does_on_a_new_program(make, name):
-    kept = outcome(make, CHANGES[name])
+    def outcome():
+        optimizer, params = changed(make, CHANGES[name])
+        before = twins(params_of(optimizer))
+        optimizer.step(), optimizer.step()
+        for param, old in zip(params_of(optimizer), before, strict=True):
+            assert torch.equal(param, old) == (param.grad is None)
+        return raw_snapshot(optimizer), [param._version for param in params]
+
+    kept = outcome()
     with nothing_kept():
-        assert_identical(kept, outcome(make, CHANGES[name]))
+        assert_identical(kept, outcome())
+
+
+@pytest.mark.parametrize("name", REFUSED)
+@with_and_without_a_pass
+@pytest.mark.parametrize("program", [nullcontext, nothing_kept], ids=["kept", "new"])
+def test_a_change_that_a_new_program_refuses_is_refused_by_a_kept_one(program, make, name):
+    change, message = REFUSED[name]
+    with program():
+        optimizer, _ = changed(make, change)
+        before = raw_snapshot(optimizer)
+        with pytest.raises((RuntimeError, ValueError), match=f"parameter 0 of group 0.*{message}"):
+            optimizer.step()
+    assert_identical(raw_snapshot(optimizer), before)
 
 
 @pytest.mark.parametrize("key", [CODES, "exp_avg_sq:log8:128:grids", "step"])
@@ -217,7 +248,7 @@ def test_a_monitor_keeps_the_program(monkeypatch):
     assert optimizer.state[model.weight]["step"] == 4
 
 
-@pytest.mark.parametrize("make", [lowbit.AdamW, lowbit.LAMB], ids=["AdamW", "LAMB"])
+@with_and_without_a_pass
 def test_gradients_that_come_and_go_prepare_no_parameter_again(make):
     def start():
         torch.manual_seed(0)
