@@ -68,8 +68,10 @@ class LAMB(Optimizer):
 
     def check(self, group: Group) -> None:
         check_moments(group)
-        if "amsgrad" in group:  # the state would load, but its lr means something else here
-            raise ValueError("LAMB has no 'amsgrad'; was it saved by Adam?")
+        # The state of these would load, but their lr means something else.
+        for key, owner in (("amsgrad", "Adam"), ("d_coef", "Prodigy")):
+            if key in group:
+                raise ValueError(f"LAMB has no {key!r}; was it saved by {owner}?")
 
     def rule(self, group: Group) -> Rule:
         return LAMBRule()
