@@ -59,7 +59,7 @@ class ScheduleFreeRule(Rule):
         else:
             z = where(state.is_new, weight, state[_Z.name])
             offset, state[_Z.name] = where(z.equals(weight), 0.0, z - weight), z - move
-        return weight + fma(share, offset, (beta1 * (1.0 - share) - 1.0) * move)
+        return weight - fma(-share, offset, (1.0 - beta1 * (1.0 - share)) * move)
 
 
 class _OffsetTranslation(Translation):
