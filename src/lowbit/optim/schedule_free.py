@@ -152,8 +152,12 @@ class AdamWScheduleFree(Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict) and self.param_groups:
-            param_group.setdefault("train_mode", self.param_groups[0]["train_mode"])
+            param_group.setdefault("train_mode", self.defaults_for(param_group)["train_mode"])
         super().add_param_group(param_group)
+
+    def defaults_for(self, group: Group) -> Group:
+        """A new group joins the mode that the optimizer is in."""
+        return self.defaults | {"train_mode": self.param_groups[0].get("train_mode", False)}
 
     def check(self, group: Group) -> None:
         check_betas(group, 2)
