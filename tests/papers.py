@@ -3,6 +3,7 @@
 # ruff: noqa: RUF012
 
 import math
+from functools import partial
 
 import torch
 
@@ -36,8 +37,11 @@ class Paper(torch.optim.Optimizer):
                 slots = [real(state[name]) for name in self.slots]
                 t = int(state.get("step", 0))
                 real(param).copy_(
-                    self.update(w, -g if group.get("maximize") else g, t, group, *slots)
+                    self.update_for(param)(w, -g if group.get("maximize") else g, t, group, *slots)
                 )
+
+    def update_for(self, param):
+        return self.update
 
 
 def decay(w, group):
@@ -107,3 +111,32 @@ class LARS(Paper):
         scaled = group["lr"] * (local if w.any() and g.any() else 1) * (g + decay(w, group))
         v.copy_(group["momentum"] * v + scaled)
         return w - (scaled + group["momentum"] * v if group["nesterov"] else v)
+
+
+class FactoredAdamW(Paper):
+    """AdamW with the second moment of arXiv 1804.04235, section 3, and a limit on each step.
+
+    That product has the row and column means of the true second moment, so it can stand in for
+    it from step to step. The state is then AdamW's, as `dense_state_dict` gives it.
+    """
+
+    arguments = torch.optim.AdamW([torch.empty(0)]).defaults
+    slots = ("exp_avg", "exp_avg_sq")
+
+    def update_for(self, param):
+        has_long_rows = param.dim() == 2 or (param.dim() > 2 and param.shape[-1] >= 128)
+        return partial(self.update, is_factored=has_long_rows and not param.is_complex())
+
+    def update(self, w, g, t, group, m, v, is_factored):
+        beta1, beta2 = group["betas"]
+        average(m, g, beta1), average(v, g * g, beta2)
+        limit, usable = math.inf, v
+        if is_factored:
+            rows, columns = v.mean(-1, keepdim=True), v.mean(-2, keepdim=True)
+            v.copy_((rows / rows.mean(-2, keepdim=True)).nan_to_num(0) * columns)
+            usable = v.maximum(rows.minimum(columns) / 4)  # an outlier shrinks all other products
+            # That is a step of lr, or Adam's first step after a long silence if that is larger.
+            limit = max(1, (1 - beta1) / (1 - beta1**t) * ((1 - beta2**t) / (1 - beta2)) ** 0.5)
+        divisor = (1 - beta1**t) * ((usable / (1 - beta2**t)).sqrt() + group["eps"])
+        m.clamp_(-limit * divisor, limit * divisor)
+        return w - group["lr"] * (m / divisor + decay(w, group))

@@ -1,13 +1,15 @@
 """The one table of optimizers, formats and back ends, and helpers for the tests that use it."""
 
 import copy
+import inspect
 import io
 import os
 import re
 import subprocess
 import sys
 import textwrap
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
 from itertools import product
@@ -19,25 +21,131 @@ import torch
 
 import lowbit
 from lowbit.backends import COMPILED
+from lowbit.compat import transformers as compat
+from lowbit.state.options import DEFAULTS
 
-#: The class, in lowbit and in torch.optim or papers.py, and arguments that make it use its slots.
+
+@dataclass(frozen=True)
+class Row:
+    """An optimizer, and the traits by which it differs from AdamW.
+
+    A test that cannot apply to a row, or must treat it differently, goes by one of these traits.
+    """
+
+    kind: type
+    #: They make it use all its slots.
+    arguments: dict = field(default_factory=dict)
+    #: The independent implementation, if that is not its namesake in torch.optim or papers.py.
+    original: str | None = None
+    #: Arguments that the original lacks.
+    options: dict = field(default_factory=dict)
+    #: Arguments for long runs on gradients that ignore the weights, if those make it diverge.
+    steady: dict = field(default_factory=dict)
+
+    #: What ties an element's step to other elements: "norms" of its tensor, "means" over its row
+    #: and column, or "totals" over all parameters.
+    coupled_by: str | None = None
+    #: Is a step in proportion to the size of the whole weight?
+    scales_by_weight: bool = False
+    #: Without state for each element, a matrix has nothing to quantize. Its vectors do.
+    quantizes_matrices: bool = True
+    #: How many of its slots have 16 bits at every width.
+    fine_slots: int = 0
+    #: It keeps other slots or shapes than its original, so only `dense_state` has the original's.
+    translates_state: bool = False
+    #: Quantized, a slot is a distance from the weight. It moves when other code moves the weight,
+    #: and is made at the first step after a load.
+    state_follows_weight: bool = False
+    #: Its groups hold values that each step changes, and that are no arguments.
+    keeps_state_in_groups: bool = False
+    takes_any_shape: bool = True
+    takes_complex: bool = True
+    #: If not, the original is shown each complex number as a pair of real ones.
+    original_takes_complex: bool = True
+    takes_2_bits: bool = False
+
+
+_LIKE_ADAFACTOR = {"coupled_by": "means", "takes_complex": False}
 OPTIMIZERS = {
-    "adamw": ("AdamW", {"weight_decay": 0}),
-    "amsgrad": ("Adam", {"amsgrad": True}),
-    "sgd": ("SGD", {"momentum": 0.9}),
-    "rmsprop": ("RMSprop", {"lr": 1e-3, "momentum": 0.9, "centered": True}),
-    "adagrad": ("Adagrad", {}),
-    "lion": ("Lion", {"betas": (0.9, 0.95)}),  # at 4 bits, its default gets a warning
-    "ademamix": ("AdEMAMix", {"weight_decay": 0}),
-    "lamb": ("LAMB", {"lr": 0.1, "weight_decay": 0}),
-    "lars": ("LARS", {"lr": 10.0}),
-    "muon": ("Muon", {"lr": 0.01, "weight_decay": 0}),
+    "adamw": Row(lowbit.AdamW, {"weight_decay": 0}, takes_2_bits=True),
+    "amsgrad": Row(lowbit.Adam, {"amsgrad": True}),
+    "sgd": Row(lowbit.SGD, {"momentum": 0.9}),
+    "rmsprop": Row(lowbit.RMSprop, {"lr": 1e-3, "momentum": 0.9, "centered": True}),
+    "adagrad": Row(lowbit.Adagrad),
+    "lion": Row(lowbit.Lion, {"betas": (0.9, 0.95)}),  # at 4 bits, its default gets a warning
+    "ademamix": Row(lowbit.AdEMAMix, {"weight_decay": 0}),
+    "lamb": Row(
+        lowbit.LAMB, {"lr": 0.1, "weight_decay": 0}, coupled_by="norms", scales_by_weight=True
+    ),
+    "lars": Row(lowbit.LARS, {"lr": 10.0}, coupled_by="norms", scales_by_weight=True),
+    "muon": Row(
+        lowbit.Muon,
+        {"lr": 0.01, "weight_decay": 0},
+        coupled_by="norms",
+        takes_any_shape=False,
+        takes_complex=False,
+    ),
+    "factored": Row(
+        lowbit.AdamW,
+        {"weight_decay": 0},
+        original="papers.FactoredAdamW",
+        options={"factored": True},
+        coupled_by="means",
+        translates_state=True,
+        takes_2_bits=True,
+    ),
+    "adafactor": Row(
+        lowbit.Adafactor,
+        {"lr": 0.1},
+        **_LIKE_ADAFACTOR,
+        scales_by_weight=True,
+        quantizes_matrices=False,
+    ),
+    "transformers": Row(
+        compat.Adafactor,
+        {"lr": 1e-3, "beta1": 0.9, "relative_step": False, "scale_parameter": False},
+        original="transformers.optimization.Adafactor",
+        **_LIKE_ADAFACTOR,
+    ),
+    "came": Row(lowbit.CAME, {"lr": 1e-4}, original="came_pytorch.CAME", **_LIKE_ADAFACTOR),
+    "prodigy": Row(
+        lowbit.Prodigy,
+        {"d0": 1e-4},
+        original="prodigyopt.Prodigy",
+        steady={"d_coef": 0.0},
+        coupled_by="totals",
+        fine_slots=1,
+        translates_state=True,
+        keeps_state_in_groups=True,
+        original_takes_complex=False,
+    ),
+    "schedule-free": Row(
+        lowbit.AdamWScheduleFree,
+        original="schedulefree.AdamWScheduleFree",
+        fine_slots=1,
+        translates_state=True,
+        state_follows_weight=True,
+        keeps_state_in_groups=True,
+        original_takes_complex=False,
+    ),
 }
+
+
+def having(among=OPTIMIZERS, /, **traits):
+    """The names of the rows with those traits."""
+    return [x for x in among if traits.items() <= vars(OPTIMIZERS[x]).items()]
+
+
+def lacking(among=OPTIMIZERS, /, **traits):
+    return [x for x in among if x not in having(**traits)]
+
+
 #: Between them these have every common format, so the others need not cross with all of those.
 BASIC = ["adamw", "amsgrad", "sgd"]
-WHOLE_TENSOR = ["lamb", "lars", "muon"]
-ANY_SHAPE = [name for name in OPTIMIZERS if name != "muon"]
-ELEMENTWISE = [name for name in OPTIMIZERS if name not in WHOLE_TENSOR]
+ANY_SHAPE = having(takes_any_shape=True)
+ELEMENTWISE = having(coupled_by=None)
+WHOLE_TENSOR = having(coupled_by="norms")
+WITHOUT_NORMS = lacking(coupled_by="norms")
 
 #: Options, and the most error against torch that ordinary gradients may cause.
 FORMATS = {
@@ -63,6 +171,9 @@ OTHER_FORMATS = {
 }
 EVERY_QUANTIZED = [*QUANTIZED, *OTHER_FORMATS]
 EVERY_FORMAT = FORMATS | OTHER_FORMATS
+#: A test has to name this one, and then gets it for each optimizer that takes it.
+TWO_BITS = "auto2"
+_BY_NAME = EVERY_FORMAT | {TWO_BITS: ({"bits": 2}, 0.6)}
 #: To compare with torch after a few steps. Compensation moves a weight ahead of time, so
 #: another packed format stands in for the one that has it.
 UNCOMPENSATED = ["affine4" if name == "auto4" else name for name in FORMATS]
@@ -99,9 +210,13 @@ class Setup:
         return f"{self.optimizer}-{self.format}-{self.backend}"
 
     @property
+    def row(self):
+        return OPTIMIZERS[self.optimizer]
+
+    @property
     def tolerance(self):
         """A sign, or bf16's orthogonalisation, magnifies the least error in a momentum."""
-        bound = EVERY_FORMAT[self.format][1]
+        bound = _BY_NAME[self.format][1]
         rounds_as_torch = DEVICE == "cpu" and os.environ.get("LOWBIT_TEST_CPU") != "x86-64"
         if self.optimizer not in ("lion", "muon") or (self.bits == 32 and rounds_as_torch):
             return bound
@@ -109,7 +224,7 @@ class Setup:
 
     @property
     def bits(self):
-        return EVERY_FORMAT[self.format][0].get("bits", 8)
+        return _BY_NAME[self.format][0].get("bits", 8)
 
     @property
     def is_adam(self):
@@ -118,25 +233,79 @@ class Setup:
     @property
     def divides(self):
         """By the root of a squared slot."""
-        return self.is_adam or self.optimizer in ("rmsprop", "adagrad")
+        return self.is_adam or self.optimizer in ("rmsprop", "adagrad", "prodigy", "schedule-free")
+
+    @property
+    def quantizes_matrices(self):
+        return self.bits < 32 and self.row.quantizes_matrices
+
+    def quantizable(self, shape):
+        """That shape of a matrix, or else that of the smallest vector which is quantized."""
+        return shape if self.row.quantizes_matrices else (65536,)
+
+    def showing_torchs_keys(self, ours):
+        """Inside this `with` block, the state takes values under the original's keys."""
+        return ours.dense_state() if self.row.translates_state else nullcontext()
+
+    def arguments_of(self, ours):
+        """Its `defaults`, less the state in them, which its original does not take either."""
+        if not self.row.keeps_state_in_groups:
+            return ours.defaults
+        taken = {*inspect.signature(type(ours)).parameters, *DEFAULTS, "maximize"}
+        return {key: value for key, value in ours.defaults.items() if key in taken}
+
+    def lr_for_a_step_of(self, share, start):
+        """The lr at which a first step has that share of the weight's size."""
+        [probe] = twins([start])
+        train(self.torchs([probe], lr=1.0), steps=1)
+        return share / error(probe, start)
 
     def ours(self, params, **extra):
-        name, arguments = OPTIMIZERS[self.optimizer]
-        options = EVERY_FORMAT[self.format][0] | {"backend": self.backend}
-        return getattr(lowbit, name)(params, **(arguments | options | extra))
+        return ready(self.as_built(params, **extra))
+
+    def as_built(self, params, **extra):
+        options = self.row.options | _BY_NAME[self.format][0] | {"backend": self.backend}
+        return self.row.kind(params, **(self.row.arguments | options | extra))
 
     def torchs(self, params, **extra):
-        name, arguments = OPTIMIZERS[self.optimizer]
-        return reference(name)(params, **(arguments | extra))
+        make = reference(self.row.original or self.row.kind.__name__)
+        optimizer = ready(make(params, **(self.row.arguments | extra)))
+        if not self.row.original_takes_complex:
+            _step_on_real_pairs(optimizer)
+        return optimizer
+
+
+def _step_on_real_pairs(optimizer):
+    params = [param for param in params_of(optimizer) if param.is_complex()]
+
+    def view_all(view, *_):
+        for param in params:
+            grad, param.grad = param.grad, None
+            param.data = view(param.data)
+            param.grad = view(grad)
+
+    optimizer.register_step_pre_hook(partial(view_all, torch.view_as_real))
+    optimizer.register_step_post_hook(partial(view_all, torch.view_as_complex))
 
 
 def reference(name):
-    """The independent implementation: torch's plainest, or else the paper's."""
-    if name != "Muon":
-        return partial(getattr(papers, name, None) or getattr(torch.optim, name), foreach=False)
-    if not hasattr(torch.optim, name):
-        pytest.skip("this torch has no Muon")
-    return torch.optim.Muon
+    """The independent implementation, in its plainest form.
+
+    A name without a module is that of torch's class, or else of the paper's.
+    """
+    module, _, name = name.rpartition(".")
+    library = pytest.importorskip(module or ("papers" if hasattr(papers, name) else "torch.optim"))
+    if not hasattr(library, name):
+        pytest.skip(f"this version of {library.__name__} has no {name}")
+    kind = getattr(library, name)
+    return partial(kind, foreach=False) if "foreach" in inspect.signature(kind).parameters else kind
+
+
+def ready(optimizer):
+    """Schedule-free optimizers start in eval mode."""
+    if hasattr(optimizer, "train"):
+        optimizer.train()
+    return optimizer
 
 
 def over(optimizers=OPTIMIZERS, formats=FORMATS, backends=BACKENDS, fully=False):
@@ -152,7 +321,8 @@ def over(optimizers=OPTIMIZERS, formats=FORMATS, backends=BACKENDS, fully=False)
         others     1                        none
 
     With LOWBIT_TEST_ALL=1, the first three take everything. OTHER_FORMATS never run on the slow
-    torch back end, where the tests of agreement cover them.
+    torch back end, where the tests of agreement cover them. TWO_BITS runs for every optimizer
+    that takes it, on the first back end.
 
     What this leaves out is made up for in optim/test_coverage.py, where each optimizer meets
     every format, back end and dtype.
@@ -163,6 +333,8 @@ def over(optimizers=OPTIMIZERS, formats=FORMATS, backends=BACKENDS, fully=False)
         counts = dict.fromkeys(BASIC, everything)
 
     def is_kept(setup):
+        if setup.format == TWO_BITS:
+            return setup.row.takes_2_bits and (fully or setup.backend == backends[0])
         if setup.format in OTHER_FORMATS and setup.backend == "torch":
             return False
         on_first, on_later = everything if fully else counts.get(setup.optimizer, (1, 0))
@@ -210,6 +382,25 @@ def error(found, truth, start=0):
     wide = torch.complex128 if truth.is_complex() else torch.float64
     found, truth = found.detach().to(wide), truth.detach().to(wide)
     return ((found - truth).norm() / (truth - start).norm()).item()
+
+
+def state_error(found, truth):
+    """Some originals count steps in ints, flatten a slot, or hold real pairs for complex values."""
+    both = (torch.as_tensor(x, device=DEVICE) for x in (found, truth))
+    return error(*((torch.view_as_real(x) if x.is_complex() else x).flatten() for x in both))
+
+
+def has_rows(key, values):
+    """Does this entry of dense state hold something for each row of its parameter?"""
+    return torch.is_tensor(values) and values.dim() > 0 and "col" not in key
+
+
+def with_rows(state, param, rows):
+    """Dense state for those rows of the parameter. A slot that is flattened stays so."""
+    return {
+        key: x.view(len(param), -1)[rows].view(-1, *x.shape[1:]) if has_rows(key, x) else x
+        for key, x in state.items()
+    }
 
 
 def is_quantized(optimizer, param):

@@ -88,7 +88,8 @@ def test_a_meta_models_estimate_is_what_each_optimizer_allocates(setup):
     estimate = lowbit.memory_report(optimizer).recipes["this optimizer"].state
     assert estimate == allocated(model, optimizer)[2]
     if setup.format == "auto8":
-        assert lowbit.memory_report(model, setup.ours).recipes["8-bit"].state == estimate
+        recipe = "factored" if setup.row.options.get("factored") else "8-bit"
+        assert lowbit.memory_report(model, setup.ours).recipes[recipe].state == estimate
 
 
 def test_each_tensor_left_in_fp32_has_its_reason():

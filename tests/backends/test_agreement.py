@@ -13,8 +13,11 @@ from table import (
     EVERY_FORMAT,
     EVERY_QUANTIZED,
     OPTIMIZERS,
+    TWO_BITS,
     codes_of,
     error,
+    having,
+    lacking,
     over,
     params_of,
     train,
@@ -91,11 +94,30 @@ def test_one_step_of_half_precision_weights_agrees_with_the_torch_backend(setup,
     assert_one_step_agrees(setup, dtype)
 
 
-@over(OTHERS, ["auto8", "auto4", "auto16", "fp32"], EVERY_COMPILED, fully=True)
+@over(
+    lacking(OTHERS, coupled_by="means"),
+    ["auto8", "auto4", "auto16", "fp32"],
+    EVERY_COMPILED,
+    fully=True,
+)
 def test_one_step_of_each_further_optimizer_agrees_with_the_torch_backend(setup):
     # With no iterations, since in bf16 they would magnify a last bit to 1%.
     extra = {"ns_steps": 0} if setup.optimizer == "muon" else {}
     assert_one_step_agrees(setup, torch.float32, [(31, 301)], **extra)
+
+
+@over(having(coupled_by="means"), ["auto8"], EVERY_COMPILED, fully=True)
+def test_one_step_with_means_agrees_for_two_bands_of_rows_a_stack_and_a_vector(setup):
+    assert_one_step_agrees(setup, torch.float32, [(131, 133), (2, 3, 128), (1100,)])
+
+
+@over(formats=[TWO_BITS], backends=EVERY_COMPILED, fully=True)
+def test_one_step_at_2_bits_agrees_with_the_torch_backend(setup):
+    train(eager := replace(setup, backend="torch").ours(weights((131, 133))), steps=2)
+    compiled = setup.ours(twins(start := twins(params_of(eager))))
+    compiled.load_state_dict(eager.state_dict())
+    train(compiled, eager, steps=1)
+    assert error(*params_of(compiled), *params_of(eager), *start) < 0.01
 
 
 def assert_one_step_agrees(setup, dtype, shapes=SHAPES, **extra):

@@ -11,6 +11,7 @@ from table import (
     EVERY_FORMAT,
     NATIVE,
     assert_identical,
+    lacking,
     over,
     params_of,
     snapshot,
@@ -27,6 +28,9 @@ from lowbit.engine.plan import Planner
 from lowbit.ir.expr import Buffer, Graph, Level, block_max, element_index, fma, load
 from lowbit.ir.layout import Layout
 
+#: Only these can step on the meta device. Totals are read on the host.
+NEVER_READING_BACK = lacking(coupled_by="totals")
+
 
 def test_other_devices_take_the_torch_backend():
     param = torch.nn.Parameter(torch.empty(16, 500, device="meta"))
@@ -40,7 +44,7 @@ def test_other_devices_take_the_torch_backend():
             lowbit.AdamW([param], backend=backend).step()
 
 
-@over(formats=EVERY_FORMAT, backends=["auto"])
+@over(NEVER_READING_BACK, EVERY_FORMAT, ["auto"])
 def test_no_format_reads_a_value_back_from_its_device(setup):
     with torch.device("meta"):
         optimizer = setup.ours(weights((16, 512)))
@@ -48,7 +52,7 @@ def test_no_format_reads_a_value_back_from_its_device(setup):
     assert [state["step"] for state in optimizer.state.values()] == [1]
 
 
-@over(formats=["auto8"], backends=NATIVE)
+@over(NEVER_READING_BACK, ["auto8"], NATIVE)
 def test_one_optimizer_spans_devices(setup):
     [here] = weights((16, 512))
     [alone], elsewhere = twins([here]), torch.nn.Parameter(torch.empty(16, 512, device="meta"))

@@ -8,13 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from references import CASES
 from table import (
     DEVICE,
     EVERY_BACKEND,
     EVERY_FORMAT,
     NATIVE,
     OPTIMIZERS,
+    Setup,
     assert_identical,
     error,
     over,
@@ -223,7 +223,7 @@ def as_on_an_intel_gpu_without_float64():
 
 
 def test_schedule_free_changes_its_mode_on_an_intel_gpu_without_float64():
-    train(expected := CASES["schedule-free"].ours(weights((16, 512))))
+    train(expected := Setup("schedule-free", "auto8", "auto").ours(weights((16, 512))))
     found = copy.deepcopy(expected)
     expected.eval()
     with as_on_an_intel_gpu_without_float64():
@@ -243,15 +243,7 @@ def test_clipping_and_norms_work_on_an_intel_gpu_without_float64(setup):
 
 @over(OPTIMIZERS, ["auto8"], ["torch"])
 def test_a_triton_kernel_for_fp32_weights_uses_no_float64(setup):
-    assert_kernels_have_no_float64(setup.ours(weights((16, 512))))
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_a_triton_kernel_of_a_further_optimizer_uses_no_float64(name):
-    assert_kernels_have_no_float64(CASES[name].ours(weights((16, 512))))
-
-
-def assert_kernels_have_no_float64(optimizer):
+    optimizer = setup.ours(weights((16, 512)))
     source = pytest.importorskip("lowbit.backends.triton.source")
     planner = Planner(
         optimizer.rule(optimizer.param_groups[0]),

@@ -9,16 +9,21 @@ from table import (
     ANY_SHAPE,
     DECOUPLES,
     EVERY_QUANTIZED,
+    FORMATS,
     NATIVE,
     OPTIMIZERS,
+    TWO_BITS,
     UNCOMPENSATED,
     assert_identical,
     error,
     is_quantized,
+    lacking,
     needs_llvm,
     over,
     params_of,
+    ready,
     snapshot,
+    state_error,
     through_file,
     train,
     twins,
@@ -38,7 +43,7 @@ def trained(make, dtype=torch.float32, **options):
     return optimizer
 
 
-@over()
+@over(formats=[*FORMATS, TWO_BITS])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_resume_is_bit_exact(setup, dtype):
     first = trained(setup.ours, dtype, seed=11, lr=0.01)
@@ -108,13 +113,15 @@ def test_our_checkpoint_restores_its_format_but_not_its_backend(setup):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_torchs_checkpoint_is_converted(setup, dtype):
     saved = through_file(trained(setup.torchs, dtype, lr=0.01).state_dict())
-    saved["param_groups"][0].pop("maximize", None)  # as in files of older versions
     start = weights(*SHAPES)
     ours, theirs = setup.ours(twins(start)), setup.torchs(twins(start))
-    ours.load_state_dict(saved)
     theirs.load_state_dict(saved)
-    assert is_quantized(ours, params_of(ours)[0]) == (setup.format != "fp32")
+    saved["param_groups"][0].pop("maximize", None)  # as in files of older versions
+    ours.load_state_dict(saved)
+    at_once = setup.quantizes_matrices and not setup.row.state_follows_weight
+    assert is_quantized(ours, params_of(ours)[0]) == at_once
     train(ours, theirs, steps=3)
+    assert is_quantized(ours, params_of(ours)[0]) == setup.quantizes_matrices
     for found, truth, origin in zip(params_of(ours), params_of(theirs), start, strict=True):
         assert error(found, truth, origin) < setup.tolerance
 
@@ -128,12 +135,16 @@ def test_torch_continues_from_the_dense_state(setup):
     [group], [true_group] = dense["param_groups"], truth["param_groups"]
     if not DECOUPLES:
         group.pop("decoupled_weight_decay", None)
+    if setup.row.keeps_state_in_groups:
+        floats = {key: x for key, x in true_group.items() if isinstance(x, float)}
+        true_group |= {key: pytest.approx(x, rel=setup.tolerance) for key, x in floats.items()}
     assert group | {"foreach": None} == true_group | {"foreach": None, "maximize": False}
     for i, state in truth["state"].items():
         assert dense["state"][i].keys() == state.keys()
         for key, value in state.items():
             assert dense["state"][i][key].dtype == torch.float32
-            assert error(dense["state"][i][key], value) < setup.tolerance
+            assert dense["state"][i][key].shape == torch.as_tensor(value).shape
+            assert state_error(dense["state"][i][key], value) < setup.tolerance
     start = twins(params_of(straight))
     resumed = setup.torchs(twins(start))
     resumed.load_state_dict(dense)
@@ -182,14 +193,15 @@ def test_torchs_distributed_checkpoint_in_one_process(setup, flatten, tmp_path):
     assert_identical(snapshot(second), snapshot(first))
 
 
-@over(ANY_SHAPE, formats=["auto8"], backends=NATIVE)
+# A distributed load cannot fill a slot that the original saves flattened, as Prodigy's does.
+@over(lacking(ANY_SHAPE, coupled_by="totals"), formats=["auto8"], backends=NATIVE)
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_torchs_distributed_checkpoint_loads_at_32_bits_and_then_switches(setup, tmp_path):
     model = torch.nn.Linear(500, 16)
     other = copy.deepcopy(model)
     theirs, ours = (
         setup.torchs(model.parameters(), lr=0.01),
-        setup.ours(other.parameters(), bits=32),
+        setup.ours(other.parameters(), bits=32, **dict.fromkeys(setup.row.options, False)),
     )
     train(theirs)
     other.load_state_dict(model.state_dict())
@@ -200,21 +212,23 @@ def test_torchs_distributed_checkpoint_loads_at_32_bits_and_then_switches(setup,
         target, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True)
     )
     distributed.set_optimizer_state_dict(other, ours, target)
-    ours.param_groups[0]["bits"] = 8
+    ours.param_groups[0].update(setup.row.options, bits=8)
     [start] = twins([model.weight])
     train(ours, theirs)
-    assert is_quantized(ours, other.weight)
+    assert is_quantized(ours, other.weight) == setup.quantizes_matrices
     assert error(other.weight, model.weight, start) < setup.tolerance
 
 
 @needs_llvm
-@over(formats=["auto8"], backends=NATIVE)
+@over(lacking(coupled_by="totals"), formats=["auto8"], backends=NATIVE)
 def test_zero_redundancy_optimizer_resumes(setup, one_rank):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     def wrap(params):
         plain = setup.ours(params)
-        return ZeroRedundancyOptimizer(params, type(plain), **plain.defaults)
+        wrapper = ZeroRedundancyOptimizer(params, type(plain), **setup.arguments_of(plain))
+        wrapper.param_groups[0].update(ready(wrapper.optim).param_groups[0])
+        return wrapper
 
     first = trained(wrap)
     first.consolidate_state_dict()
@@ -271,7 +285,8 @@ def test_every_key_is_checked(setup):
 
 @over(formats=EVERY_QUANTIZED, backends=NATIVE)
 def test_impossible_scales_are_refused(setup):
-    optimizer = trained(setup.ours)
+    train(optimizer := setup.ours(weights(setup.quantizable(SHAPES[0]))), steps=3)
+    assert is_quantized(optimizer, *params_of(optimizer))
     good = optimizer.state_dict()
     for key in [key for key in good["state"][0] if ":" in key and "codes" not in key]:
         saved = copy.deepcopy(good)
@@ -283,7 +298,8 @@ def test_impossible_scales_are_refused(setup):
 @over(backends=NATIVE)
 def test_a_lost_slot_is_refused(setup):
     optimizer = trained(setup.ours)
-    for slot in optimizer.dense_state_dict()["state"][0].keys() - {"step"}:
+    stored = {key.split(":")[0] for key in optimizer.state_dict()["state"][0]}
+    for slot in stored - {"step", "number", "shape", "slots"}:
         saved = copy.deepcopy(optimizer.state_dict())
         saved["state"][0] = {k: v for k, v in saved["state"][0].items() if k.split(":")[0] != slot}
         assert_refused(optimizer, saved, f"lacks '{slot}'")
@@ -303,12 +319,14 @@ def test_state_of_another_shape_is_refused(setup, shape):
 @over(formats=["auto8", "fp32"], backends=NATIVE)
 def test_state_of_another_optimizer_is_refused(setup):
     optimizer = trained(setup.ours)
-    for name in OPTIMIZERS.keys() - {setup.optimizer}:
+    for name in sorted(OPTIMIZERS.keys() - {setup.optimizer}):
         rival = replace(setup, optimizer=name)
-        if {name, setup.optimizer} != {"adamw", "amsgrad"}:
+        if not {rival.row.kind, setup.row.kind} <= {lowbit.Adam, lowbit.AdamW}:
             for make in (rival.ours, rival.torchs):
-                assert_refused(optimizer, trained(make).state_dict(), "saved by|another|betas")
-    rival = replace(setup, optimizer="adagrad" if setup.is_adam else "adamw")
+                causes = "saved by|another|betas|lacks 'step', 'exp_avg'"
+                assert_refused(optimizer, trained(make).state_dict(), causes)
+    has_adams_keys = "exp_avg_sq" in [slot.name for slot in optimizer.slots]
+    rival = replace(setup, optimizer="adagrad" if has_adams_keys else "adamw")
     saved = optimizer.state_dict() | {"state": trained(rival.ours).state_dict()["state"]}
     assert_refused(optimizer, saved, "another optimizer's")
 

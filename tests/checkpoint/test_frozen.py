@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from references import CASES, ready
 from table import (
     DEVICE,
     OPTIMIZERS,
@@ -19,6 +18,7 @@ from table import (
     error,
     needs_llvm,
     params_of,
+    ready,
     train,
     twins,
     weights,
@@ -33,8 +33,6 @@ FOLDER = Path(__file__).parents[1] / "frozen"
 
 
 IN_COMPAT = "compat.transformers.Adafactor"
-ROWS = OPTIMIZERS | {name: (x.kind.__name__, x.arguments) for name, x in CASES.items()}
-ROWS["transformers"] = IN_COMPAT, CASES["transformers"].arguments
 STRANGE_SETTINGS = {IN_COMPAT: {"warmup_init": True}}  # loading must replace them
 
 
@@ -57,8 +55,7 @@ def cases():
         for bits in (4, 8):
             options = {"scheme": lowbit.fit_codebook(bell, bits), "bits": bits}
             found[f"{name}-codebook{bits}"] = name, torch.float32, options
-    del found["adamw"], found["rmsprop"]
-    found |= {name: (name, torch.float32, {}) for name in CASES}
+    del found["adamw"], found["rmsprop"], found["factored"]
     for bits in (8, 4, 2):
         found[f"adamw-factored{bits}"] = "adamw", torch.float32, {"factored": True, "bits": bits}
     return found | {
@@ -81,9 +78,12 @@ def step(optimizer, gradient):
 
 def freeze(path, name, dtype, options):
     torch.manual_seed(0)
-    kind, arguments = ROWS[name]
+    row = OPTIMIZERS[name]
+    kind = IN_COMPAT if row.kind is class_named(IN_COMPAT) else row.kind.__name__
     [param] = params = weights((2, 133), dtype=dtype)
-    train(optimizer := ready(class_named(kind)(params, **arguments, **options, min_size=0)))
+    train(
+        optimizer := ready(row.kind(params, **row.arguments, **row.options, **options, min_size=0))
+    )
     contents = {"class": kind, "weight": param.detach(), "saved": optimizer.state_dict()}
     contents |= {
         "dense": optimizer.dense_state_dict()["state"],

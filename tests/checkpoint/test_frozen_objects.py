@@ -15,9 +15,8 @@ import pytest
 import ranks
 import torch
 import torch.distributed.checkpoint as dcp
-from references import ready
 from sharded import Tensors, spread, step_alike, under_fsdp, whole
-from table import assert_identical, error, needs_llvm, params_of, train, weights
+from table import assert_identical, error, needs_llvm, params_of, ready, train, weights
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.tensor import DTensor
 

@@ -9,11 +9,12 @@ from unittest import mock
 
 import pytest
 import torch
-from references import CASES, SMALL_ADAMS, each
 from table import (
     NATIVE,
-    OPTIMIZERS,
+    TWO_BITS,
     assert_identical,
+    having,
+    lacking,
     needs_llvm,
     over,
     params_of,
@@ -54,29 +55,28 @@ def test_shrinking_gives_what_loading_would(setup, command):
     assert_identical(snapshot(converted), snapshot(direct))
 
 
-@each({x: CASES[x] for x in ("adafactor", "transformers", "came", "prodigy")} | SMALL_ADAMS)
-def test_state_with_other_shapes_than_its_weights_shrinks_and_expands(case, command):
-    flags = ["--factored"] * case.arguments.get("factored", 0)
-    flags += ["--bits", case.arguments.get("bits", 8)]
-    make = torch.optim.AdamW if case.kind is lowbit.AdamW else case.theirs
+@over(["adamw", *having(coupled_by="means"), "prodigy"], ["auto8", TWO_BITS], NATIVE)
+def test_state_with_other_shapes_than_its_weights_shrinks_and_expands(setup, command):
+    flags = [*(f"--{option}" for option in setup.row.options), "--bits", setup.bits]
+    make = torch.optim.AdamW if setup.row.kind is lowbit.AdamW else setup.torchs
     theirs = saved_by(make, weights((64, 300), (3, 20, 130), (7, 9), (70_000,)))
     assert command("convert", "in", "small", *flags)[0] == 0
-    direct, converted = (case.ours(twins(params_of(theirs))) for _ in range(2))
+    direct, converted = (setup.ours(twins(params_of(theirs))) for _ in range(2))
     direct.load_state_dict(load("in")), converted.load_state_dict(load("small"))
     assert_identical(converted.state_dict()["state"], direct.state_dict()["state"])
     assert command("convert", "small", "out")[0] == 0
     assert_identical(load("out")["state"], direct.dense_state_dict()["state"])
 
 
-@each({x: CASES[x] for x in ("schedule-free",)})
-def test_state_that_is_relative_to_the_weights_can_only_change_its_width(case, command):
-    saved_by(case.theirs)
+@over(having(state_follows_weight=True), ["auto8"], NATIVE)
+def test_state_that_is_relative_to_the_weights_can_only_change_its_width(setup, command):
+    saved_by(setup.torchs)
     code, _, errors = command("convert", "in", "out")
     assert (code, "distance from the weights" in errors) == (1, True)
-    ours = saved_by(case.ours)
+    ours = saved_by(setup.ours)
     assert "distance from the weights" in command("convert", "in", "out")[2]
     assert command("convert", "in", "out", "--bits", 16)[0] == 0
-    (wider := case.ours(twins(params_of(ours)), bits=16)).load_state_dict(load("out"))
+    (wider := setup.ours(twins(params_of(ours)), bits=16)).load_state_dict(load("out"))
     found, expected = (x.dense_state_dict()["state"] for x in (wider, ours))
     torch.testing.assert_close(found, expected, rtol=0.01, atol=1e-6)
     ours.param_groups[0]["bits"] = 32  # until its next step, the state is as it was
@@ -84,11 +84,13 @@ def test_state_that_is_relative_to_the_weights_can_only_change_its_width(case, c
     assert "distance from the weights" in command("convert", "in", "out")[2]
 
 
-@over(OPTIMIZERS, ["auto8", "auto4", "auto16", "dynamic"], NATIVE)
+@over(lacking(state_follows_weight=True), ["auto8", "auto4", "auto16", "dynamic"], NATIVE)
 def test_expanding_gives_the_dense_state(setup, command):
     params = weights((64, 300), (7, 9), (3, 3), (5000, 1)) + weights((9, 9), dtype=torch.float64)
-    if setup.optimizer != "muon":
-        params += weights((64, 301), dtype=torch.complex64) + weights((), (40, 16, 3, 3))
+    if setup.row.takes_complex:
+        params += weights((64, 301), dtype=torch.complex64)
+    if setup.row.takes_any_shape:
+        params += weights((), (40, 16, 3, 3))
     ours = saved_by(setup.ours, params)
     del ours.state[params[2]]
     torch.save(ours.state_dict(), "in")

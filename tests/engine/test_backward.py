@@ -10,9 +10,11 @@ import pytest
 import torch
 from table import (
     DEVICE,
+    TWO_BITS,
     assert_identical,
     error,
     feed,
+    lacking,
     needs_llvm,
     over,
     params_of,
@@ -49,7 +51,7 @@ def batch():
     return torch.randint(80, (32,))
 
 
-@over(formats=["auto8", "auto4", "fp32"])
+@over(lacking(coupled_by="totals"), ["auto8", "auto4", "fp32", TWO_BITS])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_stepping_in_backward_is_bit_identical(setup, dtype):
     nets = [Net().to(dtype)]

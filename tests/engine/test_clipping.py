@@ -7,6 +7,7 @@ import torch
 from table import (
     EVERY_BACKEND,
     NATIVE,
+    TWO_BITS,
     assert_identical,
     error,
     over,
@@ -21,7 +22,7 @@ import lowbit
 from lowbit.engine import sums
 
 
-@over(formats=["fp32", "auto8"])
+@over(formats=["fp32", "auto8", TWO_BITS])
 def test_max_grad_norm_clips_over_all_groups_as_torch_does(setup):
     ours = weights((16, 512), (70, 101), (1, 9))
     theirs, start = twins(ours), twins(ours)

@@ -5,15 +5,17 @@ import torch
 from table import (
     ANY_SHAPE,
     DEVICE,
-    ELEMENTWISE,
     EVERY_BACKEND,
     NATIVE,
     UNCOMPENSATED,
     assert_identical,
     error,
+    having,
     is_quantized,
+    lacking,
     over,
     raw_snapshot,
+    state_error,
     train,
     twins,
     weights,
@@ -78,8 +80,13 @@ def test_any_size_is_quantized(setup, shape):
     [theirs], [start] = twins([param]), twins([param])
     ours, torchs = setup.ours([param]), setup.torchs([theirs])
     train(ours, torchs, steps=3)
-    fp32 = 4 * sum(x.numel() for x in torchs.state[theirs].values())
-    assert state_bytes(ours) < fp32 * (0.56 if setup.format == "auto16" else 0.32)
+    sizes = [4 * torch.as_tensor(x).numel() for x in torchs.state[theirs].values()]
+    # Means stay in fp32, and a slot that always has 16 bits takes twice the room of another.
+    kept = sum(size for size in sizes if size < param.nbytes)
+    kept += setup.row.fine_slots * param.numel()
+    per_element = sum(size for size in sizes if size == param.nbytes)
+    share = 0.56 if setup.format == "auto16" else 0.32
+    assert state_bytes(ours) < kept + per_element * share + 64  # that for counters and shapes
     assert error(param, theirs, start) < setup.tolerance
 
 
@@ -88,7 +95,8 @@ def test_min_size(setup):
     params = weights((63, 65), (64, 64), (65535,), (65536,))
     optimizer = setup.ours(params)
     train(optimizer, steps=1)
-    assert [is_quantized(optimizer, p) for p in params] == [False, True, False, True]
+    expected = [False, setup.quantizes_matrices, False, True]
+    assert [is_quantized(optimizer, p) for p in params] == expected
 
 
 @over(ANY_SHAPE, formats=UNCOMPENSATED, backends=EVERY_BACKEND)
@@ -100,7 +108,8 @@ def test_empty_scalar_frozen_and_idle_parameters(setup, min_size):
     optimizers = setup.ours(ours, min_size=min_size), setup.torchs(theirs)
     for step in range(6):
         for a, b in zip(ours[:-1], theirs, strict=False):
-            a.grad = b.grad = torch.randn_like(a) + 2
+            a.grad = torch.randn_like(a) + 2
+            b.grad = a.grad if b.numel() else None  # torch's Adafactor would divide by zero
         if step % 3 == 0:
             ours[-2].grad = theirs[-2].grad = None
         for optimizer in optimizers:
@@ -112,30 +121,57 @@ def test_empty_scalar_frozen_and_idle_parameters(setup, min_size):
     optimizers[0].load_state_dict(optimizers[0].state_dict())
 
 
-@over(ANY_SHAPE, formats=UNCOMPENSATED)
+# Prodigy's original updates the moments for both listings before it moves the weight for either.
+@over(lacking(ANY_SHAPE, coupled_by="totals"), UNCOMPENSATED)
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
-@pytest.mark.parametrize("tie", [lambda p: p, lambda p: torch.nn.Parameter(p.data)])
-def test_tied_weights_step_once_for_each_listing(setup, tie):
+def test_a_weight_that_is_listed_twice_steps_twice(setup):
     [a] = weights((300, 512))
     [b], [start] = twins([a]), twins([a])
-    both = setup.ours([a, tie(a)]), setup.torchs([b, tie(b)], foreach=False)
+    ours, theirs = setup.ours([a, a]), setup.torchs([b, b])
+    if setup.row.state_follows_weight:  # its original overwrites the gradient, so it needs two
+        theirs.param_groups[0]["params"][0] = alias = torch.nn.Parameter(b.data)
+        theirs.state[alias] = theirs.state[b]
+        theirs.register_step_pre_hook(lambda *_: setattr(alias, "grad", b.grad.clone()))
     if setup.optimizer == "sgd":  # torch would start a twice-listed momentum twice
-        for optimizer, param in zip(both, (a, b), strict=True):
+        for optimizer, param in ((ours, a), (theirs, b)):
             optimizer.state[param] = {"momentum_buffer": torch.zeros_like(param)}
-    train(*both, steps=3)
+    train(ours, theirs, steps=3)
+    assert error(a, b, start) < setup.tolerance
+
+
+@over(lacking(ANY_SHAPE, state_follows_weight=True), UNCOMPENSATED)
+def test_weights_that_share_their_memory_each_step_it(setup):
+    [a] = weights((300, 512))
+    [b], [start] = twins([a]), twins([a])
+    makers = (setup.ours, a), (setup.torchs, b)
+    train(*(make([p, torch.nn.Parameter(p.data)]) for make, p in makers), steps=3)
     assert error(a, b, start) < setup.tolerance
 
 
 @over(ANY_SHAPE, backends=EVERY_BACKEND)
-@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
-def test_double_precision_stays_double(setup, dtype):
+def test_double_precision_stays_double(setup):
+    assert_stays_double(setup, torch.float64)
+
+
+@over(having(takes_complex=True), backends=EVERY_BACKEND)
+def test_complex_double_precision_stays_double(setup):
+    assert_stays_double(setup, torch.complex128)
+
+
+@over(lacking(takes_complex=True), ["auto8"])
+def test_an_optimizer_for_real_weights_refuses_complex_ones(setup):
+    with pytest.raises(ValueError, match="is for real"):
+        setup.ours(weights((16, 300), dtype=torch.complex64))
+
+
+def assert_stays_double(setup, dtype):
     [a] = weights((16, 300), dtype=dtype)
     [b], [start] = twins([a]), twins([a])
     train(setup.ours([a], weight_decay=0.1), setup.torchs([b], weight_decay=0.1))
     assert error(a, b, start) < 1e-13
 
 
-@over(ANY_SHAPE, formats=UNCOMPENSATED)
+@over(having(takes_complex=True), formats=UNCOMPENSATED)
 @pytest.mark.parametrize("shape", [(16, 300), (40000,), (700, 3), ()], ids=str)
 def test_complex(setup, shape):
     [a] = weights(shape, dtype=torch.complex64)
@@ -149,7 +185,7 @@ def test_complex(setup, shape):
     assert error(a, b, start) < setup.tolerance
     assert is_quantized(ours, a) == (setup.format != "fp32" and shape != ())
     for key, value in ours.dense_state_dict()["state"][0].items():
-        assert error(value, theirs.state[b][key]) < setup.tolerance
+        assert state_error(value, theirs.state[b][key]) < setup.tolerance
 
 
 @over(formats=UNCOMPENSATED)
@@ -196,7 +232,7 @@ def test_freed_memory_is_an_error(setup):
             optimizer.step()
 
 
-@over(ELEMENTWISE)
+@over(lacking(scales_by_weight=True))
 def test_infinite_weights_stay_as_masks(setup):
     [param] = weights((16, 512))
     param.data[:, 7] = -torch.inf
@@ -235,6 +271,8 @@ def test_an_unfit_parameter_stops_the_step_before_anything_changes(setup, spoil,
     ("shape", "strided"), [((2048, 2048), False), ((2, 1 << 21), True)], ids=str
 )
 def test_a_steps_extra_memory_is_bounded(setup, shape, strided, monkeypatch):
+    if strided and setup.row.coupled_by == "means":  # it needs scratch memory for each column
+        shape = (512, 8192)
     assert_bounded_memory(setup, shape, strided, monkeypatch)
 
 

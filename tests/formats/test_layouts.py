@@ -20,13 +20,13 @@ def as_float(patterns):
 def decode(state, slot, group):
     [key] = [key for key in state if key.startswith(f"{slot}:") and key.endswith(":codes")]
     _, name, block_size, _ = key.split(":")
-    bits, code = int(re.search(r"\d+", name)[0]), codes_of(state, key)[:, :WIDTH]
+    bits, code = int(re.search(r"\d+", name)[0]), codes_of(state, key)[..., :WIDTH]
     top, unsigned = 2 ** (bits - 1) - 1, code % 2**bits
 
     def part(name):
         tensor = values(state, key.replace(":codes", f":{name}"))
         tensor = tensor.double() if tensor.is_floating_point() else tensor.int()
-        return tensor.repeat_interleave(int(block_size), 1)[:, :WIDTH]
+        return tensor.repeat_interleave(int(block_size), -1)[..., :WIDTH]
 
     def minifloat_level(c):
         x = as_float(0x3F800000 + (c << (24 - bits + part("exponent_bits"))))
@@ -42,6 +42,7 @@ def decode(state, slot, group):
     formulas = {
         "log": lambda: log_root() ** 2,
         "ratio": lambda: code / top * part("scales"),
+        "uniform": lambda: code / top * part("scales"),
         "minifloat": minifloat,
         "tangent": lambda: minifloat().atan().sin() * decode(state, "square_avg", group).sqrt(),
         "dynamic": lambda: torch.tensor(levels(True, bits))[code] * part("scales"),
@@ -59,15 +60,24 @@ def decode(state, slot, group):
 
 @over(formats=EVERY_QUANTIZED, backends=NATIVE)
 def test_state_decodes_by_the_documented_formulas(setup):
-    optimizer = setup.ours(weights((16, WIDTH)))
+    shape = (16, WIDTH) if setup.row.quantizes_matrices else (WIDTH,)
+    optimizer = setup.ours(weights(shape), min_size=0)
     train(optimizer)
     [param] = params_of(optimizer)
-    param.grad[::2, 0] = 1e4  # so that some blocks take coarse grids
+    param.grad.view(-1, WIDTH)[::2, 0] = 1e4  # so that some blocks take coarse grids
     optimizer.step()
     saved, dense = optimizer.state_dict(), optimizer.dense_state_dict()["state"][0]
-    for slot in dense.keys() - {"step"}:
+    slots = [key.split(":")[0] for key in saved["state"][0] if key.endswith(":codes")]
+    per_element = {slot for slot in dense if dense[slot].numel() == param.numel()}
+    assert slots
+    assert setup.row.translates_state or set(slots) == per_element
+    for slot in slots:
         found = decode(saved["state"][0], slot, saved["param_groups"][0])
-        torch.testing.assert_close(dense[slot].double(), found, rtol=1e-5, atol=1e-9)
+        if slot == "z_offset":
+            slot, found = "z", param.detach() + found
+        elif slot == "exp_avg_ratio":
+            slot, found = "exp_avg", found * dense["exp_avg_sq"].sqrt()
+        torch.testing.assert_close(dense[slot].double().view(shape), found, rtol=1e-5, atol=1e-9)
 
 
 @pytest.mark.parametrize(("bits", "most"), [(8, 2.06), (4, 1.07)])

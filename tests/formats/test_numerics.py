@@ -11,15 +11,20 @@ from table import (
     EVERY_BACKEND,
     EVERY_FORMAT,
     NATIVE,
+    OPTIMIZERS,
     QUANTIZED,
-    WHOLE_TENSOR,
+    WITHOUT_NORMS,
     error,
+    lacking,
     over,
+    weights,
 )
 
 AUTO = ["auto8", "auto16"]
 SHAPE = (16, 512)
-WITHOUT_LION = [name for name in ELEMENTWISE if name != "lion"]
+WITHOUT_LION = [name for name in WITHOUT_NORMS if name != "lion"]
+#: Where the second moment is means, it is not quantized, and tests of its format do not apply.
+UNFACTORED = lacking(WITHOUT_NORMS, coupled_by="means")
 
 
 class Outcome(NamedTuple):
@@ -39,10 +44,11 @@ class Outcome(NamedTuple):
         assert self.our_steps[where].max() <= factor * self.their_steps[where].max()
 
 
-def replay(setup, alter, steps, shape=SHAPE, **options):
+def replay(setup, alter, steps, shape=SHAPE, arguments=(), **options):
     """Train from zero weights on N(0.3, 1) gradients, which `alter(grad, step)` changes."""
     params = [torch.nn.Parameter(torch.zeros(shape)) for _ in range(2)]
-    optimizers = [setup.ours(params[:1], **options), setup.torchs(params[1:])]
+    both = setup.row.steady | dict(arguments)
+    optimizers = [setup.ours(params[:1], **both, **options), setup.torchs(params[1:], **both)]
     largest = [torch.zeros(shape), torch.zeros(shape)]
     for step in range(steps):
         grad = torch.randn(shape) + 0.3
@@ -68,7 +74,7 @@ def others():
     return mask
 
 
-@over(ELEMENTWISE, formats=AUTO)
+@over(WITHOUT_NORMS, formats=AUTO)
 @pytest.mark.parametrize("size", [1e4, 1e8])
 def test_neighbours_of_an_outlier_carry_on(setup, size):
     outcome = replay(setup, spike(size), 200)
@@ -103,7 +109,7 @@ def test_one_broken_element_harms_only_itself(setup, value):
     outcome.optimizer.load_state_dict(outcome.optimizer.state_dict())  # and it can be resumed
 
 
-@over(WITHOUT_LION, formats=["auto8", "dynamic", "codebook4"])
+@over(lacking(WITHOUT_LION, coupled_by="means"), formats=["auto8", "dynamic", "codebook4"])
 @pytest.mark.parametrize("width", [64, 100])
 def test_rare_embedding_rows_train(setup, width):
     rare = torch.arange(64) % 4 != 0
@@ -137,7 +143,7 @@ def test_rounding_errors_do_not_feed_back_through_the_gradient(setup, lr, moment
     assert param.std() < 0.01
 
 
-@over(["rmsprop", "adagrad", "lion", "ademamix", *WHOLE_TENSOR], ["auto8", "auto4"], NATIVE, True)
+@over([name for name in OPTIMIZERS if name not in BASIC], ["auto8", "auto4"], NATIVE, True)
 def test_every_optimizer_settles_as_its_fp32_form_does(setup):
     """The same loss, with a learning rate that falls to zero."""
     start, ends = torch.randn(8, 512) * 0.05, []
@@ -197,7 +203,7 @@ def test_an_outlier_at_4_bits_throws_no_neighbour_far(setup, size):
     assert outcome.our_steps[others()].max() < factor * outcome.their_steps[others()].max()
 
 
-@over(ELEMENTWISE, formats=AUTO)
+@over(WITHOUT_NORMS, formats=AUTO)
 def test_scales_over_four_decades(setup):
     scales = 10 ** (-4 * torch.rand(SHAPE))
     outcome = replay(setup, lambda grad, _: grad.mul_(scales), 300)
@@ -214,7 +220,7 @@ def test_rounding_noise_does_not_build_up(setup):
     replay(setup, lambda grad, _: grad.mul_(scales), 10000, (8, 512)).assert_follows()
 
 
-@over(ELEMENTWISE, formats=["auto8"], backends=NATIVE)
+@over(UNFACTORED, formats=["auto8"], backends=NATIVE)
 def test_second_moment_decays_when_gradients_fall(setup):
     def alter(grad, step):
         if step >= 200:
@@ -237,9 +243,11 @@ def test_momentum_reaches_exactly_zero(setup):
     assert momentum[:, 1::2].any()
 
 
-@over(ELEMENTWISE, formats=EVERY_FORMAT)
+@over(WITHOUT_NORMS, formats=EVERY_FORMAT)
 @pytest.mark.parametrize("factor", [1e-20, 1e15])
 def test_tiny_and_huge_gradients(setup, factor, flush_denormal):
+    if setup.row.coupled_by == "means":  # the product of two mean squares has to fit in fp32
+        factor = min(factor, 1e9)
     replay(setup, lambda grad, _: grad.mul_(factor), 30).assert_follows()
 
 
@@ -249,7 +257,8 @@ def test_zero_blocks_do_not_move(setup, flush_denormal):
     assert not outcome.ours[::2].any()
     outcome.assert_follows()
     [state] = outcome.optimizer.dense_state_dict()["state"].values()
-    assert not any(slot[::2].any() for key, slot in state.items() if key != "step")
+    per_element = [slot for slot in state.values() if slot.numel() == outcome.ours.numel()]
+    assert not any(slot.view(SHAPE)[::2].any() for slot in per_element)
 
 
 @over(["lion"], ["auto8"], NATIVE)
@@ -262,20 +271,32 @@ def test_lion_may_stop_early_where_gradients_do(setup, flush_denormal):
 
 @over(WITHOUT_LION, formats=["auto8"], backends=NATIVE)
 def test_state_decays_to_nothing_without_nan(setup, flush_denormal):
-    outcome = replay(setup, lambda grad, step: grad.mul_(step < 5), 1500)
+    steps, arguments = 1500, {}
+    if setup.row.coupled_by:  # Its steps are slow, so its momentum is made to decay in fewer.
+        defaults, steps = setup.ours(weights(SHAPE)).defaults, 200
+        if "betas" in defaults:
+            arguments = {"betas": (0.5, *defaults["betas"][1:])}
+        elif "beta1" in defaults:
+            arguments = {"beta1": 0.5}
+    outcome = replay(setup, lambda grad, step: grad.mul_(step < 5), steps, arguments=arguments)
     outcome.assert_follows()
 
 
-@over(ELEMENTWISE, formats=["auto8"])
+@over(WITHOUT_NORMS, formats=["auto8"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision_weights_take_small_steps(setup, dtype):
     ours = torch.nn.Parameter(torch.ones(SHAPE, dtype=dtype))
     theirs = torch.nn.Parameter(torch.ones(SHAPE))
     # Adagrad's steps shrink, and at 1e-5 too few bf16 weights would move to give a steady mean.
     # Even its first step stays under half a last place, so nearest rounding would lose them all.
-    lr = 2e-4 if setup.optimizer == "adagrad" else 1e-5
-    optimizers = setup.ours([ours], lr=lr), setup.torchs([theirs], lr=lr)
-    for _ in range(1000):
+    lr, steps = 2e-4 if setup.optimizer == "adagrad" else 1e-5, 1000
+    if setup.row.coupled_by:  # Its steps are slow, so it takes fewer and larger ones.
+        lr, steps = setup.lr_for_a_step_of(1e-4, theirs), 100
+    optimizers = [
+        make([p], lr=lr, **setup.row.steady)
+        for make, p in ((setup.ours, ours), (setup.torchs, theirs))
+    ]
+    for _ in range(steps):
         ours.grad = (torch.randn(SHAPE) + 0.3).to(dtype)
         theirs.grad = ours.grad.float()
         for optimizer in optimizers:

@@ -29,7 +29,7 @@ def test_pieces_cover_a_tensor_in_order_and_between_blocks(shape, limit, block_s
     assert element == layout.size
 
 
-@over([*BASIC, "adagrad", "lion", "ademamix"], formats=EVERY_QUANTIZED)
+@over([*BASIC, "adagrad", "lion", "ademamix", "factored", "schedule-free"], formats=EVERY_QUANTIZED)
 @quick(10)
 @given(low=st.integers(-44, 38), spread=st.integers(0, 80), seed=st.integers(0, 99))
 def test_any_finite_gradients_leave_a_state_that_loads_and_decodes(setup, low, spread, seed):

@@ -3,10 +3,11 @@
 import pytest
 import torch
 from table import (
-    ELEMENTWISE,
     EVERY_COMPILED,
+    WITHOUT_NORMS,
     assert_identical,
     error,
+    having,
     over,
     params_of,
     snapshot,
@@ -20,7 +21,11 @@ from table import (
 import lowbit
 from lowbit.backends.base import Kernel
 
-each_family = over(ELEMENTWISE, ["auto8", "auto4", "dynamic", "affine4"], ["auto"])
+each_family = over(
+    having(WITHOUT_NORMS, quantizes_matrices=True),
+    ["auto8", "auto4", "dynamic", "affine4"],
+    ["auto"],
+)
 
 
 @each_family
@@ -35,6 +40,7 @@ def test_a_single_row_is_one_ordinary_block(setup):
 def test_pieces_and_strides_change_nothing(setup, monkeypatch):
     [plain] = weights((41, 301))
     strided = torch.nn.Parameter(plain.detach().T.contiguous().T)
+    [start] = twins([plain])
     torch.manual_seed(1)
     first = setup.ours([plain], block_size="tensor")
     train(first)
@@ -42,7 +48,10 @@ def test_pieces_and_strides_change_nothing(setup, monkeypatch):
     torch.manual_seed(1)
     second = setup.ours([strided], block_size="tensor")
     train(second)
-    assert_identical(snapshot(second), snapshot(first))
+    if setup.row.coupled_by:  # its sums are added up in another order
+        assert error(strided, plain, start) < 1e-3
+    else:
+        assert_identical(snapshot(second), snapshot(first))
 
 
 @each_family

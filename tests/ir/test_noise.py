@@ -87,6 +87,8 @@ def test_no_optimizer_ratchets_its_weights_when_it_is_rebuilt(setup):
     """Repeated noise would round the same elements up in every round, and no others."""
     param = torch.nn.Parameter(torch.ones(SHAPE, dtype=torch.bfloat16))
     lr = {"sgd": 3e-4, "lars": 0.3, "muon": 0.01, "rmsprop": 3e-5}.get(setup.optimizer, 3e-4)
+    if setup.row.coupled_by in ("means", "totals"):
+        lr = setup.lr_for_a_step_of(3e-4, param.float())
     for _ in range(100):
         param.grad = torch.randn_like(param)
         setup.ours([param], lr=lr).step()

@@ -8,6 +8,7 @@ import torch
 from table import (
     NATIVE,
     OPTIMIZERS,
+    TWO_BITS,
     assert_identical,
     error,
     needs_llvm,
@@ -33,9 +34,9 @@ def large_samples(monkeypatch):
     monkeypatch.setattr(shadow, "_FEWEST", 2048)
 
 
-@over(OPTIMIZERS, ["auto8", "auto4", "auto16", "dynamic"], NATIVE)
+@over(OPTIMIZERS, ["auto8", "auto4", "auto16", "dynamic", TWO_BITS], NATIVE)
 def test_monitor_gives_the_whole_tensors_figures_and_changes_nothing(setup, large_samples):
-    params = weights((37, 301))
+    params = weights(setup.quantizable((37, 301)))
     ours, unwatched = setup.ours(params), setup.ours(twins(params))
     train(ours, unwatched)  # it starts from state that is under way
     truth = setup.ours(twins(params), bits=32)

@@ -9,9 +9,7 @@ from itertools import cycle, product
 
 import pytest
 import torch
-from references import CASES
 from table import (
-    ANY_SHAPE,
     EVERY_BACKEND,
     EVERY_FORMAT,
     OPTIMIZERS,
@@ -33,7 +31,7 @@ FINE_FORMATS = [name for name in EVERY_FORMAT if Setup("adamw", name, "auto").bi
 
 
 def dtypes_of(optimizer):
-    return [x for x in QUANTIZED_DTYPES if optimizer in ANY_SHAPE or not x.is_complex]
+    return [x for x in QUANTIZED_DTYPES if OPTIMIZERS[optimizer].takes_complex or not x.is_complex]
 
 
 def covering_cases():
@@ -48,12 +46,11 @@ def covering_cases():
             yield Setup(optimizer, next(formats), next(backends)), dtypes[i % len(dtypes)]
 
 
-def test_the_tables_and_the_catalogue_have_every_optimizer_of_the_package():
+def test_the_table_and_the_catalogue_have_every_optimizer_of_the_package():
     exported = {name: getattr(lowbit, name) for name in lowbit.__all__}
     classes = {name: x for name, x in exported.items() if isinstance(x, type)}
     optimizers = {name for name, x in classes.items() if issubclass(x, torch.optim.Optimizer)}
-    with_references = {case.kind.__name__ for case in CASES.values()}
-    assert optimizers == {name for name, _ in OPTIMIZERS.values()} | with_references
+    assert optimizers == {row.kind.__name__ for row in OPTIMIZERS.values()}
     assert optimizers == set(catalogue.OPTIMIZERS)
 
 
@@ -66,9 +63,11 @@ def test_the_covering_cases_give_each_optimizer_every_backend_and_dtype():
 
 @over(formats=EVERY_FORMAT, fully=True)
 def test_every_format_follows_the_reference(setup):
-    ours = weights((16, 512), (70, 101), (1, 100))
+    ours = weights(setup.quantizable((16, 512)), (70, 101), (1, 100))
     theirs, start = twins(ours), twins(ours)
-    train(setup.ours(ours), setup.torchs(theirs), steps=30)
+    # Compensation moves a weight ahead of time. If steps keep growing, that is most of its way.
+    arguments = setup.row.steady if setup.format in ("auto4", "codebook4") else {}
+    train(setup.ours(ours, **arguments), setup.torchs(theirs, **arguments), steps=30)
     for found, truth, origin in zip(ours, theirs, start, strict=True):
         assert error(found, truth, origin) < setup.tolerance
 
@@ -78,10 +77,11 @@ def test_every_backend_and_dtype_follows_the_reference(setup, dtype):
     [ours] = weights((16, 301), dtype=dtype)
     # The reference has no stochastic rounding, so it keeps half-precision weights in fp32.
     start = ours.detach().to(torch.promote_types(dtype, torch.float32), copy=True)
-    [theirs], lr = twins([start]), lr_for_large_steps(setup, start)
+    # A first step of half the weight's size is far above a half-precision last place.
+    [theirs], lr = twins([start]), setup.lr_for_a_step_of(0.5, start)
     optimizer = setup.ours([ours], lr=lr)
     train(optimizer, setup.torchs([theirs], lr=lr), steps=3)
-    assert is_quantized(optimizer, ours)
+    assert is_quantized(optimizer, ours) == setup.quantizes_matrices
     assert error(ours, theirs, start) < setup.tolerance + torch.finfo(dtype).eps
 
 
@@ -93,10 +93,3 @@ def test_float64_weights_follow_the_reference_in_double_precision(name, backend)
     # Muon orthogonalises in bf16, whatever the weight's dtype.
     bound = replace(setup, format="fp32").tolerance if name == "muon" else 1e-13
     assert error(ours, theirs, start) < bound
-
-
-def lr_for_large_steps(setup, start):
-    """A first step then has half the weight's size, far above a half-precision last place."""
-    [probe] = twins([start])
-    train(setup.torchs([probe], lr=1.0), steps=1)
-    return 0.5 / error(probe, start)

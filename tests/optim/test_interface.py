@@ -14,6 +14,7 @@ from table import (
     over,
     params_of,
     raw_snapshot,
+    ready,
     snapshot,
     train,
     twins,
@@ -145,7 +146,7 @@ def test_backend_is_not_a_group_option(setup):
 @over(formats=["auto8"])
 def test_each_group_has_its_own_format(setup):
     groups = [{"bits": 32}, {}, {"scheme": "dynamic", "block_size": 64}, {"bits": 16, "seed": 3}]
-    together = weights(*[(16, 512)] * 4)
+    together = weights(*[setup.quantizable((16, 512))] * 4)
     for i, options in enumerate(groups):
         mixed, alike = twins(together), twins(together)
         a = setup.ours([{"params": [p], **o} for p, o in zip(mixed, groups, strict=True)])
@@ -156,7 +157,7 @@ def test_each_group_has_its_own_format(setup):
 
 @over()
 def test_changing_a_groups_format_converts_its_state(setup):
-    [a] = weights((16, 500))
+    [a] = weights(setup.quantizable((16, 500)))
     [b], [start] = twins([a]), twins([a])
     ours, theirs = setup.ours([a]), setup.torchs([b])
     changes = [{}, {"bits": 32}, {"bits": 8, "scheme": "dynamic"}, {"block_size": 32}]
@@ -194,7 +195,7 @@ def test_copies_continue_bit_exactly(setup, clone):
 @over()
 def test_rebuilding_from_class_and_defaults(setup):
     optimizer = setup.ours(weights((16, 512)), seed=9, lr=0.02)
-    rebuilt = type(optimizer)(twins(params_of(optimizer)), **optimizer.defaults)
+    rebuilt = ready(type(optimizer)(twins(params_of(optimizer)), **setup.arguments_of(optimizer)))
     assert not optimizer.state, "state is allocated lazily"
     train(optimizer, rebuilt, steps=2)
     assert_identical(snapshot(rebuilt), snapshot(optimizer))
@@ -222,6 +223,9 @@ def test_state_written_by_a_wrapper_is_used(setup):
     [param] = twins(params[1:])
     shard = setup.ours([param])
     shard.state[param] = copy.deepcopy(whole.state_dict()["state"][1])
+    if setup.row.keeps_state_in_groups:
+        shard.param_groups[0].update(whole.param_groups[0], params=[param])
+        params[0].grad = None  # or it would count towards the totals
     param.grad = params[1].grad
     whole.step()
     shard.step()
@@ -264,7 +268,7 @@ def test_schedulers_and_shapes_compile_nothing_new(setup):
     [a] = weights((16, 512))
     [b], [start] = twins([a]), twins([a])
     both = [make([p], weight_decay=0.1) for make, p in ((setup.ours, a), (setup.torchs, b))]
-    top, moving = 10 * both[0].defaults["lr"], setup.optimizer != "adagrad"
+    top, moving = 10 * both[0].defaults["lr"], bool({"betas", "momentum"} & both[1].defaults.keys())
     cycles = [torch.optim.lr_scheduler.OneCycleLR(o, top, 12, cycle_momentum=moving) for o in both]
     train(*both, steps=1)
     compiled = _build.cache_info().currsize
@@ -309,7 +313,7 @@ def test_closure_and_hooks(setup):
 
     assert optimizer.step(closure) == 1.5
     assert calls == ["pre", "closure", "post"]
-    assert is_quantized(optimizer, param)
+    assert is_quantized(optimizer, param) == setup.quantizes_matrices
 
 
 @over(BASIC, formats=["auto8"])

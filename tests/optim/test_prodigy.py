@@ -4,18 +4,17 @@ from unittest import mock
 
 import pytest
 import torch
-from references import CASES
-from table import assert_identical, error, feed, params_of, snapshot, train, twins, weights
+from table import Setup, assert_identical, error, params_of, snapshot, train, twins, weights
 
 import lowbit
 
-PRODIGY = CASES["prodigy"]
+PRODIGY = Setup("prodigy", "auto8", "auto")
 
 
 @pytest.mark.parametrize(("bits", "bound"), [(32, 1e-3), (8, 0.05), (4, 0.25)])
 def test_d_follows_the_references_on_the_way_to_a_minimum(bits, bound):
     start, target = weights((64, 128)), torch.randn(64, 128)
-    pair = lowbit.Prodigy(twins(start), bits=bits), PRODIGY.theirs(twins(start), d0=1e-6)
+    pair = lowbit.Prodigy(twins(start), bits=bits), PRODIGY.torchs(twins(start), d0=1e-6)
     for _ in range(200):
         noise = torch.randn_like(target)
         for optimizer in pair:
@@ -31,7 +30,7 @@ def test_d_follows_the_references_on_the_way_to_a_minimum(bits, bound):
 @pytest.mark.parametrize("bits", [8, 4])
 def test_steps_that_other_code_undoes_do_not_count_as_progress(bits):
     start, target = weights((64, 128)), torch.randn(64, 128)
-    pair = lowbit.Prodigy(twins(start), bits=bits), PRODIGY.theirs(twins(start), d0=1e-6)
+    pair = lowbit.Prodigy(twins(start), bits=bits), PRODIGY.torchs(twins(start), d0=1e-6)
     for optimizer in pair:
         [param] = params_of(optimizer)
         for _ in range(150):
@@ -50,7 +49,7 @@ def test_the_starting_point_stays_where_it_was_first_rounded_to():
 
 
 def test_a_checkpoint_without_momentum_brings_its_own_betas():
-    train(theirs := PRODIGY.theirs(weights((64, 128)), betas=(0.0, 0.999)), steps=3)
+    train(theirs := PRODIGY.torchs(weights((64, 128)), betas=(0.0, 0.999)), steps=3)
     ours = lowbit.Prodigy(twins(params_of(theirs)))
     ours.load_state_dict(theirs.state_dict())
     start = params_of(ours)[0].detach().clone()
@@ -62,7 +61,7 @@ def test_warm_up_from_lr_0_and_a_frozen_group_are_as_in_the_reference():
     start = weights((64, 128), (64, 128))
     pair = [
         make([{"params": [a]}, {"params": [b], "lr": 0.0}], weight_decay=10.0)
-        for make, (a, b) in ((PRODIGY.ours, twins(start)), (PRODIGY.theirs, twins(start)))
+        for make, (a, b) in ((PRODIGY.ours, twins(start)), (PRODIGY.torchs, twins(start)))
     ]
     for step in range(10):
         for optimizer in pair:
@@ -107,16 +106,9 @@ def test_settings_without_effect_say_so():
         lowbit.Prodigy([{"params": [a], "factored": True}])
 
 
-def test_it_cannot_step_in_backward_but_takes_quantized_gradients():
+def test_it_cannot_step_in_backward():
     with pytest.raises(RuntimeError, match="needs sums over all gradients"):
         lowbit.Prodigy(weights((64, 128)), gradients="backward")
-    start = weights((64, 128))
-    ours, theirs = PRODIGY.ours(twins(start), gradients="quantized"), PRODIGY.theirs(twins(start))
-    for _ in range(10):
-        params_of(theirs)[0].grad = grad = torch.randn(64, 128) + 0.3
-        feed(params_of(ours)[0], grad)
-        ours.step(), theirs.step()
-    assert error(params_of(ours)[0], params_of(theirs)[0], start[0]) < 0.05
 
 
 def test_zero_redundancy_is_refused(one_rank):

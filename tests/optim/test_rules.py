@@ -11,6 +11,7 @@ from table import (
     error,
     over,
     reference,
+    state_error,
     train,
     twins,
     weights,
@@ -210,8 +211,9 @@ def test_32_bit_state_has_torchs_keys_and_values(setup):
     [b] = twins([a])
     ours, theirs = setup.ours([a]), setup.torchs([b])
     train(ours, theirs)
-    for key, truth in theirs.state[b].items():
-        assert error(ours.state[a][key], truth) < 1e-6
+    with setup.showing_torchs_keys(ours):
+        for key, truth in theirs.state[b].items():
+            assert state_error(ours.state[a][key], truth) < 1e-6
 
 
 @over(optimizers=["sgd"], formats=["auto16", "fp32"])

@@ -12,8 +12,7 @@ import typing
 
 import pytest
 import torch
-from references import ready
-from table import error, is_quantized, needs_llvm, params_of, train, twins, weights
+from table import error, is_quantized, needs_llvm, params_of, ready, train, twins, weights
 from torch.testing._internal.two_tensor import TwoTensor
 
 import lowbit

@@ -12,9 +12,11 @@ from sharded import Tensors, assert_same_run, step_alike, under_fsdp
 from table import (
     EVERY_FORMAT,
     NATIVE,
+    TWO_BITS,
     UNCOMPENSATED,
     assert_identical,
     error,
+    has_rows,
     is_quantized,
     needs_llvm,
     over,
@@ -24,6 +26,7 @@ from table import (
     train,
     twins,
     weights,
+    with_rows,
 )
 from torch import nn
 
@@ -38,7 +41,7 @@ def trained(make=lowbit.AdamW, dtype=torch.float32, **options):
     return optimizer
 
 
-@over(formats=EVERY_FORMAT)
+@over(formats=[*EVERY_FORMAT, TWO_BITS])
 def test_dense_state_shows_torchs_keys_and_reading_changes_no_bit(setup):
     optimizer = trained(setup.ours, torch.bfloat16, master_bits=24)
     before, dense = snapshot(optimizer), optimizer.dense_state_dict()["state"]
@@ -46,6 +49,8 @@ def test_dense_state_shows_torchs_keys_and_reading_changes_no_bit(setup):
         for i, param in enumerate(params_of(optimizer)):
             state = dict(optimizer.state[param])
             assert state.pop("step") == 5
+            if setup.row.coupled_by == "totals":  # its original's checkpoints are flattened
+                state = {key: x.view_as(dense[i][key]) for key, x in state.items()}
             assert_identical(state, {key: x for key, x in dense[i].items() if key != "step"})
     assert_identical(snapshot(optimizer), before)
 
@@ -54,13 +59,13 @@ def keep_rows(optimizer, rows):
     old = params_of(optimizer)[0]
     new = optimizer.param_groups[0]["params"][0] = nn.Parameter(old.detach()[rows])
     state = optimizer.state[new] = optimizer.state.pop(old)
-    state.update({key: x[rows] for key, x in state.items() if key != "step"})
+    state.update(with_rows(state, old, rows))
 
 
 def edit_in_place(optimizer, rows):
-    for key, values in optimizer.state[params_of(optimizer)[0]].items():
-        if key != "step":
-            values.data[rows] = 0  # which no version counter sees
+    for key, values in optimizer.state[param := params_of(optimizer)[0]].items():
+        if has_rows(key, values):
+            values.data.view(len(param), -1)[rows] = 0  # which no version counter sees
 
 
 def forget(optimizer, rows):
@@ -79,7 +84,8 @@ def test_edits_have_the_effect_that_they_have_in_torch(setup, edit):
         edit(ours, rows)
     edit(theirs, rows)
     param, twin = params_of(ours)[0], params_of(theirs)[0]
-    assert edit is forget or is_quantized(ours, param) == (setup.bits < 32)
+    at_once = setup.quantizes_matrices and not setup.row.state_follows_weight
+    assert edit is forget or is_quantized(ours, param) == at_once
     ours.load_state_dict(through_file(ours.state_dict()))
     twin.data.copy_(origin := param.detach().clone())
     train(ours, theirs)

@@ -15,6 +15,7 @@ from table import (
     assert_identical,
     error,
     is_quantized,
+    lacking,
     over,
     params_of,
     raw_snapshot,
@@ -82,7 +83,7 @@ def schedule_free(optimizer):
     return wrapper
 
 
-@over(formats=["auto8", "fp32"], backends=NATIVE)
+@over(lacking(state_follows_weight=True), ["auto8", "fp32"], NATIVE)  # they move the weights
 @pytest.mark.parametrize("wrap", [lookahead, schedule_free])
 def test_real_wrappers_follow_torch_and_resume_to_the_bit(setup, wrap):
     start = weights(*SHAPES)
@@ -155,16 +156,19 @@ def test_assigned_values_replace_each_slot(setup, saved_first):
     [param, _], [twin, _] = params_of(ours), params_of(theirs)
     names = [key for key in theirs.state[twin] if key != "step"]
     for assigned in [names, *([name] for name in names)]:
-        for name in assigned:
-            old = theirs.state[twin][name]
-            values = old * (-0.5 if old.min() < 0 else 4.0) * (assigned is not names)
-            ours.state[param][name], theirs.state[twin][name] = values.clone(), values
+        with setup.showing_torchs_keys(ours):
+            for name in assigned:
+                old = theirs.state[twin][name]
+                values = old * (-0.5 if old.min() < 0 else 4.0) * (assigned is not names)
+                shape = param.shape if old.numel() == param.numel() else old.shape
+                ours.state[param][name] = values.clone().view(shape)
+                theirs.state[twin][name] = values
         if saved_first:
             ours.load_state_dict(through_file(ours.state_dict()))
         twin.data.copy_(origin := param.detach().clone())
         train(ours, theirs, steps=3)
         assert error(param, twin, origin) < 2 * setup.tolerance, assigned
-        assert is_quantized(ours, param) == (setup.bits < 32)
+        assert is_quantized(ours, param) == setup.quantizes_matrices
 
 
 @over(["sgd"], UNCOMPENSATED)
@@ -272,8 +276,8 @@ def test_groups_without_our_keys_take_the_defaults(setup, use):
     ours, truth = (setup.ours(twins(start[:2]), seed=3) for _ in range(2))
     train(ours, truth)
     without_our_keys(ours)
-    ours.param_groups.append({"params": iter(twins(start[2:])), "lr": 0.02})
-    truth.add_param_group({"params": twins(start[2:]), "lr": 0.02})
+    ours.param_groups.append({"params": iter(twins(start[2:])), "weight_decay": 0.02})
+    truth.add_param_group({"params": twins(start[2:]), "weight_decay": 0.02})
     if use in ("step", "master"):
         ours.param_groups[1]["params"] = list(ours.param_groups[1]["params"])
     USES[use](ours)
@@ -339,7 +343,7 @@ def test_what_loading_would_refuse_is_refused_at_the_save(message):
 @over(formats=EVERY_QUANTIZED, backends=NATIVE)
 def test_a_bad_assignment_stops_the_step_with_nothing_changed(setup):
     train(optimizer := setup.ours(weights(SHAPES[0], SHAPES[0])))
-    slot = list(optimizer.dense_state_dict()["state"][1])[-1]
+    slot = list(optimizer.state[params_of(optimizer)[1]])[-1].split(":")[0]
     optimizer.state[params_of(optimizer)[1]][slot] = torch.zeros(512, 8)
     before = raw_snapshot(optimizer)
     with pytest.raises(ValueError, match=f"parameter 1 of group 0.*'{slot}' has shape"):

@@ -10,6 +10,7 @@ import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from table import (
+    ANY_SHAPE,
     NATIVE,
     assert_identical,
     error,
@@ -21,6 +22,7 @@ from table import (
     train,
     twins,
     weights,
+    with_rows,
 )
 
 SHAPES = [(16, 260), (1, 7)]
@@ -41,7 +43,7 @@ class Pair:
 
     def slots_of(self, twin):
         state = self.theirs.state.get(twin, {})
-        return [key for key, x in state.items() if key != "step" and x is not None]
+        return [key for key, x in state.items() if key != "step" and torch.is_tensor(x)]
 
     def step(self, draw):
         for param, twin in zip(params_of(self.ours), params_of(self.theirs), strict=True):
@@ -57,20 +59,25 @@ class Pair:
         _, param, twin = self.chosen(draw)
         slots, factor = self.slots_of(twin), draw(st.sampled_from([0.0, 0.5, 2.0]))
         # A slot by itself keeps its sign and size, so that no divisor is lost and steps stay sane.
-        for name in slots if not factor or not slots else [draw(st.sampled_from(slots))]:
-            values = self.theirs.state[twin][name] * factor
-            self.theirs.state[twin][name] = values
-            self.ours.state[param][name] = values.to(param.dtype, copy=True)
+        with self.setup.showing_torchs_keys(self.ours):
+            for name in slots if not factor or not slots else [draw(st.sampled_from(slots))]:
+                values = self.theirs.state[twin][name] * factor
+                self.theirs.state[twin][name] = values
+                is_flattened = values.dim() == 1 and self.setup.row.translates_state
+                values = values.view_as(param) if is_flattened else values
+                self.ours.state[param][name] = values.to(param.dtype, copy=True)
 
     def assign_wrongly(self, draw):
         _, param, twin = self.chosen(draw)
         if not (slots := self.slots_of(twin)):
             return
         self.ours.state_dict()  # earlier assignments take effect here, and not at the error
+        if self.setup.row.state_follows_weight:  # or for this one, at a step
+            self.step(draw)
         state, name = self.ours.state[param], draw(st.sampled_from(slots))
         good = dict(state)
         state[name] = draw(
-            st.sampled_from([torch.zeros(3), "text", torch.zeros_like(param).long()])
+            st.sampled_from([torch.zeros(5), "text", torch.zeros_like(param).long()])
         )
         before = raw_snapshot(self.ours)
         action = draw(st.sampled_from([lambda x: train(x, steps=1), type(self.ours).state_dict]))
@@ -82,7 +89,9 @@ class Pair:
 
     def add_foreign_key(self, draw):
         i, param, _ = self.chosen(draw)
-        values = {draw(st.sampled_from(["z", "p0", "state1", 0])): torch.randn(2)}
+        own = [slot.name for slot in self.ours.slots]
+        keys = [key for key in ("z", "p0", "state1", 0) if key not in own]
+        values = {draw(st.sampled_from(keys)): torch.randn(2)}
         self.ours.state[param].update(copy.deepcopy(values))
         self.foreign[i] = self.foreign.get(i, {}) | values
 
@@ -108,8 +117,8 @@ class Pair:
                 new, state = torch.nn.Parameter(old.detach()[rows]), optimizer.state.pop(old, {})
                 for group in optimizer.param_groups:
                     group["params"] = [new if x is old else x for x in group["params"]]
-                slots = state.keys() - {"step", *self.foreign.get(i, ())}
-                optimizer.state[new] = state | {key: state[key][rows] for key in slots}
+                slots = {key: state[key] for key in state.keys() - self.foreign.get(i, {}).keys()}
+                optimizer.state[new] = state | with_rows(slots, old, rows)
 
     def save(self, draw):
         self.saved = through_file(self.ours.state_dict()), through_file(self.theirs.state_dict())
@@ -154,7 +163,7 @@ ACTIONS += [Pair.add_group, Pair.prune_in_dense_state, Pair.save, Pair.load, Pai
 # Centered RMSprop is left out: its slots are tied to each other, so not every value can be
 # assigned. torch's Adagrad cannot be cleared.
 @over(
-    ["adamw", "amsgrad", "sgd", "lion", "ademamix", "lamb", "lars"],
+    [name for name in ANY_SHAPE if name not in ("rmsprop", "adagrad")],
     ["auto8", "affine4", "dynamic", "fp32"],
     NATIVE,
 )

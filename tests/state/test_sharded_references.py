@@ -2,9 +2,8 @@
 
 import ranks
 import torch.distributed.checkpoint as dcp
-from references import EVERY_CASE
 from sharded import Tensors, mesh_of, spread, step_alike, under_fsdp, whole
-from table import assert_identical, error, params_of, twins
+from table import TWO_BITS, Setup, assert_identical, error, having, params_of, twins
 from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
@@ -18,11 +17,13 @@ def assert_close_runs(sharded, single, start, bound):
 
 
 def _each_follows_one_process_and_reshards(folder):
-    for name, case in EVERY_CASE.items():
-        bound = 0.1 if case.arguments.get("bits") == 2 else 0.01
+    names = dict.fromkeys([*having(coupled_by="means"), *having(translates_state=True)])
+    setups = [Setup(name, "auto8", "cpu") for name in names]
+    for setup in [*setups, *(Setup(x, TWO_BITS, "cpu") for x in having(takes_2_bits=True))]:
+        name, bound = str(setup), 0.1 if setup.bits == 2 else 0.01
         plain = Tensors([(37, 384), (2, 4096), (40, 16, 3, 3), (130,)])
         start, model = twins(plain.parameters()), under_fsdp(plain)
-        sharded, single = case.ours(model.parameters()), case.ours(plain.parameters())
+        sharded, single = setup.ours(model.parameters()), setup.ours(plain.parameters())
         step_alike(sharded, single, steps=4)
         assert_close_runs(sharded, single, start, bound)
 
@@ -30,7 +31,7 @@ def _each_follows_one_process_and_reshards(folder):
         other, cuts = Tensors([]), (1, 0, 0, 0)  # the first is now cut between its columns
         for param, dim in zip(whole(params_of(sharded)), cuts, strict=True):
             other.tensors.append(spread(param, mesh_of(), [Shard(dim)]))
-        resumed = case.kind(other.parameters(), **case.arguments)
+        resumed = setup.as_built(other.parameters())
         dcp.load(loaded := get_optimizer_state_dict(other, resumed), checkpoint_id=folder / name)
         set_optimizer_state_dict(other, resumed, loaded)
         assert_identical(*(whole(x.state_dict()["state"]) for x in (resumed, sharded)))

@@ -37,7 +37,8 @@ MATRICES = [shape for shape in SHAPES if len(shape) == 2]
 
 def _every_width(name):
     for form in ("auto8", "auto4", "auto16", "fp32"):
-        setup, model = Setup(name, form, "cpu"), Tensors(MATRICES if name == "muon" else SHAPES)
+        setup = Setup(name, form, "cpu")
+        model = Tensors(SHAPES if setup.row.takes_any_shape else MATRICES)
         start = copy.deepcopy(model)
         sharded, single = setup.ours(under_fsdp(model).parameters()), setup.ours(model.parameters())
         step_alike(sharded, single)
@@ -47,7 +48,11 @@ def _every_width(name):
             whole(params_of(sharded)), params_of(single), start.parameters(), strict=True
         ):
             assert error(found, truth, first.detach()) < 1e-5
-        assert state_bytes(sharded) < 0.55 * state_bytes(single)
+        shared = 0
+        if setup.row.coupled_by == "means":  # every rank holds all of those
+            values = [x for state in sharded.state.values() for x in state.values()]
+            shared = sum(x.nbytes for x in values if type(x) is torch.Tensor)
+        assert state_bytes(sharded) - shared < 0.55 * (state_bytes(single) - shared)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
