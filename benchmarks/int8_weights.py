@@ -147,8 +147,15 @@ def replay(args, journal):
     columns = [(lr, 0.999, schedule) for schedule in SCHEDULES for lr in (2e-5, 2e-4)]
     columns.append((2e-5, 0.95, "constant"))
     rows, checks = [], []
+
+    def cell(*case):
+        def run():
+            return {"grid steps": distance(*case, trace, start, steps)}
+
+        return journal.run({"replay": case, "steps": steps}, str(case), run)["grid steps"]
+
     for method in args.methods:
-        found = [distance(method, *column, trace, start, steps) for column in columns]
+        found = [cell(method, *column) for column in columns]
         rows.append([method, *(f"{x:.2f}" for x in found)])
         for (lr, beta2, schedule), x in zip(columns, found, strict=True):
             if "feedback" in method and (beta2, schedule) == (0.999, "constant"):

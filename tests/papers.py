@@ -114,7 +114,7 @@ class LARS(Paper):
 
 
 class FactoredAdamW(Paper):
-    """AdamW with the second moment of arXiv 1804.04235, section 3, and a limit on each step.
+    """AdamW with the second moment of arXiv 1804.04235, section 3, and a limit on each gradient.
 
     That product has the row and column means of the true second moment, so it can stand in for
     it from step to step. The state is then AdamW's, as `dense_state_dict` gives it.
@@ -128,15 +128,32 @@ class FactoredAdamW(Paper):
         return partial(self.update, is_factored=has_long_rows and not param.is_complex())
 
     def update(self, w, g, t, group, m, v, is_factored):
-        beta1, beta2 = group["betas"]
-        average(m, g, beta1), average(v, g * g, beta2)
-        limit, usable = math.inf, v
+        (beta1, beta2), eps = group["betas"], group["eps"]
         if is_factored:
-            rows, columns = v.mean(-1, keepdim=True), v.mean(-2, keepdim=True)
+            before, bias = factored_divisor(v, eps, 1 - beta2 ** (t - 1)), 1 - beta2**t
+            rows, columns = means(average(v, g * g, beta2))
             v.copy_((rows / rows.mean(-2, keepdim=True)).nan_to_num(0) * columns)
-            usable = v.maximum(rows.minimum(columns) / 4)  # an outlier shrinks all other products
-            # That is a step of lr, or Adam's first step after a long silence if that is larger.
-            limit = max(1, (1 - beta1) / (1 - beta1**t) * ((1 - beta2**t) / (1 - beta2)) ** 0.5)
-        divisor = (1 - beta1**t) * ((usable / (1 - beta2**t)).sqrt() + group["eps"])
-        m.clamp_(-limit * divisor, limit * divisor)
-        return w - group["lr"] * (m / divisor + decay(w, group))
+            divisor = factored_divisor(v, eps, bias)
+            sizes = (
+                (a / b).nan_to_num(0) for a, b in zip(means(g * g), (rows, columns), strict=True)
+            )
+            limit = min(max(t**0.5 / 2, 1), 4) * torch.maximum(*sizes).clamp(min=1 / bias).sqrt()
+            limit = limit.clamp(max=(1 - beta2) ** -0.5) * divisor
+            m.mul_((divisor / before).nan_to_num(1).clamp(max=beta1))
+            m.add_((1 - beta1) * g.clamp(-limit, limit))
+        else:
+            divisor = average(v, g * g, beta2).sqrt() + eps * (1 - beta2**t) ** 0.5
+            average(m, g, beta1)
+        gain = (1 - beta2**t) ** 0.5 / (1 - beta1**t)
+        return w - group["lr"] * (gain * m / divisor + decay(w, group))
+
+
+def means(x):
+    return x.mean(-1, keepdim=True), x.mean(-2, keepdim=True)
+
+
+def factored_divisor(v, eps, bias):
+    """It has a floor, since an outlier shrinks all other products."""
+    rows, columns = means(v)
+    share = (0.9 - 20 * columns / rows.mean(-2, keepdim=True)).nan_to_num(0).clamp(min=0.5)
+    return v.maximum(share**2 * rows.minimum(columns)).sqrt() + eps * bias**0.5

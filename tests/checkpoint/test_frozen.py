@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from releases import unlimited_elements
 from table import (
     DEVICE,
     OPTIMIZERS,
@@ -110,15 +111,18 @@ def test_a_frozen_state_dict_opens_whole_and_goes_on(path):
     bound = 0.05 if frozen["class"] == "Muon" or param.itemsize == 2 else 1e-3
     truth = frozen["update"]
     group = optimizer.param_groups[0]
-    if Precision.of(group).rounding == "compensated" and group["bits"] == 4:
-        # That update holds its release's rounding noise. Without compensation, there is none.
-        group["rounding"] = "stochastic"
+    is_compensated = Precision.of(group).rounding == "compensated"
+    if is_compensated and (group["bits"] == 4 or group.get("factored")):
+        # That update holds its release's rounding noise, or the effect of its limit on a block's
+        # scale. Without compensation, there is neither.
+        group |= {"rounding": "stochastic"} if group["bits"] == 4 else {"bits": 32}
         exact = type(optimizer)(
             twins([param]), bits=32, **{k: group[k] for k in group.keys() & {"factored"}}
         )
         exact.load_state_dict(optimizer.dense_state_dict() | {"state": frozen["dense"]})
         truth = step(exact, frozen["gradient"])
-    assert error(step(optimizer, frozen["gradient"]), truth) < bound
+    kept = unlimited_elements(group, frozen["dense"][0], frozen["gradient"], truth)
+    assert error(step(optimizer, frozen["gradient"])[kept], truth[kept]) < bound
 
 
 @needs_llvm

@@ -15,6 +15,7 @@ import pytest
 import ranks
 import torch
 import torch.distributed.checkpoint as dcp
+from releases import unlimited_elements
 from sharded import Tensors, spread, step_alike, under_fsdp, whole
 from table import assert_identical, error, needs_llvm, params_of, ready, train, weights
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -62,8 +63,10 @@ def assert_goes_on_as_recorded(optimizer, record):
     if optimizer.param_groups[0]["bits"] == 4:
         optimizer.param_groups[0]["rounding"] = "stochastic"
     found = movements(optimizer, record["gradients"])
-    for moved, truth in zip(found, record["movements"], strict=True):
-        assert error(moved, truth) < bound
+    recorded = (record[key] for key in ("dense", "gradients", "movements"))
+    for moved, dense, gradient, truth in zip(found, *recorded, strict=True):
+        kept = unlimited_elements(optimizer.param_groups[0], dense, gradient, truth)
+        assert error(moved[kept], truth[kept]) < bound
 
 
 def test_every_releases_files_are_all_there():

@@ -1,5 +1,6 @@
 """AdamW with `factored=True`, and with `bits=2`."""
 
+import papers
 import pytest
 import torch
 from table import (
@@ -46,21 +47,11 @@ def test_it_follows_its_formula_in_float64():
     gradients = [torch.randn(131, 300) ** 3 * 0.97**step for step in range(70)]
     for grad in gradients[:60]:
         grad[3], grad[:, 5] = grad[3] * 1e-3, grad[:, 5] * 1e-3
-    m, averages, last_root, moves = 0, [0, 0], 1, []
-    for step, grad in enumerate((x.double() for x in gradients), 1):
-        now = [grad.square().mean(dim, keepdim=True) for dim in (1, 0)]
-        averages = [0.999 * old + 0.001 * new for old, new in zip(averages, now, strict=True)]
-        rows, columns = (x / (1 - 0.999**step) for x in averages)
-        column_share = (0.9 - 20 * columns / rows.mean()).clamp(min=0.5)
-        least = column_share * torch.minimum(rows, columns).sqrt()
-        divisor = torch.maximum((rows * columns / rows.mean()).sqrt(), least) + 1e-8
-        size = torch.maximum(now[0] / rows, now[1] / columns).clamp(min=1).sqrt()
-        adams_limit = ((1 - 0.999**step) / 0.001) ** 0.5
-        limit = (min(max(step**0.5 / 2, 1), 4) * size).clamp(max=adams_limit) * divisor
-        root = divisor * (1 - 0.999**step) ** 0.5
-        m, last_root = (root / last_root).clamp(max=0.9) * m + 0.1 * grad.clamp(-limit, limit), root
-        moves.append(-m / (1 - 0.9**step) / divisor)
-    assert error(beside_adamw(gradients, factored=True, bits=32)[0], torch.stack(moves)) < 1e-5
+    exact = papers.FactoredAdamW(
+        [torch.nn.Parameter(torch.zeros(131, 300).double())], weight_decay=0
+    )
+    truth = run(exact, [x.double() for x in gradients])
+    assert error(beside_adamw(gradients, factored=True, bits=32)[0], truth) < 1e-5
 
 
 def test_a_steady_gradient_that_no_product_fits_steps_at_most_4_lr():
