@@ -44,6 +44,8 @@ class Spot(NamedTuple):
     at_risk: torch.Tensor = EVERY_COLUMN
     #: With this, eps becomes that for the last 100 steps, and only those are measured.
     last_eps: float | None = None
+    #: Is the weight added to that gradient, as the loss w**2 / 2 would?
+    is_in_bowl: bool = False
 
 
 SPOTS = {
@@ -69,6 +71,10 @@ SPOTS = {
     "SGD, bits=4, beside one gradient times 1e4": Spot(
         "SGD", {"momentum": 0.9, "bits": 4}, {"bits": 8}, one_outlier, 300, LIVE_COLUMNS
     ),
+    "bits=4, on a loss that is steep for lr / eps": Spot(
+        "Adam", {"bits": 4, "lr": 2e-3, "eps": 1e-3}, {"rounding": "stochastic"},
+        lambda _: ordinary() * 1e-6, 300, is_in_bowl=True,
+    ),
     "eps=1e-19, gradients near 1e-17": Spot(
         "Adam", {"eps": 1e-19}, {"bits": 32}, lambda _: ordinary() * 1e-17, 300
     ),
@@ -86,7 +92,7 @@ def movement(spot, arguments):
         if spot.last_eps and step == spot.steps - 100:
             optimizer.param_groups[0]["eps"] = spot.last_eps
             param.data.zero_()
-        param.grad = spot.gradient(step)
+        param.grad = spot.gradient(step) + spot.is_in_bowl * param.detach()
         optimizer.step()
     return param.detach()[:, spot.at_risk]
 

@@ -27,7 +27,8 @@ class Adam(Optimizer):
         v = beta2 * v + (1 - beta2) * g**2
         w = w - lr * (m / (1 - beta1**t)) / (sqrt(v / (1 - beta2**t)) + eps)
 
-    It takes torch's arguments and `lowbit.options.Options`. `foreach` and `fused` have no effect.
+    It takes torch's arguments and `lowbit.options.Options`. `foreach` has no effect, and `fused`
+    only lets a GradScaler take fp16 gradients.
 
     With `factored=True`, a matrix's v is a row vector times a column vector, which halves the
     state. That changes the algorithm, and not only its storage: steps differ from Adam's.
@@ -103,7 +104,8 @@ def _refuse_amsgrad(group: Group) -> None:
 class AdamW(Adam):
     """`torch.optim.AdamW` with low-bit state: `Adam`, with the decay applied to the weight.
 
-    It takes torch's arguments and `lowbit.options.Options`. `foreach` and `fused` have no effect.
+    It takes torch's arguments and `lowbit.options.Options`. `foreach` has no effect, and `fused`
+    only lets a GradScaler take fp16 gradients.
     `factored=True` halves the state by keeping a matrix's second moment as a row vector times a
     column vector, which changes the algorithm.
 
