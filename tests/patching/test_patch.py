@@ -229,6 +229,12 @@ def test_an_optimizer_is_built_again_from_the_defaults_of_another(module, name, 
         old = kind(weights((3, 3)), lr=0.25, **arguments)
         new = kind(weights((3, 3)), **old.defaults)
         subclass = type("Own", (kind,), {})(weights((3, 3)), **old.defaults)
+
+        class Forwarding(kind):
+            def __init__(self, params, **arguments):
+                super().__init__(params, **arguments)
+
+        assert Forwarding(weights((3, 3)), **old.defaults).defaults == subclass.defaults
         with pytest.raises(TypeError, match="colour"):
             kind(weights((3, 3)), **old.defaults, colour="red")
         with pytest.raises(TypeError, match="seed"):

@@ -20,10 +20,11 @@ from int8 import (
 )
 from table import EVERY_BACKEND, assert_identical, nothing_prepared, snapshot, train
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 import lowbit
 from lowbit.formats.int8_weight import SCALES
+from lowbit.state.debt import Debt
 
 NO_FEEDBACK = "only rounded stochastically"
 
@@ -120,26 +121,38 @@ def test_state_that_goes_to_torch_gets_the_same_warning(dequantizes_first):
 
 def as_version_0_2_saved_it(optimizer, name):
     for state in optimizer.state.values():
-        lr, _ = state.pop("feedback_lr", (None, None))
-        if lr is not None and name != "LARS":
-            state["feedback_lr"] = lr
+        if "feedback_lr" in state:
+            state["feedback_lr"] = Debt.of(state).lr
+            if name in ("LARS", "Adafactor"):
+                del state["feedback_lr"]
 
 
-@pytest.mark.parametrize("name", ["AdamW", "LARS"])
+@pytest.mark.parametrize(
+    ("name", "is_flat"), [("AdamW", False), ("AdamW", True), ("LARS", False), ("Adafactor", False)]
+)
 @pytest.mark.parametrize("is_old", [False, True])
-def test_a_distributed_checkpoint_resumes_exactly_at_another_lr(name, is_old, tmp_path, one_rank):
+def test_a_distributed_checkpoint_resumes_exactly_at_another_lr(
+    name, is_flat, is_old, tmp_path, one_rank
+):
     kind, _, arguments = WITH_FEEDBACK[name]
+    arguments = {"beta1": 0.9} if name == "Adafactor" else arguments  # it then picks its own lr
+    options = StateDictOptions(flatten_optimizer_state_dict=is_flat)
     models = [quantized(Network()) for _ in range(2)]
     pairs = [(model, kind(model.parameters(), **arguments)) for model in models]
     fit(*pairs[0], range(3))
     if is_old:
         as_version_0_2_saved_it(pairs[0][1], name)
-    dcp.save(dict(zip("mo", get_state_dict(*pairs[0]), strict=True)), checkpoint_id=tmp_path)
-    loaded = dict(zip("mo", get_state_dict(*pairs[1]), strict=True))
+    saved, loaded = (
+        dict(zip("mo", get_state_dict(*x, options=options), strict=True)) for x in pairs
+    )
+    dcp.save(saved, checkpoint_id=tmp_path)
     dcp.load(loaded, checkpoint_id=tmp_path)
-    set_state_dict(*pairs[1], model_state_dict=loaded["m"], optim_state_dict=loaded["o"])
+    set_state_dict(
+        *pairs[1], model_state_dict=loaded["m"], optim_state_dict=loaded["o"], options=options
+    )
     for model, optimizer in pairs:
-        optimizer.param_groups[0]["lr"] *= 20
+        if lr := optimizer.param_groups[0]["lr"]:
+            optimizer.param_groups[0]["lr"] = 20 * lr
         fit(model, optimizer, range(3, 5))
     assert_identical(*(x.state_dict() for x in models))
 
@@ -170,7 +183,7 @@ def test_at_lr_0_the_weight_keeps_its_bytes_and_the_state_is_a_plain_weights(fac
     train(*pair, steps=30)
     assert_identical(weight.packed, before)
     ours, plains = (x.dense_state_dict()["state"][0] for x in pair)
-    assert_identical(ours, plains | {"feedback_lr": (0.0, 0.0)})
+    assert_identical(ours, plains | {"feedback_lr": 0})
 
 
 def test_scales_move_rarely_but_follow_weights_that_grow_from_zero_or_shrink():

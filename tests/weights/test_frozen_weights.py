@@ -90,3 +90,13 @@ def test_new_values_get_scales_that_fit_them(dtype):
         weight.data.copy_(values := (size * torch.randn(weight.shape)).to(dtype))
         tolerance = 0.02 * values.nan_to_num().abs().max().item()
         torch.testing.assert_close(weight.clone(), values, rtol=0, atol=tolerance, equal_nan=True)
+
+
+def test_a_moving_average_in_a_frozen_weight_has_no_bias():
+    weight, start = frozen_weight()
+    target, truth = start + 0.006 * torch.randn(weight.shape), start.clone()
+    for _ in range(150):
+        for average in (weight.data, truth):
+            average.mul_(0.99).add_(target, alpha=0.01)
+    moved = weight.decoded(torch.float32) - start
+    assert share_of(moved, truth - start) == pytest.approx(1, abs=0.04)

@@ -67,6 +67,11 @@ def test_it_follows_one_cycle_of_lr_and_momentum(name):
     assert grid_steps(weight, plain) < 2
 
 
+def test_an_lr_that_jitters_is_not_taken_for_a_trend():
+    shares = 1 + 0.1 * (2 * torch.rand(500) - 1)
+    assert distance_after("AdamW", [(1, x, 0.9, None, 0.0) for x in shares.tolist()]) < 1
+
+
 STAGES = st.tuples(
     st.integers(1, 40),
     st.sampled_from([0.0, 1e-6, 0.01, 0.1, 0.3, 0.5, 1.0]),

@@ -18,7 +18,9 @@ from lowbit.state.debt import DEBT_KEY, Debt
 #: The reach that this step's errors are entered for, or 0 if they are not fed back. The reach that
 #: the momentum's debt was entered for. The factor that keeps that debt from being multiplied.
 REACH, DEBT_REACH, DEBT_FACTOR = NAMES = "feedback reach", "debt's reach", "debt's factor"
-_NEW_DEBT = "new debt's lr", "new debt's size"  # these are for `record_debts`
+_NEW_DEBT = tuple(f"new debt's {field}" for field in Debt._fields)  # for `record_debts`
+# lr's trend is that of about so many steps. Fewer would take a jitter for a trend.
+_TREND_STEPS = 12
 # Up to this, a debt that is given back too much costs under one step of the grid.
 _MOST_MAGNIFIED = 2.5
 
@@ -38,13 +40,13 @@ def with_feedback(
 def record_debts(inputs: Inputs, momentum: Momentum, states: Sequence[dict[str, Any]]) -> None:
     """Call this after the update.
 
-    torch finds the keys that a distributed checkpoint must have by a step at lr 0. Those of
-    version 0.2 have the debt's key unless the momentum holds lr, and such a step must agree.
+    torch finds the keys that a distributed checkpoint must have by one step. In version 0.2 that
+    left no debt's key if the momentum holds lr, and so it must not now.
     """
+    debts = [Debt(*map(x.__getitem__, _NEW_DEBT)).as_saved() for x in inputs.scalar_sets]
     for i, state in zip(inputs.scalar_set_of_job, states, strict=True):
-        lr, size = map(inputs.scalar_sets[i].__getitem__, _NEW_DEBT)
-        if size or DEBT_KEY in state or not momentum.holds_lr:
-            state[DEBT_KEY] = lr, size
+        if debts[i] or DEBT_KEY in state or not momentum.holds_lr:
+            state[DEBT_KEY] = debts[i]
 
 
 def _scalars(scalars: Scalars, momentum: Momentum, step: int, debt: Debt) -> Scalars:
@@ -56,14 +58,21 @@ def _scalars(scalars: Scalars, momentum: Momentum, step: int, debt: Debt) -> Sca
     rate = 1.0 if momentum.holds_lr else abs(lr)
     magnified = size * rate * later_steps if size and rate else 0.0
     factor = 1 / magnified if magnified > _MOST_MAGNIFIED else 1.0
+
+    # A first step feeds nothing back. It has no trend, and a warm-up may multiply lr by anything.
+    is_first = step == 1 or not (debt.lr or momentum.holds_lr)
+    if lr > 0 and not momentum.holds_lr:
+        debt = _with_next_lr(debt, lr, step)
     reach = 0.0
-    if lr > 0 and 0 < decay < 1:
-        reach = later_steps * (1.0 if momentum.holds_lr else _coming_lr(lr, debt.lr, decay))
-    added = math.sqrt(1 - decay * decay) / reach if reach else 0.0
-    last_lr = lr if lr > 0 and not momentum.holds_lr else debt.lr
-    new_debt = last_lr, math.hypot(decay * size * factor if factor else 0.0, added)
+    if lr > 0 and 0 < decay < 1 and not is_first:
+        # A fall is not counted on. Were it to end, errors would be multiplied.
+        coming_lr = debt.lr + max(debt.trend, 0.0) / (1 - decay)
+        reach = later_steps * (1.0 if momentum.holds_lr else coming_lr)
+
+    kept = decay * size * factor if factor else 0.0
+    debt = debt._replace(size=math.hypot(kept, math.sqrt(1 - decay**2) / reach if reach else 0.0))
     for_kernel = {REACH: reach, DEBT_REACH: 1 / size if size else 0.0, DEBT_FACTOR: factor}
-    return {**scalars, **for_kernel, **dict(zip(_NEW_DEBT, new_debt, strict=True))}
+    return {**scalars, **for_kernel, **dict(zip(_NEW_DEBT, debt, strict=True))}
 
 
 def _later_steps(momentum: Momentum, decay: float, step: int) -> float:
@@ -76,9 +85,11 @@ def _later_steps(momentum: Momentum, decay: float, step: int) -> float:
     return steps * decay if momentum.is_nesterov else steps
 
 
-def _coming_lr(lr: float, last_lr: float, decay: float) -> float:
-    """The mean lr with which an error will be given back, if the trend holds.
-
-    A first step has no trend, and a warm-up may multiply its lr by anything. It feeds nothing back.
-    """
-    return max(lr + (lr - last_lr) / (1 - decay), lr / 2) if last_lr else 0.0
+def _with_next_lr(debt: Debt, lr: float, step: int) -> Debt:
+    """Fit a line to the recent rates, by an alpha-beta filter. It starts again after a jump."""
+    count, expected = min(step, _TREND_STEPS), debt.lr + debt.trend
+    share = (lr - expected) / (count * (count + 1))
+    smoothed, trend = expected + share * (4 * count - 2), debt.trend + share * 6
+    if not debt.lr or not lr / 2 < smoothed < lr * 2:
+        smoothed, trend = lr, 0.0
+    return debt._replace(lr=smoothed, trend=trend)

@@ -41,7 +41,7 @@ class StandIn(_ProtocolMeta):
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if kwargs.keys() >= DEFAULTS.keys():  # as in `SGD(params, **old.defaults)`
-            kwargs = _without_our_defaults(kwargs, cls.__signature__)
+            kwargs = _without_our_defaults(kwargs, cls)
         if not StandIn.is_one(cls) or cls.changed_methods:
             return super().__call__(*args, **kwargs)
         signature = cls.__signature__
@@ -102,12 +102,16 @@ def _reduce_class(kind: type) -> str | tuple[Any, ...]:
 copyreg.pickle(StandIn, _reduce_class)
 
 
-def _without_our_defaults(kwargs: dict[str, Any], signature: inspect.Signature) -> dict[str, Any]:
+def _without_our_defaults(kwargs: dict[str, Any], kind: StandIn) -> dict[str, Any]:
     """Leave what the original's `defaults` would have held. The patch adds its options again."""
+    parameters = dict(kind.__signature__.parameters)
+    for base in kind.__mro__[1:]:  # `**kwargs` may go on to a base
+        if any(x.kind is x.VAR_KEYWORD for x in parameters.values()) and isinstance(base, StandIn):
+            parameters |= base.__signature__.parameters
 
     def is_ours(key: str) -> bool:
         is_idle = key in _OWN_HYPERPARAMETERS or (key in _SWITCHES and not kwargs[key])
-        return key in _OWN_OPTIONS or (is_idle and key not in signature.parameters)
+        return key in _OWN_OPTIONS or (is_idle and key not in parameters)
 
     return {key: value for key, value in kwargs.items() if not is_ours(key)}
 

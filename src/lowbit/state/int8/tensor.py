@@ -325,7 +325,7 @@ def _write_back(weight: Int8Weight, values: Tensor, is_step: bool) -> None:
     if weight.dtype != torch.float32:
         is_untouched = values == weight.decoded(weight.dtype)
         values = torch.where(is_untouched, weight.decoded(torch.float32), values.float())
-    if weight.is_frozen:
+    if weight.is_frozen and not is_step:  # an EMA's product and sum do not undo each other
         frozen.assign(weight.packed, weight.decoded(torch.float32), values)
     else:
         packing.overwrite(weight.packed, values, is_step)
