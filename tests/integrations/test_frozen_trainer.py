@@ -63,6 +63,7 @@ def run(folder, checkpoint=None):
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*/trainer")), ids=lambda x: x.parent.name)
+@pytest.mark.filterwarnings("ignore:an 8-bit weight's momentum still holds")
 def test_trainer_resumes_a_releases_checkpoint_with_8_bit_weights(path, tmp_path):
     record = torch.load(path / "record", weights_only=True)
     model, found = run(tmp_path, str(path))

@@ -77,7 +77,8 @@ def test_a_command_gets_the_signals_and_variables_that_it_would_without_us(tmp_p
     script = "yes | head -1; echo ${PIPESTATUS[0]}; trap; echo $TORCHINDUCTOR_CACHE_DIR"
     bare = ("env", "-u", "TORCHINDUCTOR_CACHE_DIR")  # which importing the compiler sets
     out, _ = run(*bare, *LOWBIT, "run", "bash", "-c", script, folder=tmp_path)
-    assert out == f"y\n{128 + signal.SIGPIPE}\n\n"
+    assert out.startswith(f"y\n{128 + signal.SIGPIPE}\n")
+    assert out == run(*bare, "bash", "-c", script, folder=tmp_path)[0]  # a job may ignore others
 
 
 @pytest.fixture(scope="module")

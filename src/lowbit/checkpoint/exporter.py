@@ -10,7 +10,7 @@ from lowbit.checkpoint import VERSION_KEY
 from lowbit.checkpoint.importer import check_stray_entry, read_group
 from lowbit.state import forms, live
 from lowbit.state.contents import Contents, Group, Member
-from lowbit.state.debt import warn_of_unguarded_debt
+from lowbit.state.debt import Debt, warn_of_unguarded_debt
 from lowbit.state.entry import Entry, saved_shape
 from lowbit.state.keys import copy_of_foreign_part
 from lowbit.state.options import (
@@ -99,6 +99,6 @@ def _dense_values(contents: Contents, member: Member) -> dict[Any, Any]:
         values = translation.to_saved(values, Subject(param, member.group, entry.step, None))
     if values and algorithm.dense_state_has_step(member.group):
         values = {"step": torch.tensor(entry.step, dtype=torch.float32, device="cpu")} | values
-    warn_of_unguarded_debt(contents.state[param])
+    warn_of_unguarded_debt(Debt.of(contents.state[param]), param)
     slots = algorithm.slots_for(member.group)
     return values | copy_of_foreign_part(contents.state[param], slots, param.device)

@@ -16,7 +16,7 @@ from lowbit.formats.base import Parts
 from lowbit.formats.int8_weight import INT8_WEIGHT
 from lowbit.ir.expr import Expr, block_max, const, scalar, where
 from lowbit.state.contents import Contents, Group, Member
-from lowbit.state.debt import DEBT_KEY, warn_of_unguarded_debt
+from lowbit.state.debt import DEBT_KEY, Debt, warn_of_unguarded_debt
 from lowbit.state.storage import Storage
 
 # As lr falls, a debt takes more and more of the momentum's range. Where one step of the grid would
@@ -52,7 +52,9 @@ def drop_debt_record(contents: Contents, member: Member) -> None:
     """For a step without feedback. The last one had it, if the weight or `bits` has changed."""
     state = contents.state.get(member.param)
     if isinstance(state, dict) and DEBT_KEY in state:
-        warn_of_unguarded_debt({DEBT_KEY: state.pop(DEBT_KEY)})
+        debt = Debt.of(state)
+        del state[DEBT_KEY]
+        warn_of_unguarded_debt(debt, member.param)
 
 
 class Feedback:

@@ -8,6 +8,10 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
+
+from lowbit.state.int8.tensor import Int8Weight
+
 #: A distributed checkpoint loads only into the keys that it was saved with, and a flattened one
 #: takes no tuple. So all of a `Debt` is under this one key, as the bytes of one int.
 DEBT_KEY = "feedback_lr"
@@ -39,12 +43,14 @@ class Debt(NamedTuple):
         return int.from_bytes(_BYTES.pack(*self), "little")
 
 
-def warn_of_unguarded_debt(state: Mapping[Any, Any]) -> None:
+def warn_of_unguarded_debt(debt: Debt, param: torch.Tensor) -> None:
     """For state that is to go on without the feedback that keeps its debt in bounds."""
-    if lr := Debt.of(state).lr:
+    if debt.lr:
+        whose = "an 8-bit" if isinstance(param, Int8Weight) else "a plain"
         warnings.warn(
-            "a momentum still holds the rounding errors of an 8-bit weight, and without lowbit's "
-            f"error feedback an lr above {lr:g} would magnify them, as would a longer momentum. "
-            "Raise neither in the next 100 steps, or start a new optimizer",
+            f"{whose} weight's momentum still holds rounding errors from its steps in 8 bits. "
+            f"Without lowbit's error feedback, an lr above {debt.lr:g} would magnify them, as "
+            "would a longer momentum. Raise neither in the next 100 steps, or start a new "
+            "optimizer",
             stacklevel=1,
         )
