@@ -43,7 +43,7 @@ def record_debts(inputs: Inputs, momentum: Momentum, states: Sequence[dict[str, 
     torch finds the keys that a distributed checkpoint must have by one step. In version 0.2 that
     left no debt's key if the momentum holds lr, and so it must not now.
     """
-    debts = [Debt(*map(x.__getitem__, _NEW_DEBT)).as_saved() for x in inputs.scalar_sets]
+    debts = [Debt(*(float(x[key]) for key in _NEW_DEBT)).as_saved() for x in inputs.scalar_sets]
     for i, state in zip(inputs.scalar_set_of_job, states, strict=True):
         if debts[i] or DEBT_KEY in state or not momentum.holds_lr:
             state[DEBT_KEY] = debts[i]
@@ -70,9 +70,10 @@ def _scalars(scalars: Scalars, momentum: Momentum, step: int, debt: Debt) -> Sca
         reach = later_steps * (1.0 if momentum.holds_lr else coming_lr)
 
     kept = decay * size * factor if factor else 0.0
-    debt = debt._replace(size=math.hypot(kept, math.sqrt(1 - decay**2) / reach if reach else 0.0))
+    added = math.sqrt(1 - decay**2) / reach if reach else 0.0
+    new_debt = debt.lr, debt.trend, math.hypot(kept, added)
     for_kernel = {REACH: reach, DEBT_REACH: 1 / size if size else 0.0, DEBT_FACTOR: factor}
-    return {**scalars, **for_kernel, **dict(zip(_NEW_DEBT, debt, strict=True))}
+    return {**scalars, **for_kernel, **dict(zip(_NEW_DEBT, new_debt, strict=True))}
 
 
 def _later_steps(momentum: Momentum, decay: float, step: int) -> float:
