@@ -17,6 +17,9 @@ from lowbit.backends.triton.device_table import DeviceTable
 from lowbit.backends.triton.program import Program, Variant, is_interpreted
 from lowbit.ir.expr import Graph, Level
 
+#: The types of device whose memory a compiled kernel can use.
+DEVICE_TYPES = ("cuda", "xpu")
+
 
 class TritonKernel(CompiledKernel):
     can_skip = True
@@ -29,7 +32,7 @@ class TritonKernel(CompiledKernel):
             if device.type != "cpu":
                 raise ValueError(f"TRITON_INTERPRET=1 needs the CPU; this tensor is on {device}")
             for_nvidia, warp_size = False, 32  # any size will do
-        elif device.type not in ("cuda", "xpu"):
+        elif device.type not in DEVICE_TYPES:
             raise ValueError(f"it needs a GPU, or TRITON_INTERPRET=1; this tensor is on {device}")
         else:
             with self._on_device():
