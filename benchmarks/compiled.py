@@ -20,12 +20,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from lowbit.backends.triton.program import Program, Variant
+from lowbit.backends.triton.program import Program
+from lowbit.backends.variants import Variant
 from lowbit.engine.tracing import Operands, gradient_storage, trace_of
 from lowbit.optim.adam_rule import AdamRule
+from lowbit.optim.ademamix import AdEMAMixRule
 from lowbit.optim.came import CAMERule
 from lowbit.optim.factored import FactoredRule
 from lowbit.optim.lamb import LAMBRule
+from lowbit.optim.rmsprop import RMSpropRule
 from lowbit.optim.sgd import SGDRule
 from lowbit.state.storage import Encoding, Storage
 from lowbit.state.weight import Weight
@@ -51,13 +54,15 @@ def variant(
     master_bits=None,
     gradient=None,
     of_pass=None,
+    int8=False,
 ):
     storage = Storage(rule.slots, encoding, torch.promote_types(dtype, torch.float32)).simplest()
     rounding = (
         "compensated" if encoding and encoding[:2] in (("auto", 2), ("auto", 4)) else "stochastic"
     )
     stored = gradient_storage(storage.dtype if gradient else dtype, gradient)
-    operands = Operands(Weight.of(dtype, master_bits), stored, storage)
+    weight = Weight.of(torch.int8 if int8 else dtype, master_bits)
+    operands = Operands(weight, stored, storage)
     trace = trace_of(rule, operands, rounding)
     graph = trace.update if of_pass is None else trace.passes[of_pass].graph
     return graph, width or graph.block_size or 128, kind
@@ -76,6 +81,9 @@ VARIANTS = {
     "float64": {"encoding": None, "dtype": torch.float64},
     "4-bit": {"encoding": Encoding("auto", 4, 128)},
     "4-bit, unaligned": {"encoding": Encoding("auto", 4, 128), "kind": Variant.UNALIGNED},
+    "8-bit weights, unaligned": {"int8": True, "kind": Variant.UNALIGNED},
+    "centered RMSprop, unaligned": {"rule": RMSpropRule(True, True), "kind": Variant.UNALIGNED},
+    "AdEMAMix, unaligned": {"rule": AdEMAMixRule(), "kind": Variant.UNALIGNED},
     "4-bit, rows of 8": {"encoding": Encoding("auto", 4, 128), "width": 8},
     "affine 4-bit": {"encoding": Encoding("affine", 4, 256)},
     "dynamic": {"encoding": Encoding("dynamic", 8, 256)},
@@ -124,18 +132,18 @@ def read_amd(kernel):
     }
 
 
-def compile_for(target, program, graph, kind):
-    constants = program.constants(kind)
+def compile_for(target, program, graph):
+    constants = program.constants
     levels = "*fp64" if graph.float_dtype == torch.float64 else "*fp32"
     signature = {"table": "*i64", "job_of_task": "*i32", "first_changing": "i32"}
     signature |= {"skip": "*fp32", "levels": levels} | dict.fromkeys(constants, "constexpr")
-    source = ASTSource(program.functions[kind], signature, constants)
+    source = ASTSource(program.function, signature, constants)
     return triton.compile(source, target=target, options=program.options(target.warp_size))
 
 
 def measure(target, graph, width, kind):
-    program = Program(graph, width, for_nvidia=target.backend == "cuda")
-    kernel = compile_for(target, program, graph, kind)
+    program = Program(graph, width, kind, for_nvidia=target.backend == "cuda")
+    kernel = compile_for(target, program, graph)
     found = (read_nvidia if target.backend == "cuda" else read_amd)(kernel)
     per_thread = (
         program.tile_blocks * program.width / (kernel.metadata.num_warps * target.warp_size)

@@ -10,6 +10,7 @@ from table import (
     EVERY_COMPILED,
     EVERY_FORMAT,
     NATIVE,
+    OPTIMIZERS,
     assert_identical,
     lacking,
     over,
@@ -50,6 +51,19 @@ def test_no_format_reads_a_value_back_from_its_device(setup):
         optimizer = setup.ours(weights((16, 512)))
         train(optimizer, steps=1)
     assert [state["step"] for state in optimizer.state.values()] == [1]
+
+
+@over(OPTIMIZERS, ["auto8"], ["auto"])
+def test_a_tensor_as_lr_stays_on_its_device_unless_the_groups_hold_state(setup):
+    with torch.device("meta"):
+        optimizer = setup.ours(weights((16, 512)))
+        optimizer.param_groups[0]["lr"] = torch.tensor(1e-3)
+        if setup.row.keeps_state_in_groups:
+            with pytest.raises(RuntimeError, match="meta tensors"):
+                train(optimizer, steps=1)
+        else:
+            train(optimizer, steps=2)
+            assert [state["step"] for state in optimizer.state.values()] == [2]
 
 
 @over(NEVER_READING_BACK, ["auto8"], NATIVE)
@@ -112,7 +126,7 @@ def test_offsets_beyond_32_bits(backend, monkeypatch):
 @pytest.fixture
 def fresh_kernels(monkeypatch):
     monkeypatch.setattr(backends, "_build", functools.cache(backends._build.__wrapped__))
-    monkeypatch.setattr(backends, "_warned_about", set())
+    monkeypatch.setattr(backends, "_fallbacks", {})
     monkeypatch.setattr("lowbit.engine.groups.planner_for", functools.cache(Planner))
 
 
@@ -143,8 +157,8 @@ def test_a_faulty_kernel_never_sees_a_weight(backend, fault, cause, fresh_kernel
     module = importlib.import_module(f"lowbit.backends.{backend}")
     build = module.build
 
-    def build_faulty(graph, device, width):
-        kernel = build(graph, device, width)
+    def build_faulty(graph, *others):
+        kernel = build(graph, *others)
         launch = kernel.launch
         kernel.launch = lambda jobs: (launch(jobs), fault(graph, jobs))
         return kernel
@@ -160,28 +174,6 @@ def test_a_faulty_kernel_never_sees_a_weight(backend, fault, cause, fresh_kernel
         train(lowbit.AdamW(params), lowbit.AdamW(before, backend="torch"), steps=2)
     assert len(caught) == 1
     assert_identical(params, before)
-
-
-@pytest.mark.parametrize("backend", EVERY_COMPILED)
-def test_estimates_that_fail_the_self_check_give_way_to_exact_forms(
-    backend, fresh_kernels, monkeypatch
-):
-    module = importlib.import_module(f"lowbit.backends.{backend}")
-    build, built = module.build, []
-
-    def build_with_rough_estimates(graph, device, width):
-        kernel = build(graph, device, width)
-        if graph.estimable:
-            launch, fault = kernel.launch, damage(0, lambda t: t[-2].add_(1e-3))
-            kernel.launch = lambda jobs: (launch(jobs), fault(graph, jobs))
-        built.append(bool(graph.estimable))
-        return kernel
-
-    monkeypatch.setattr(module, "build", build_with_rough_estimates)
-    ours = lowbit.AdamW(weights((16, 512)), backend=backend)
-    train(ours, eager := lowbit.AdamW(twins(params_of(ours)), backend="torch"), steps=1)
-    assert built[:2] == [True, False]
-    torch.testing.assert_close(params_of(ours), params_of(eager))
 
 
 @pytest.mark.parametrize("backend", EVERY_COMPILED)

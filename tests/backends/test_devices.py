@@ -31,6 +31,7 @@ import lowbit
 from lowbit import backends
 from lowbit.backends import staging
 from lowbit.backends import table as tables
+from lowbit.backends.eager import OPERATIONS
 from lowbit.backends.jobs import Inputs, Job
 from lowbit.backends.whole import torch_kernel
 from lowbit.engine import sums
@@ -121,17 +122,14 @@ def emulate_device(monkeypatch):
     def emulate(**operations):
         def build(graph, device):
             kernel = torch_kernel(graph, device)
-            compute = kernel.compute
-            kernel.compute = lambda node, args, window: (
-                operations[node.op](*args) if node.op in operations else compute(node, args, window)
-            )
+            kernel.operate = lambda op, args: (OPERATIONS | operations)[op](*args)
             return kernel
 
         monkeypatch.setattr(backends, "torch_kernel", build)
         monkeypatch.setattr(backends, "_UNCHECKED_DEVICES", ())
         monkeypatch.setitem(backends.COMPILED, "cpu", "torch")
         monkeypatch.setattr(backends, "_build", functools.cache(backends._build.__wrapped__))
-        monkeypatch.setattr(backends, "_warned_about", set())
+        monkeypatch.setattr(backends, "_fallbacks", {})
         monkeypatch.setattr("lowbit.engine.groups.planner_for", functools.cache(Planner))
 
     return emulate

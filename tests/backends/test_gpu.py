@@ -95,7 +95,6 @@ def test_every_gpu_and_the_cpu_in_one_optimizer():
     for param in params:
         param.grad = grad.to(param.device)
     lowbit.AdamW(params, lr=torch.tensor(0.1)).step()
+    expected = start * 0.999 - 0.1 * grad / (grad.abs() + 1e-8)
     for param in params:
-        torch.testing.assert_close(
-            param.to(start.device), start * 0.999 - 0.1 * grad.sign(), atol=1e-3, rtol=0
-        )
+        torch.testing.assert_close(param.to(start.device), expected, atol=1e-5, rtol=0)

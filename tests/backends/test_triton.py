@@ -30,8 +30,8 @@ from lowbit.backends.base import Kernel
 pytest.importorskip("triton")
 
 from lowbit.backends.triton import TritonKernel, device_table
-from lowbit.backends.triton.program import Variant
 from lowbit.backends.triton.source import Style, print_kernel
+from lowbit.backends.variants import Variant
 
 triton_only = {"backends": ["triton"]}
 

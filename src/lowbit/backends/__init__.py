@@ -1,5 +1,7 @@
 """Choosing a back end. Each runs any graph, and none knows what the graph is for."""
 
+import os
+import subprocess
 import warnings
 from functools import cache
 from importlib import import_module
@@ -9,14 +11,17 @@ import torch
 from lowbit.backends import selfcheck
 from lowbit.backends.base import ONE_VECTOR, SHORT_ROW, Kernel
 from lowbit.backends.host import HostKernel
+from lowbit.backends.jobs import Region
+from lowbit.backends.variants import Variant, quickest_variant
 from lowbit.backends.whole import torch_kernel
 from lowbit.ir.expr import WHOLE_TENSOR, Graph
+from lowbit.ir.layout import Layout
 
 BACKENDS = ("auto", "cpu", "triton", "torch")
 FOR_WHOLE_TENSORS = ("auto", "torch")
 
 #: The compiled back end for each type of device. AMD's GPUs are "cuda" too. Each is a module
-#: of this package with `build(graph, device, width)`, and is imported on first use.
+#: of this package with `build(graph, device, width, variant)`, imported on first use.
 COMPILED = {"cpu": "cpu", "cuda": "triton", "xpu": "triton"}
 
 #: The torch back end is the self-check's reference on the CPU, and "meta" has no values.
@@ -26,7 +31,12 @@ _NARROWEST = 8
 _WITHOUT_BLOCKS = 128
 _MANY_ROWS = 256  # fewer short ones are not worth compiling a kernel for
 
-_warned_about: set[str] = set()
+_TRITONS_TOOLS = (
+    "Triton needs a C compiler and Python.h to launch a kernel; on Debian and Ubuntu, those are in "
+    "the packages gcc, libc6-dev and python3-dev"
+)
+
+_fallbacks: dict[str, str] = {}  # the warning about each thing that has failed
 
 
 class BackendError(RuntimeError):
@@ -47,17 +57,41 @@ def kernel_for(
                 f"the {backend!r} back end cannot run block_size='tensor'; use backend='torch'"
             )
         name = "torch"
-    width = _width(graph, name, row_length, rows)
-    while not isinstance(kernel := _build(graph, device, name, width), Kernel):
-        message = f"lowbit's '{name}' back end is not available ({kernel})"
-        if backend != "auto":
-            raise BackendError(f"{message}. Use backend='auto', which falls back to another.")
-        if name == "torch":
-            _warn_once(name, f"{message}. Stepping on the CPU instead of {device}, which is slow.")
-            return _host_kernel(graph, device)
-        _warn_once(name, f"{message}. Using the slower 'torch' back end; see `lowbit doctor`.")
-        name, width = "torch", _width(graph, "torch", row_length, rows)
+    width, variant = _width(graph, name, row_length, rows), Variant.UNALIGNED
+    if name == "triton":
+        variant = quickest_variant(graph, width, Region(Layout((rows,), (row_length,))))
+    if backend == "auto":
+        return _or_fallback(graph, device, name, width, variant)
+    if isinstance(kernel := _build(graph, device, name, width, variant), str):
+        raise BackendError(f"{kernel}. Use backend='auto', which falls back to another.")
     return kernel
+
+
+def kernel_for_variant(graph: Graph, device: torch.device, width: int, variant: Variant) -> Kernel:
+    """For jobs that turn out to need a later variant than a Triton kernel's own.
+
+    That shows only at a launch, when other tensors may have stepped. So this falls back even if
+    the back end was named.
+    """
+    return _or_fallback(graph, device, "triton", width, variant)
+
+
+def fallbacks() -> list[str]:
+    """The warnings that this process has given about slower kernels."""
+    return list(_fallbacks.values())
+
+
+def _or_fallback(
+    graph: Graph, device: torch.device, name: str, width: int, variant: Variant
+) -> Kernel:
+    if isinstance(kernel := _build(graph, device, name, width, variant), Kernel):
+        return kernel
+    if name == "torch":
+        _warn_once(name, f"{kernel}. Stepping on the CPU instead of {device}, which is slow.")
+        return _host_kernel(graph, device)
+    _warn_once(name, f"{kernel}. Using the slower 'torch' back end; see `lowbit doctor`.")
+    width = graph.block_size or _WITHOUT_BLOCKS
+    return _or_fallback(graph, device, "torch", width, Variant.UNALIGNED)
 
 
 def _width(graph: Graph, backend: str, row_length: int, rows: int) -> int:
@@ -73,17 +107,19 @@ def _width(graph: Graph, backend: str, row_length: int, rows: int) -> int:
     return graph.block_size or _WITHOUT_BLOCKS
 
 
-def _warn_once(backend: str, message: str) -> None:
-    if backend not in _warned_about:
-        _warned_about.add(backend)
-        warnings.warn(message, stacklevel=3)
+def _warn_once(subject: str, message: str) -> None:
+    if subject not in _fallbacks:
+        _fallbacks[subject] = message
+        warnings.warn(message, stacklevel=4)
 
 
 _host_kernel = cache(HostKernel)
 
 
 @cache
-def _build(graph: Graph, device: torch.device, name: str, width: int) -> Kernel | str:
+def _build(
+    graph: Graph, device: torch.device, name: str, width: int, variant: Variant
+) -> Kernel | str:
     """A checked kernel, or why there is none. Either answer is worked out only once."""
     if name == "torch" and device.type in _UNCHECKED_DEVICES:
         return torch_kernel(graph, device)
@@ -92,15 +128,31 @@ def _build(graph: Graph, device: torch.device, name: str, width: int) -> Kernel 
         if name == "torch":
             kernel = torch_kernel(graph, device)
         else:
-            kernel = import_module(f"{__name__}.{name}").build(graph, device, width)
+            kernel = import_module(f"{__name__}.{name}").build(graph, device, width, variant)
         selfcheck.check(kernel, width)
     except Exception as error:  # a broken install can fail in any way at all
         if isinstance(error, MemoryError) or "out of memory" in str(error):
             raise  # no fault of the back end, and worth another try
-        if graph.estimable and isinstance(error, selfcheck.MismatchError):
-            # One last bit can turn a code or a sign, so estimates can fail through no fault.
-            return _build(graph.without_estimates(), device, name, width)
         # Only text is kept: the error's frames would keep the caller's tensors alive for good.
-        worded = [line.strip() for line in str(error).splitlines() if line.strip(" ^")]
-        return f"{type(error).__name__}: {worded[-1] if worded else ''}"
-    return kernel
+        cause, is_mismatch = _cause_of(error), isinstance(error, selfcheck.MismatchError)
+    else:
+        return kernel
+    if name != "triton" or not graph.estimable or not is_mismatch:
+        return f"lowbit's '{name}' back end is not available ({cause})"
+    if isinstance(exact := _build(graph.without_estimates(), device, name, width, variant), Kernel):
+        _warn_once(
+            "estimates",
+            f"a lowbit kernel is wrong with the roots and quotients that {device} estimates "
+            f"({cause}). Using exact ones, which are slower.",
+        )
+    return exact
+
+
+def _cause_of(error: Exception) -> str:
+    # The compiler is missing, $CC names none, or it has failed.
+    command = error.cmd if isinstance(error, subprocess.CalledProcessError) else ()
+    is_named = isinstance(error, FileNotFoundError) and error.filename == os.environ.get("CC", "")
+    if "C compiler" in str(error) or is_named or "-shared" in command:
+        return _TRITONS_TOOLS
+    worded = [line.strip() for line in str(error).splitlines() if line.strip(" ^")]
+    return f"{type(error).__name__}: {worded[-1] if worded else ''}"

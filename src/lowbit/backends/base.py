@@ -10,7 +10,8 @@ import torch
 from lowbit.backends.atomic import in_turn
 from lowbit.backends.jobs import Inputs, Job, Region
 from lowbit.backends.tensors import overlapping
-from lowbit.ir.expr import WHOLE_TENSOR, Graph
+from lowbit.backends.variants import Variant
+from lowbit.ir.expr import WHOLE_TENSOR, Expr, Graph
 from lowbit.ir.layout import Piece
 
 Launcher: TypeAlias = Callable[[Inputs], None]
@@ -24,6 +25,8 @@ class Kernel(ABC):
 
     #: If it can run rows of one length only, that length.
     only_row_length: int | None = None
+    #: The jobs that its own code is for, and that its self-check tries.
+    variant = Variant.UNALIGNED
     #: Does its launcher heed `Inputs.skip`?
     can_skip = False
 
@@ -45,6 +48,10 @@ class Kernel(ABC):
     def launcher(self, regions: Sequence[Region]) -> Launcher:
         """`launch`, for a caller that will run jobs of these shapes many times."""
         return lambda inputs: self.launch(inputs.jobs(regions))
+
+    def inexact_result(self, node: Expr, args: list[torch.Tensor]) -> torch.Tensor | None:
+        """What it computes for that node, if the last bits of that are up to the device."""
+        return None
 
     def launch_strided(self, job: Job) -> None:
         self.piece_by_piece(job, lambda piece: self.launch([piece]))

@@ -123,6 +123,12 @@ class EagerKernel(Kernel):
     def can_share_launch(self, job: Job) -> bool:
         return False
 
+    def inexact_result(self, node: Expr, args: list[torch.Tensor]) -> torch.Tensor | None:
+        """torch's division and square root need not round exactly on every device."""
+        if node.op not in ("div", "sqrt"):
+            return None
+        return self.operate(node.op, [x.to(self.device) for x in args])
+
     def launch(self, jobs: Sequence[Job]) -> None:
         in_turn(partial(self.piece_by_piece, job, self._run_piece) for job in jobs)
 
@@ -194,4 +200,7 @@ class EagerKernel(Kernel):
                     return value.to(self.device, self._dtypes[node.kind]).reshape(())
                 return torch.full((), value, dtype=self._dtypes[node.kind], device=self.device)
             case op:
-                return OPERATIONS[op](*args)
+                return self.operate(op, args)
+
+    def operate(self, op: str, args: list[torch.Tensor]) -> torch.Tensor:
+        return OPERATIONS[op](*args)

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from itertools import product
 from typing import TypeAlias
 
 import torch
@@ -29,22 +30,20 @@ class MismatchError(RuntimeError):
 class _Reference(EagerKernel):
     """Rounds fp32 exactly as a processor with, or without, a fused multiply-add does.
 
-    Any other last bit could turn a sign or a code, and move a weight far. torch's own division
-    and square root need not round exactly on every device. So when the torch back end is the one
-    being checked, this adopts its quotients and roots wherever only their last bits differ.
+    Any other last bit could turn a sign or a code, and move a weight far. So with `adopts`, this
+    takes the checked kernel's inexact roots and quotients wherever only their last bits differ.
     """
 
-    def __init__(self, checked: Kernel, fused: bool) -> None:
+    def __init__(self, checked: Kernel, fused: bool, adopts: bool) -> None:
         super().__init__(checked.graph, _CPU)
-        self._checked, self._fused = checked, fused
+        self._checked, self._fused, self._adopts = checked, fused, adopts
 
     def compute(self, node: Expr, args: list[torch.Tensor], window: Window) -> torch.Tensor:
         exact = self._compute_exactly(node, args, window)
-        if node.op in ("div", "sqrt") and isinstance(self._checked, EagerKernel):
-            on_device = [x.to(self._checked.device) for x in args]
-            found = self._checked.compute(node, on_device, window).cpu()
-            return found.where(found.isclose(exact, rtol=1e-6, atol=0), exact)
-        return exact
+        if not self._adopts or (found := self._checked.inexact_result(node, args)) is None:
+            return exact
+        found = found.cpu()
+        return found.where(found.isclose(exact, rtol=1e-6, atol=0), exact)
 
     def _compute_exactly(
         self, node: Expr, args: list[torch.Tensor], window: Window
@@ -67,15 +66,15 @@ def check(kernel: Kernel, width: int) -> None:
     reference: type[_Reference] = _Reference
     if graph.block_size == WHOLE_TENSOR:
         reference, width = _WholeTensorReference, _WHOLE_TENSOR_WIDTH
-    # Each case's row length, margin and gap: aligned rows of whole and short blocks, ragged rows
-    # at an odd address, and full blocks with no gap.
-    cases = [(2 * width + 16 if whole else width, _MARGIN, 5), (width - 3, _MARGIN + 1, 5)]
-    cases.append((width, _MARGIN, 0))
+    # Each variant's row length, margin and gap: full blocks with no gap, aligned rows of whole and
+    # short blocks, and ragged rows at an odd address.
+    cases = [(width, _MARGIN, 0), (2 * width + 16 if whole else width, _MARGIN, 5)]
+    cases = [*cases, (width - 3, _MARGIN + 1, 5)][: kernel.variant + 1]
     lengths = [kernel.only_row_length or length for length, _, _ in cases]
     layouts = [Layout((_SIZE // length + 2,), (length,)) for length in lengths]
     if graph.has_matrices:  # two matrices, of two bands each if it sums columns
-        rows = BAND + 3 if graph.has_bands else layouts[1].rows // 2 + 1
-        layouts[1] = Layout((2, rows), layouts[1].trailing)
+        rows = BAND + 3 if graph.has_bands else layouts[-1].rows // 2 + 1
+        layouts[-1] = Layout((2, rows), layouts[-1].trailing)
     scalars = defaultdict(float, {n: 2.0 ** -(1 + i % 8) for i, n in enumerate(graph.scalars)})
 
     def run(runner: Kernel, before: _Memory) -> _Memory:
@@ -98,9 +97,14 @@ def check(kernel: Kernel, width: int) -> None:
                 torch_kernel(Graph(graph.samples, graph.block_size, graph.buffers), _CPU), start
             )
         found = run(kernel, start)
-        faults = (_fault(graph, found, run(reference(kernel, x), start)) for x in (True, False))
-        if (fault := next(faults)) and next(faults):
-            raise MismatchError(f"self-check failed: {fault} differ from torch's on the CPU")
+        # Adopting comes last, since on a GPU it compiles one more kernel.
+        for adopts, fused in product((False, True), (True, False)):
+            fault = _fault(graph, found, run(reference(kernel, fused, adopts), start))
+            if fault is None:
+                return
+            if fused:
+                reported = fault
+    raise MismatchError(f"self-check failed: {reported} differ from torch's on the CPU")
 
 
 def _fault(graph: Graph, found: _Memory, expected: _Memory) -> str | None:

@@ -3,6 +3,7 @@
 import json
 import platform
 import re
+import warnings
 from importlib import metadata
 from typing import Annotated, Any
 
@@ -11,7 +12,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from lowbit.backends import COMPILED, BackendError
+from lowbit.backends import COMPILED, BackendError, fallbacks
 from lowbit.cli import timing
 from lowbit.cli.flags import AsJson
 from lowbit.optim.adam import AdamW
@@ -110,16 +111,20 @@ def _processor() -> str:
 
 def _examine(device: torch.device) -> dict[str, str]:
     """Take a real step of the default AdamW, which compiles and checks its kernel."""
-    name = COMPILED.get(device.type, "torch")
+    name, earlier = COMPILED.get(device.type, "torch"), len(fallbacks())
     try:
         param = torch.nn.Parameter(torch.zeros(16, 256, device=device))
         param.grad = torch.ones_like(param)
-        AdamW([param], backend=name).step()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "a lowbit kernel")  # the report says it
+            AdamW([param], backend=name).step()
     except BackendError as error:
         fallback = "torch, on the CPU" if name == "torch" else "torch"
         return {"backend": fallback, "self_check": "failed", "why": str(error)}
     except RuntimeError as error:
         return {"backend": "none", "self_check": "not run", "why": f"the device failed: {error}"}
+    if slower := fallbacks()[earlier:]:
+        return {"backend": name, "self_check": "passed without estimates", "why": slower[0]}
     if name == "torch":
         why = f"{device.type} has no compiled back end, and its results agree with the CPU's"
     else:

@@ -12,6 +12,7 @@ import torch
 from lowbit.backends.base import ONE_VECTOR, CompiledKernel, Kernel, Launcher
 from lowbit.backends.cpu import jit, tasks, threads
 from lowbit.backends.jobs import Inputs, Region
+from lowbit.backends.variants import Variant
 from lowbit.ir.expr import Graph
 
 
@@ -41,7 +42,8 @@ class CpuKernel(CompiledKernel):
         return launch
 
 
-def build(graph: Graph, device: torch.device, width: int) -> Kernel:
+def build(graph: Graph, device: torch.device, width: int, variant: Variant) -> Kernel:
+    """Its kernels run jobs of any variant."""
     if device.type != "cpu":
         raise ValueError(f"it runs on the CPU, and this tensor is on {device}")
     return CpuKernel(graph, device, jit.host(), width)

@@ -1,31 +1,49 @@
 """The `triton` back end: the graph as a GPU kernel. A launch never waits for the device."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import triton
 
+from lowbit.backends import kernel_for_variant
 from lowbit.backends.base import CompiledKernel, Kernel, Launcher
 from lowbit.backends.jobs import Inputs, Region, addresses
-from lowbit.backends.table import Table, rows_of
+from lowbit.backends.table import Table
+from lowbit.backends.triton import estimates, trial
 from lowbit.backends.triton.device_table import DeviceTable
-from lowbit.backends.triton.program import Program, Variant, is_interpreted
-from lowbit.ir.expr import Graph, Level
+from lowbit.backends.triton.program import Program, is_interpreted
+from lowbit.backends.variants import Variant, quickest_variant, vector_length
+from lowbit.ir.expr import Expr, Graph, Level
 
 #: The types of device whose memory a compiled kernel can use.
 DEVICE_TYPES = ("cuda", "xpu")
 
+#: It puts a launch's inputs on the device, and returns the function that starts the launch.
+_Loader: TypeAlias = Callable[[Inputs, torch.Tensor], Callable[[], None]]
+
+
+class _Launch(NamedTuple):
+    """The part of a launch that one variant runs."""
+
+    jobs: list[bool]  # for each job, whether it is in this part
+    load: _Loader
+
 
 class TritonKernel(CompiledKernel):
+    """One variant. It hands a job that needs a later variant to that one's kernel."""
+
     can_skip = True
 
-    def __init__(self, graph: Graph, device: torch.device, width: int) -> None:
+    def __init__(self, graph: Graph, device: torch.device, width: int, variant: Variant) -> None:
         super().__init__(graph, device)
+        self.variant = variant
         self._is_interpreted = is_interpreted()
         # Pointers travel inside the table, so Triton cannot see that they are on the wrong side.
         if self._is_interpreted:
@@ -37,14 +55,15 @@ class TritonKernel(CompiledKernel):
         else:
             with self._on_device():
                 target = triton.runtime.driver.active.get_current_target()
+            trial.check_compiles_for(target)
             for_nvidia, warp_size = target.backend == "cuda", target.warp_size
-        self._program = program = Program(graph, width, for_nvidia)
-        self._keywords = {x: program.constants(x) | program.options(warp_size) for x in Variant}
+        self._program = program = Program(graph, width, variant, for_nvidia)
+        self._keywords = program.constants | program.options(warp_size)
         levels = program.levels or (0.0,)
         self._levels = torch.tensor(levels, dtype=graph.float_dtype, device=device)
         self._never_skip = torch.zeros((), dtype=torch.float32, device=device)
         self._alignments = {
-            buffer.name: program.vector * buffer.dtype.itemsize // buffer.span(None) or 1
+            buffer.name: vector_length(graph) * buffer.dtype.itemsize // buffer.span(None) or 1
             for buffer in graph.buffers
             if buffer.level == Level.ELEMENT and buffer.per != "band"
         }
@@ -55,30 +74,53 @@ class TritonKernel(CompiledKernel):
             raise ValueError(f"this kernel is for rows of at most {program.width}")
 
         @lru_cache(maxsize=1)
-        def launches(unaligned: frozenset[int]) -> list[tuple[Variant, list[bool], DeviceTable]]:
+        def launches(unaligned: frozenset[int]) -> list[_Launch]:
             variants = [self._variant_for(x, i in unaligned) for i, x in enumerate(regions)]
-            chosen = {variant: [x is variant for x in variants] for variant in Variant}
-            return [
-                (x, jobs, self._table(regions, jobs)) for x, jobs in chosen.items() if any(jobs)
-            ]
+            needed = sorted(set(variants))
+            return [self._launch_of(x, [y is x for y in variants], regions) for x in needed]
 
         def launch(inputs: Inputs) -> None:
             needed = launches(self._unaligned_jobs(inputs))
             skip = self._never_skip if inputs.skip is None else inputs.skip.to(self.device)
+            parts = [inputs] if len(needed) == 1 else [inputs.only(x.jobs) for x in needed]
             with self._on_device():
-                for _, jobs, table in needed:  # all memory is taken before anything is written
-                    table.update(inputs if len(needed) == 1 else inputs.only(jobs))
-                for variant, _, table in needed:
-                    self._run(variant, table, skip)
+                # All memory is taken before anything is written.
+                runs = [x.load(part, skip) for x, part in zip(needed, parts, strict=True)]
+                for run in runs:
+                    run()
 
         return launch
 
+    def inexact_result(self, node: Expr, args: list[torch.Tensor]) -> torch.Tensor | None:
+        if node not in self.graph.estimable:
+            return None
+        return estimates.estimate(_kernel_of_estimates(self.device), node, args)
+
     def _variant_for(self, region: Region, has_unaligned_address: bool) -> Variant:
-        _, length = rows_of(self.graph, region)
-        if has_unaligned_address or length % self._program.vector:
+        if has_unaligned_address:
             return Variant.UNALIGNED
-        is_full = not region.row_gap and not length % self._program.width
-        return Variant.FULL_BLOCKS if is_full and not self.graph.has_matrices else Variant.ALIGNED
+        return max(self.variant, quickest_variant(self.graph, self._program.width, region))
+
+    def _launch_of(self, variant: Variant, jobs: list[bool], regions: Sequence[Region]) -> _Launch:
+        chosen, width = list(compress(regions, jobs)), self._program.width
+        is_own = variant is self.variant
+        kernel = self if is_own else kernel_for_variant(self.graph, self.device, width, variant)
+        if isinstance(kernel, TritonKernel):
+            return _Launch(jobs, kernel.loader(chosen))
+        fallback = kernel.launcher(chosen)
+        return _Launch(jobs, lambda inputs, skip: lambda: None if skip else fallback(inputs))
+
+    def loader(self, regions: Sequence[Region]) -> _Loader:
+        """For jobs that its own variant can run."""
+        sizes = self._program.block_size, self._program.tile_blocks
+        table = Table(self.graph, regions, *sizes, splits_bands=True)
+        on_device = DeviceTable(table, self.graph.float_dtype, self.device)
+
+        def load(inputs: Inputs, skip: torch.Tensor) -> Callable[[], None]:
+            on_device.update(inputs)
+            return partial(self._run, self.variant, on_device, skip)
+
+        return load
 
     def _unaligned_jobs(self, inputs: Inputs) -> frozenset[int]:
         found: set[int] = set()
@@ -88,15 +130,10 @@ class TritonKernel(CompiledKernel):
                 found.update(i for i, address in enumerate(column) if address % size)
         return frozenset(found)
 
-    def _table(self, regions: Sequence[Region], chosen: Sequence[bool]) -> DeviceTable:
-        sizes = self._program.block_size, self._program.tile_blocks
-        table = Table(self.graph, list(compress(regions, chosen)), *sizes, splits_bands=True)
-        return DeviceTable(table, self.graph.float_dtype, self.device)
-
     def _run(self, variant: Variant, on_device: DeviceTable, skip: torch.Tensor) -> None:
-        table, function = on_device.table, self._program.functions[variant]
+        table = on_device.table
         arguments = on_device.words, on_device.job_of_task, table.first_changing, skip
-        function[(table.tasks,)](*arguments, self._levels, **self._keywords[variant])
+        self._program.function[(table.tasks,)](*arguments, self._levels, **self._keywords)
 
     def _on_device(self) -> AbstractContextManager[Any]:
         """Triton launches on the current device's current stream."""
@@ -110,5 +147,10 @@ class TritonKernel(CompiledKernel):
         return context
 
 
-def build(graph: Graph, device: torch.device, width: int) -> Kernel:
-    return TritonKernel(graph, device, width)
+def build(graph: Graph, device: torch.device, width: int, variant: Variant) -> Kernel:
+    return TritonKernel(graph, device, width, variant)
+
+
+@cache
+def _kernel_of_estimates(device: torch.device) -> Kernel:
+    return TritonKernel(estimates.GRAPH, device, estimates.WIDTH, Variant.FULL_BLOCKS)
