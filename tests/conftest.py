@@ -1,18 +1,32 @@
-"""Tensors are made on LOWBIT_TEST_DEVICE, so that the same tests run on the CPU and on a GPU."""
+"""Tensors are made on LOWBIT_TEST_DEVICE, so that the same tests run on the CPU and on a GPU.
 
+On the CPU, `backend="triton"` compiles its kernels for an NVIDIA GPU, and the `emulator` executes
+them. With TRITON_INTERPRET=1, or a Triton too old for the emulator, Triton interprets them instead.
+"""
+
+import functools
 import os
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 
+import emulator
 import pytest
 import torch
 
+from lowbit import backends
+from lowbit.engine.plan import Planner
+from lowbit.patching.imports import ImportWatcher
+
 pytest.register_assert_rewrite("table", "sharded")
 
-if (device := os.environ.get("LOWBIT_TEST_DEVICE", "cpu")) == "cpu":
-    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
-else:
+if (device := os.environ.get("LOWBIT_TEST_DEVICE", "cpu")) != "cpu":
     torch.set_default_device(device)
+elif emulator.why_unused():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+else:  # Most tests have no use for Triton, which is slow to import.
+    connect = functools.partial(import_module, "emulator.backend")
+    ImportWatcher(after={"lowbit.backends.triton": connect}, if_absent={}).start()
 
 
 #: LOWBIT_TEST_CPU=haswell (AVX2) or x86-64 (SSE2) holds our code generation to that processor.
@@ -50,6 +64,14 @@ def pytest_runtest_call():
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def fresh_kernels(monkeypatch):
+    """The test's kernels are built and checked anew, and no other test gets them."""
+    monkeypatch.setattr(backends, "_build", functools.cache(backends._build.__wrapped__))
+    monkeypatch.setattr(backends, "_warned_about", set())
+    monkeypatch.setattr("lowbit.engine.groups.planner_for", functools.cache(Planner))
 
 
 @pytest.fixture
