@@ -8,9 +8,10 @@ SLOW := tests/checkpoint/test_resharding.py tests/cli/test_convert_folders.py te
 	tests/engine/test_pipelining.py tests/integrations tests/patching/test_run.py \
 	tests/state/test_packed_shards.py tests/state/test_sharded_references.py \
 	tests/state/test_sharding.py tests/test_benchmarks.py tests/weights/test_replicas.py
-# These interpret or compile Triton kernels by the dozen, or take many thousands of steps.
+# These compile Triton kernels by the dozen, or take many thousands of steps.
 SLOW += tests/backends/test_agreement.py tests/backends/test_bounds.py \
-	tests/backends/test_triton.py tests/ir/test_noise.py tests/state/test_sequences.py
+	tests/backends/test_planted_faults.py tests/backends/test_triton.py tests/ir/test_noise.py \
+	tests/state/test_sequences.py
 
 .PHONY: demo docs test test-slow test-deepspeed test-trainers test-timm format benchmark
 

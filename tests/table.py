@@ -15,6 +15,7 @@ from importlib.util import find_spec
 from itertools import product
 from unittest import mock
 
+import emulator
 import papers
 import pytest
 import torch
@@ -186,7 +187,7 @@ DEVICE = os.environ.get("LOWBIT_TEST_DEVICE", "cpu")
 NATIVE = [os.environ.get("LOWBIT_TEST_BACKEND", COMPILED[DEVICE])]
 COMPILED[DEVICE] = NATIVE[0]  # so that "auto" follows
 BACKENDS = [*NATIVE, "torch"]
-#: On the CPU this adds Triton's interpreter, which is too slow for tests of many steps.
+#: On the CPU this adds Triton in the emulator, which is too slow for tests of many steps.
 EVERY_BACKEND = list(dict.fromkeys([*BACKENDS, *(["triton"] if find_spec("triton") else [])]))
 EVERY_COMPILED = [name for name in EVERY_BACKEND if name != "torch"]
 
@@ -198,6 +199,7 @@ DECOUPLES = "decoupled_weight_decay" in torch.optim.Adam([torch.empty(0)]).defau
 HANG_SECONDS = 1800
 
 needs_llvm = pytest.mark.skipif(NATIVE != ["cpu"], reason="tests the cpu back end")
+needs_emulator = pytest.mark.skipif(bool(emulator.why_unused()), reason=str(emulator.why_unused()))
 
 
 @dataclass(frozen=True)

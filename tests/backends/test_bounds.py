@@ -1,4 +1,7 @@
-"""The kernels use raw pointers. Every buffer of every launch here lies between guards."""
+"""The CPU's kernels use raw pointers. Every buffer of every launch here lies between guards.
+
+Triton's kernels need no such tests, since the emulator checks each access of every launch.
+"""
 
 import ctypes
 import mmap

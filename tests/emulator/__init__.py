@@ -19,6 +19,7 @@ import os
 import re
 from importlib.metadata import version
 from importlib.util import find_spec
+from typing import NamedTuple
 
 #: Triton's interface for drivers, and the instructions that it emits, differ in earlier versions.
 _OLDEST_TRITON = (3, 9)
@@ -26,6 +27,28 @@ _OLDEST_TRITON = (3, 9)
 
 class Fault(Exception):
     """Something that a GPU would trap on or leave undefined, or that the emulator does not know."""
+
+
+class Errors(NamedTuple):
+    """How wrong estimates are, as shares of what PTX allows. A positive error is away from zero.
+
+    With a seed, each error is multiplied by a number from -1 to 1 that is a hash of the operands.
+    So the same operands always give the same result, as they do on a GPU.
+    """
+
+    of_roots: float
+    of_quotients: float
+    seed: int | None = None
+
+
+#: In `m / sqrt(v)`, the errors of the last two add up.
+ERRORS = {
+    "seeded": Errors(1, 1, seed=0),
+    "up": Errors(1, 1),
+    "down": Errors(-1, -1),
+    "roots-up-quotients-down": Errors(1, -1),
+    "roots-down-quotients-up": Errors(-1, 1),
+}
 
 
 def why_unused():

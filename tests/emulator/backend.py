@@ -7,8 +7,8 @@ other tensors of its jobs.
 from contextlib import nullcontext
 from unittest import mock
 
+from emulator import ERRORS
 from emulator.driver import Driver
-from emulator.floats import ERRORS
 from emulator.memory import Range
 from lowbit.backends import triton as backend
 from lowbit.backends.triton.device_table import DeviceTable

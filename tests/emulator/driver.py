@@ -7,8 +7,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from emulator import Fault
-from emulator.floats import ERRORS
+from emulator import ERRORS, Fault
 from emulator.memory import WARP, Range
 from emulator.parsing import Kernel
 from emulator.threads import Launch

@@ -6,7 +6,6 @@ last places are counted from the correctly rounded result, which is the wider of
 
 import ctypes
 import ctypes.util
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,28 +16,6 @@ _ROOT_RELATIVE_ERROR = 2.0**-23  # sqrt.approx
 _LARGEST_BITS = np.finfo(np.float32).max.view(np.int32)
 _libm = ctypes.CDLL(ctypes.util.find_library("m"))
 _fma_of_doubles = np.frompyfunc(ctypes.CFUNCTYPE(*[ctypes.c_double] * 4)(("fma", _libm)), 3, 1)
-
-
-class Errors(NamedTuple):
-    """How wrong estimates are, as shares of what PTX allows. A positive error is away from zero.
-
-    With a seed, each error is multiplied by a number from -1 to 1 that is a hash of the operands.
-    So the same operands always give the same result, as they do on a GPU.
-    """
-
-    of_roots: float
-    of_quotients: float
-    seed: int | None = None
-
-
-#: In `m / sqrt(v)`, the errors of the last two add up.
-ERRORS = {
-    "seeded": Errors(1, 1, seed=0),
-    "up": Errors(1, 1),
-    "down": Errors(-1, -1),
-    "roots-up-quotients-down": Errors(1, -1),
-    "roots-down-quotients-up": Errors(-1, 1),
-}
 
 
 def estimate_reciprocal(x, errors):

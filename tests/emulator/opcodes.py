@@ -130,7 +130,7 @@ def _extract_bits(threads, kind, target, source, start, length):
 
 @_opcode(r"prmt\.b32")
 def _permute_bytes(threads, target, low, high, selector):
-    """Each nibble of the selector picks one of eight bytes, or with its top bit, that one's sign."""
+    """Each nibble of the selector picks one of eight bytes. Its top bit asks for the sign."""
     choices = np.stack([threads.get(low, "b32"), threads.get(high, "b32")], 1).view(np.uint8)
     nibbles = threads.get(selector, "b32")[:, None] >> np.arange(0, 16, 4)
     picked = np.take_along_axis(choices, nibbles & 7, 1)

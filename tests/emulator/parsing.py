@@ -48,7 +48,7 @@ class Kernel:
                 self.instructions.append(_instruction(" ".join(statement.split())))
 
     def dtype_of(self, operand):
-        """The dtype that holds a register's bits, or None if the operand is no declared register."""
+        """The dtype that holds a register's bits, or None for any other operand."""
         dtype = self._dtypes.get(operand)
         return self._dtypes.get(operand.rstrip("0123456789")) if dtype is None else dtype
 
