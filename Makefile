@@ -9,7 +9,7 @@ SLOW := tests/checkpoint/test_resharding.py tests/cli/test_convert_folders.py te
 	tests/state/test_packed_shards.py tests/state/test_sharded_references.py \
 	tests/state/test_sharding.py tests/test_benchmarks.py tests/weights/test_replicas.py
 # These compile Triton kernels by the dozen, or take many thousands of steps.
-SLOW += tests/backends/test_agreement.py tests/backends/test_bounds.py \
+SLOW += tests/backends/test_agreement.py tests/backends/test_bounds.py tests/backends/test_gpu_fallbacks.py \
 	tests/backends/test_planted_faults.py tests/backends/test_triton.py tests/ir/test_noise.py \
 	tests/state/test_sequences.py
 

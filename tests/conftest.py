@@ -6,6 +6,7 @@ them. With TRITON_INTERPRET=1, or a Triton too old for the emulator, Triton inte
 
 import functools
 import os
+import re
 import sys
 from importlib import import_module
 from importlib.util import find_spec
@@ -70,8 +71,25 @@ def _seeded():
 def fresh_kernels(monkeypatch):
     """The test's kernels are built and checked anew, and no other test gets them."""
     monkeypatch.setattr(backends, "_build", functools.cache(backends._build.__wrapped__))
-    monkeypatch.setattr(backends, "_warned_about", set())
+    monkeypatch.setattr(backends, "_fallbacks", {})
     monkeypatch.setattr("lowbit.engine.groups.planner_for", functools.cache(Planner))
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Replaces a pattern in the text of every kernel that is printed from now on."""
+    from lowbit.backends.triton import program
+
+    print_kernel = program.print_kernel
+
+    def plant(pattern, replacement):
+        def print_faulty_kernel(*arguments):
+            source = print_kernel(*arguments)
+            return source._replace(text=re.sub(pattern, replacement, source.text))
+
+        monkeypatch.setattr(program, "print_kernel", print_faulty_kernel)
+
+    return plant
 
 
 @pytest.fixture

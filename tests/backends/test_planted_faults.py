@@ -3,8 +3,6 @@
 A kernel with most of these can still give the right values, so comparing would not show them.
 """
 
-import re
-
 import pytest
 import torch
 from table import needs_emulator, train, weights
@@ -16,23 +14,6 @@ from lowbit.ir.expr import Buffer, Graph, Level, load
 from lowbit.ir.layout import Layout
 
 pytestmark = [needs_emulator, pytest.mark.usefixtures("fresh_kernels")]
-
-
-@pytest.fixture
-def plant(monkeypatch):
-    """Replaces a pattern in the text of every kernel that is printed from now on."""
-    from lowbit.backends.triton import program
-
-    print_kernel = program.print_kernel
-
-    def plant(pattern, replacement):
-        def print_faulty_kernel(*arguments):
-            source = print_kernel(*arguments)
-            return source._replace(text=re.sub(pattern, replacement, source.text))
-
-        monkeypatch.setattr(program, "print_kernel", print_faulty_kernel)
-
-    return plant
 
 
 FAULTS = {
