@@ -20,7 +20,7 @@ def _buffer(name: str, level: Level) -> Buffer:
 
 def _graph() -> Graph:
     """A quotient per element is estimated in another way than one per block or tensor."""
-    stores = {}
+    stores: dict[Buffer, Expr] = {}
     for level in (Level.ELEMENT, Level.BLOCK):
         first, last = load(_buffer("first", level)), load(_buffer("last", level))
         stores |= {_buffer("sqrt", level): last.sqrt(), _buffer("div", level): first / last}
