@@ -1,10 +1,18 @@
-"""One step from the same state gives the same result on every back end."""
+"""One step from the same state gives the same result on every back end.
 
+A kernel whose estimates fail its self-check gives a warning, which fails any test here.
+"""
+
+import copy
 import math
+import zlib
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
+from emulator import ERRORS
+from int8 import WITH_FEEDBACK, int8_weight
 from table import (
     BASIC,
     DEVICE,
@@ -14,10 +22,14 @@ from table import (
     EVERY_QUANTIZED,
     OPTIMIZERS,
     TWO_BITS,
+    Setup,
+    assert_identical,
     codes_of,
     error,
+    feed,
     having,
     lacking,
+    needs_emulator,
     over,
     params_of,
     train,
@@ -26,8 +38,29 @@ from table import (
     weights,
 )
 
+import lowbit
+from lowbit import backends
+
 OTHERS = [name for name in OPTIMIZERS if name not in BASIC]
 SHAPES = [(7, 512), (301, 16), (67, 101), (3, 2049), (9, 7, 5, 3), (500, 1), (4099,), (5,)]
+#: A shape for each variant of a Triton kernel, in any format. Each takes several tiles.
+ONE_OF_EACH_VARIANT = [(11, 512), (23, 304), (23, 301)]
+#: Two bands of rows, a stack of matrices, and a vector.
+SHAPES_FOR_MEANS = [(131, 133), (2, 3, 128), (1100,)]
+
+#: A weight's dtype, with options that bring further buffers and kernels.
+KINDS = {
+    "fp32": (torch.float32, {}),
+    "bf16": (torch.bfloat16, {}),
+    "fp16": (torch.float16, {}),
+    "fp64": (torch.float64, {}),
+    "bf16-master24": (torch.bfloat16, {"master_bits": 24}),
+    "bf16-master32": (torch.bfloat16, {"master_bits": 32}),
+    "fp16-master24": (torch.float16, {"master_bits": 24}),
+    "fp16-master32": (torch.float16, {"master_bits": 32}),
+    "clipped": (torch.float32, {"max_grad_norm": 1.0}),
+    "clipped-sums": (torch.bfloat16, {"max_grad_norm": 1.0, "one_byte_sums": True}),
+}
 
 
 def assert_close_for_their_size(a, b, atol):
@@ -85,13 +118,20 @@ def assert_same_move(a, b, start, through_bf16=False):
 
 @over(BASIC, EVERY_FORMAT, EVERY_COMPILED, fully=True)
 def test_one_step_from_the_same_state_agrees_with_the_torch_backend(setup):
-    assert_one_step_agrees(setup, torch.float32)
+    is_default = setup.optimizer == "adamw" and setup.format in ("auto8", "auto4")
+    assert_one_step_agrees(setup, "fp32", SHAPES if is_default else shapes_for(setup))
 
 
 @over(BASIC, ["auto8", "auto4", "dynamic", "fp32"], EVERY_COMPILED)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_one_step_of_half_precision_weights_agrees_with_the_torch_backend(setup, dtype):
-    assert_one_step_agrees(setup, dtype)
+@pytest.mark.parametrize("kind", ["bf16", "fp16"])
+def test_one_step_of_half_precision_weights_agrees_with_the_torch_backend(setup, kind):
+    assert_one_step_agrees(setup, kind, shapes_for(setup))
+
+
+@over(["adamw"], ["auto8"], EVERY_COMPILED)
+@pytest.mark.parametrize("kind", [x for x in KINDS if x not in ("fp32", "bf16", "fp16")])
+def test_one_step_of_each_further_kind_of_weight_and_gradient_agrees(setup, kind):
+    assert_one_step_agrees(setup, kind, shapes_for(setup))
 
 
 @over(
@@ -101,40 +141,147 @@ def test_one_step_of_half_precision_weights_agrees_with_the_torch_backend(setup,
     fully=True,
 )
 def test_one_step_of_each_further_optimizer_agrees_with_the_torch_backend(setup):
-    # With no iterations, since in bf16 they would magnify a last bit to 1%.
-    extra = {"ns_steps": 0} if setup.optimizer == "muon" else {}
-    assert_one_step_agrees(setup, torch.float32, [(31, 301)], **extra)
+    assert_one_step_agrees(setup, "fp32", shapes_for(setup, otherwise=ONE_OF_EACH_VARIANT))
 
 
 @over(having(coupled_by="means"), ["auto8"], EVERY_COMPILED, fully=True)
 def test_one_step_with_means_agrees_for_two_bands_of_rows_a_stack_and_a_vector(setup):
-    assert_one_step_agrees(setup, torch.float32, [(131, 133), (2, 3, 128), (1100,)])
+    assert_one_step_agrees(setup, "fp32", SHAPES_FOR_MEANS)
 
 
 @over(formats=[TWO_BITS], backends=EVERY_COMPILED, fully=True)
 def test_one_step_at_2_bits_agrees_with_the_torch_backend(setup):
-    train(eager := replace(setup, backend="torch").ours(weights((131, 133))), steps=2)
-    compiled = setup.ours(twins(start := twins(params_of(eager))))
+    params = weights((131, 133), *ONE_OF_EACH_VARIANT[:2])
+    train(eager := replace(setup, backend="torch").ours(params), steps=2)
+    compiled = setup.ours(twins(starts := twins(params)))
     compiled.load_state_dict(eager.state_dict())
     train(compiled, eager, steps=1)
-    assert error(*params_of(compiled), *params_of(eager), *start) < 0.01
+    for found, truth, start in zip(params_of(compiled), params, starts, strict=True):
+        assert error(found, truth, start) < 0.01
 
 
-def assert_one_step_agrees(setup, dtype, shapes=SHAPES, **extra):
-    # Triton's interpreter is slow: only AdamW's defaults get every shape there.
-    thorough = str(setup).startswith(("adamw-auto8", "adamw-auto4")) and dtype == torch.float32
-    if setup.backend == "triton" and DEVICE == "cpu" and shapes is SHAPES and not thorough:
-        shapes = [(23, 301)]
+@pytest.mark.parametrize("backend", EVERY_COMPILED)
+def test_one_step_of_8_bit_weights_agrees_with_the_torch_backend(backend):
+    assert_one_step_of_8_bit_weights_agrees(backend, ONE_OF_EACH_VARIANT)
+
+
+@needs_emulator
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("errors", [x for x in ERRORS if x != "seeded"])
+@pytest.mark.usefixtures("fresh_kernels")
+def test_one_step_agrees_and_keeps_its_estimates_under_the_worst_errors(name, errors):
+    from emulator.backend import emulating
+
+    with emulating(errors=errors):
+        assert_one_step_agrees(Setup(name, "auto8", "triton"), "fp32", ONE_OF_EACH_VARIANT[-1:])
+    assert not backends.fallbacks()
+
+
+@needs_emulator
+@pytest.mark.usefixtures("fresh_kernels")
+class TestOnSm75:
+    """This is the oldest GPU that torch is built for. Its reductions and NaNs take other code."""
+
+    @pytest.fixture(autouse=True)
+    def _on_sm_75(self):
+        from emulator.backend import emulating
+
+        with emulating(architecture=75):
+            yield
+
+    @pytest.mark.parametrize(
+        ("optimizer", "format", "kind", "shapes"),
+        [
+            ("adamw", "auto8", "fp32", ONE_OF_EACH_VARIANT),
+            ("adamw", "auto4", "fp16-master32", [(301, 16)]),
+            ("amsgrad", "dynamic2048sr", "bf16", [(3, 2049)]),
+            ("lamb", "auto8", "clipped-sums", [(11, 512)]),
+            ("factored", "auto8", "fp32", [(131, 136)]),
+        ],
+    )
+    def test_one_step_agrees(self, optimizer, format, kind, shapes):
+        assert_one_step_agrees(Setup(optimizer, format, "triton"), kind, shapes)
+
+    def test_one_step_of_8_bit_weights_agrees(self):
+        assert_one_step_of_8_bit_weights_agrees("triton", [(23, 304)])
+
+    def test_broken_gradients_agree(self):
+        test_agreement_around_broken_gradients(Setup("adamw", "auto8", "triton"))
+
+
+@pytest.mark.skipif("triton" not in EVERY_COMPILED, reason="needs Triton")
+def test_the_shapes_for_the_variants_do_reach_them_all():
+    from lowbit.backends.triton import TritonKernel, Variant
+
+    train(optimizer := lowbit.AdamW(weights(*ONE_OF_EACH_VARIANT), backend="triton"), steps=1)
+    with mock.patch.object(TritonKernel, "_run", autospec=True) as run:
+        optimizer.step()
+    assert sorted(call.args[1].name for call in run.call_args_list) == sorted(Variant.__members__)
+
+
+def shapes_for(setup, otherwise=SHAPES):
+    """Triton compiles a kernel for each variant and width, and with no GPU that has to be spared.
+
+    So there AdamW's formats and each optimizer's default get every variant, and the rest one each.
+    """
+    if setup.backend != "triton" or DEVICE != "cpu":
+        return otherwise
+    if setup.optimizer == "adamw" or setup.format == "auto8":
+        return ONE_OF_EACH_VARIANT
+    return [ONE_OF_EACH_VARIANT[zlib.crc32(str(setup).encode()) % len(ONE_OF_EACH_VARIANT)]]
+
+
+def assert_one_step_of_8_bit_weights_agrees(backend, shapes):
+    kind, _, arguments = WITH_FEEDBACK["AdamW"]
+    params = [int8_weight(shape, torch.bfloat16) for shape in shapes]
+    train(eager := kind(params, **arguments, backend="torch"), steps=3)
+    compiled, starts = copy.deepcopy(eager), [x.parts["weight"].clone() for x in params]
+    compiled.defaults["backend"] = backend
+    train(compiled, eager, steps=1)
+    for a, b, start in zip(params_of(compiled), params, starts, strict=True):
+        ours, theirs = dict(a.parts), dict(b.parts)
+        codes, true_codes = ours.pop("weight"), theirs.pop("weight")
+        assert (codes != true_codes).sum() < 0.02 * (true_codes != start).sum()
+        assert_identical(ours, theirs)
+        assert_within_a_level(compiled.state[a], eager.state[b])
+
+
+def step_on_one_byte_sums(*optimizers):
+    """Each gradient is the sum of two, which are the same for all the optimizers."""
+    for optimizer in optimizers:
+        optimizer.zero_grad()
+        lowbit.quantize_gradients(optimizer)
+    for same in 2 * list(zip(*map(params_of, optimizers), strict=True)):
+        grad = torch.randn(same[0].shape) + 0.3
+        for param in same:
+            feed(param, grad)
+    for optimizer in optimizers:
+        optimizer.step()
+
+
+def assert_one_step_agrees(setup, kind, shapes):
+    dtype, extra = KINDS[kind]
     options = {"min_size": 64, "weight_decay": 0.1, **extra}
+    has_one_byte_sums = options.pop("one_byte_sums", False)
+    if setup.optimizer == "muon":  # In bf16, its iterations would magnify a last bit to 1%.
+        options["ns_steps"] = 0
     eager = replace(setup, backend="torch").ours(weights(*shapes, dtype=dtype), **options)
     train(eager, steps=3)
     compiled = setup.ours(twins(params_of(eager)), **options)
     compiled.load_state_dict(eager.state_dict())
     starts = [param.detach().clone() for param in params_of(eager)]
-    train(compiled, eager, steps=1)
+    masters = [eager.master_weight(param).clone() for param in params_of(eager)]
+    if has_one_byte_sums:
+        step_on_one_byte_sums(compiled, eager)
+    else:
+        train(compiled, eager, steps=1)
+    if "max_grad_norm" in options:
+        torch.testing.assert_close(compiled.grad_norm, eager.grad_norm)
     dense = [optimizer.dense_state_dict()["state"] for optimizer in (compiled, eager)]
     for i, (a, b) in enumerate(zip(params_of(compiled), params_of(eager), strict=True)):
         assert_same_move(a, b, starts[i], through_bf16=setup.optimizer == "muon")
+        if "master_bits" in options:
+            assert error(compiled.master_weight(a), eager.master_weight(b), masters[i]) < 1e-4
         assert_within_a_level(compiled.state[a], eager.state[b])
         for key, slot in dense[0][i].items():  # also where a grid did move
             assert (slot - dense[1][i][key]).abs().max() <= 0.15 * slot.abs().max()

@@ -1,7 +1,6 @@
 """Choosing a back end, launching on it, and failing in a way that users can act on."""
 
 import copy
-import functools
 import importlib
 
 import pytest
@@ -25,7 +24,6 @@ import lowbit
 from lowbit import backends
 from lowbit.backends import table as tables
 from lowbit.backends.jobs import Job
-from lowbit.engine.plan import Planner
 from lowbit.ir.expr import Buffer, Graph, Level, block_max, element_index, fma, load
 from lowbit.ir.layout import Layout
 
@@ -121,13 +119,6 @@ def test_offsets_beyond_32_bits(backend, monkeypatch):
     assert layout.size > 2**32
     assert tensors[0][-1, -1] == layout.size % 256
     assert tensors[1][-1, -1] == (layout.size - 1) % 2**32
-
-
-@pytest.fixture
-def fresh_kernels(monkeypatch):
-    monkeypatch.setattr(backends, "_build", functools.cache(backends._build.__wrapped__))
-    monkeypatch.setattr(backends, "_fallbacks", {})
-    monkeypatch.setattr("lowbit.engine.groups.planner_for", functools.cache(Planner))
 
 
 def crash(graph, jobs):

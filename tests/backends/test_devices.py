@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import sys
 from types import SimpleNamespace
 
@@ -116,7 +115,7 @@ def test_the_torch_backend_never_shifts_a_scalar_by_a_tensor(setup, dtype):
 
 
 @pytest.fixture
-def emulate_device(monkeypatch):
+def emulate_device(monkeypatch, fresh_kernels):
     """Treats the CPU as a device with only the torch back end, and replaces some operations."""
 
     def emulate(**operations):
@@ -128,9 +127,6 @@ def emulate_device(monkeypatch):
         monkeypatch.setattr(backends, "torch_kernel", build)
         monkeypatch.setattr(backends, "_UNCHECKED_DEVICES", ())
         monkeypatch.setitem(backends.COMPILED, "cpu", "torch")
-        monkeypatch.setattr(backends, "_build", functools.cache(backends._build.__wrapped__))
-        monkeypatch.setattr(backends, "_fallbacks", {})
-        monkeypatch.setattr("lowbit.engine.groups.planner_for", functools.cache(Planner))
 
     return emulate
 

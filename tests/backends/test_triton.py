@@ -12,8 +12,10 @@ import pytest
 import torch
 from table import (
     BASIC,
+    HANG_SECONDS,
     assert_identical,
     error,
+    needs_emulator,
     over,
     params_of,
     run_python,
@@ -41,7 +43,7 @@ def spy_on(method):
     return mock.patch.object(TritonKernel, method, autospec=True, side_effect=original)
 
 
-@over(**triton_only)
+@over(["adamw"], ["auto8", "auto4"], **triton_only)
 def test_follows_torch_and_resumes(setup):
     ours = setup.ours(weights((13, 300)), min_size=64)
     theirs, [start] = setup.torchs(twins(params_of(ours))), twins(params_of(ours))
@@ -110,6 +112,24 @@ def test_only_quantized_state_gets_estimates(bits, is_estimated):
     text = print_kernel(graph, 128, Style(False, for_nvidia=True, full_blocks=True)).text
     assert ("rcp.approx" in text, "tl.sqrt(" in text) == (is_estimated, is_estimated)
     assert ("div_rn" in text, "sqrt_rn" in text) == (not is_estimated, not is_estimated)
+
+
+@needs_emulator
+def test_tritons_interpreter_agrees_with_the_torch_backend():
+    """It takes a process of its own. It runs the text that is printed for AMD and Intel."""
+    chosen = (
+        "half_precision and sgd-auto8 and bf16 or 2_bits and factored or broken and adamw-auto8"
+    )
+    tests = Path(__file__).with_name("test_agreement.py")
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", tests, "-k", f"triton and ({chosen})"],
+        env=os.environ | {"TRITON_INTERPRET": "1"},
+        capture_output=True,
+        text=True,
+        timeout=HANG_SECONDS,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "3 passed" in done.stdout
 
 
 def test_importing_lowbit_does_not_import_triton():
