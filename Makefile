@@ -78,3 +78,9 @@ benchmark: .venv/.installed-dev
 	$(PYTHON) -m venv .venv/with-timm
 	.venv/with-timm/bin/pip install -q torch==2.14.1 torchvision==0.29.1 $(shell grep -E '^(timm|pytest)==' constraints.txt) -e .
 	touch $@
+
+# The short set of tests under QEMU or Wine. Each sets up its own Python. See docs/platforms.md.
+.PHONY: test-arm test-windows
+test-arm test-windows: test-%:
+	PYTHON=$(PYTHON) tests/platforms/set-up $*
+	OMP_NUM_THREADS=1 tests/platforms/$*-python -m pytest -q @tests/platforms/short-set.txt

@@ -27,6 +27,7 @@ nav:
       - commands.md
       - api.md
       - formats.md
+      - platforms.md
       - gpu.md
       - architecture.md
       - release-notes.md

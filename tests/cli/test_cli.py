@@ -1,5 +1,7 @@
+import io
 import json
 import re
+from contextlib import redirect_stdout
 
 import pytest
 import torch
@@ -50,6 +52,15 @@ def test_a_file_name_stays_text(command, tmp_path):
     assert code == 0
     assert name in out
     assert (tmp_path / "[red].png").exists()
+
+
+def test_a_name_that_the_outputs_encoding_lacks_is_escaped(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("lowbit.cli.compare._HELD_OUT_WINDOWS", 1)
+    (tmp_path / "é日.txt").write_text(TEXT, encoding="utf-8")
+    with redirect_stdout(out := io.TextIOWrapper(io.BytesIO(), "cp1252")):
+        assert command("compare", "--text", "é日.txt", "--steps", "1", "--no-real-size")[0] == 0
+    out.seek(0)
+    assert r"é\u65e5.txt" in out.read()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])

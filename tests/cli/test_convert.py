@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import shutil
 import sys
 from pathlib import Path
 from unittest import mock
@@ -142,6 +143,29 @@ def test_names_that_are_not_utf_8_are_converted(command):
     os.rename("in", source)
     assert command("convert", source, target)[0] == 0
     assert_identical(load(target), load("out"))
+
+
+def test_a_name_is_no_pattern(command):
+    saved_by(torch.optim.AdamW)
+    Path("é1").write_text("mine")
+    assert command("convert", "in", "é[1]")[0] == 0
+    assert command("convert", "é[1]", "日本語")[0] == 0
+    assert (sorted(os.listdir()), Path("é1").read_text()) == (
+        ["in", "é1", "é[1]", "日本語"],
+        "mine",
+    )
+
+
+@pytest.mark.parametrize("kind", ["PosixPath", "WindowsPath"])
+def test_a_distributed_checkpoint_from_any_system_is_converted(kind, command):
+    shutil.copytree(Path(__file__).parents[1] / "frozen" / "release-0.2.0" / "distributed", "in")
+    metadata = Path("in/.metadata").read_bytes()
+    old, new = (bytes([len(name)]) + name.encode() for name in ("PosixPath", kind))
+    assert metadata.count(old) == 1
+    unframed = metadata[:2] + metadata[11:]  # a frame's length would no longer be right
+    Path("in/.metadata").write_bytes(unframed.replace(old, new))
+    code, out, errors = command("convert", "in", "out")
+    assert (code, "expanded" in out) == (0, True), errors
 
 
 def saved_again(**options):

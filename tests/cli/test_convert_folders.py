@@ -214,8 +214,7 @@ def test_what_was_private_stays_private(command, request):
         assert stat.S_IMODE(os.stat(target).st_mode) == mode
 
 
-@on_posix
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP" if os.name == "posix" else "SIGBREAK"])
 @pytest.mark.parametrize("source", ["in", "in/optimizer.pt"])
 def test_a_signal_in_mid_write_leaves_nothing_and_then_takes_effect(source, name, command, request):
     distributed()

@@ -1,6 +1,7 @@
 """`lowbit run`, on real processes."""
 
 import ast
+import os
 import signal
 import sys
 from pathlib import Path
@@ -11,7 +12,8 @@ from table import needs_llvm
 
 from lowbit import patching
 
-pytestmark = [needs_llvm, pytest.mark.skipif(sys.platform != "linux", reason="uses its signals")]
+pytestmark = needs_llvm
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses its signals")
 
 REPLACED = "lowbit: torch.optim.AdamW is replaced by lowbit's AdamW, with 4-bit state"
 
@@ -23,17 +25,43 @@ def test_a_program_has_its_own_arguments_main_and_exit_code_and_imports_torch_it
         tmp_path / "a; b.py",
         """
         import sys
-        print(__name__, sys.argv, "torch" in sys.modules, sys.is_customized)
+        print(__name__, ascii(sys.argv), "torch" in sys.modules, sys.is_customized)
         sys.exit(7)
         """,
     )
-    arguments = ["a; b.py", "--bits", "x", "--", "--help", "$HOME"]
-    path = f"{tmp_path / 'site'}:{':'.join(sys.path)}"
+    arguments = [
+        "a; b.py",
+        "--bits",
+        "x",
+        "--",
+        "--help",
+        "$PATH",
+        "%PATH%",
+        "~",
+        "*.py",
+        "a b",
+        "",
+    ]
+    arguments += ['say "hi"', "a b\\", '\\"', "x&y", "two\nlines", "日本語"]
+    path = os.pathsep.join([str(tmp_path / "site"), *sys.path])
     out, said = run(*LOWBIT, "run", *arguments, folder=tmp_path, expected_code=7, PYTHONPATH=path)
-    assert out == f"__main__ {arguments} False True\n"
+    assert out == f"__main__ {arguments!a} False True\n"
     assert said == ["lowbit: no optimizer was replaced, since the program built none that we have"]
 
 
+def test_a_launchers_child_is_patched_and_nothing_says_otherwise(tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    source = "import torch; print(torch.optim.AdamW([torch.zeros(1)]).defaults['bits'])"
+    write(
+        tmp_path / "launcher.py",
+        f"import subprocess, sys; subprocess.run([sys.executable, '-c', {source!r}], check=True)",
+    )
+    command = (*LOWBIT, "run", "--bits", 4, "-m", "launcher")
+    assert run(*command, folder=tmp_path, TMPDIR=str(scratch)) == ("4\n", [REPLACED])
+    assert not list(scratch.glob("lowbit-*"))
+
+
+@on_linux
 def test_a_module_and_its_spawned_children_are_patched_and_it_gets_its_signals(tmp_path):
     write(
         tmp_path / "training.py",
@@ -73,6 +101,7 @@ def test_a_mistake_gets_one_line_and_runs_nothing(arguments, message, command):
     assert message in errors
 
 
+@on_linux
 def test_a_command_gets_the_signals_and_variables_that_it_would_without_us(tmp_path):
     script = "yes | head -1; echo ${PIPESTATUS[0]}; trap; echo $TORCHINDUCTOR_CACHE_DIR"
     bare = ("env", "-u", "TORCHINDUCTOR_CACHE_DIR")  # which importing the compiler sets
@@ -87,9 +116,10 @@ def python_under_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     (folder / "old").mkdir()
     write(folder / "old" / "torch.py", "")
-    command = (*LOWBIT, "run", "--only", "torch", "--only", "prodigyopt", "printenv")
+    command = (*LOWBIT, "run", "--only", "torch", "--only", "prodigyopt", sys.executable, "-c")
     names = ("PYTHONPATH", "LOWBIT_RUN")
-    values = run(*command, *names, folder=folder)[0].splitlines()
+    source = f"import os; print(*map(os.getenv, {names}), sep='\\n')"
+    values = run(*command, source, folder=folder)[0].splitlines()
 
     def python(source):
         script = write(folder / "program.py", source)

@@ -8,7 +8,7 @@ import shutil
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import torch
@@ -36,6 +36,8 @@ class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name not in _METADATA_CLASSES.get(module, ()):
             raise ValueError(f"its {_METADATA} holds a {module}.{name}, which is not loaded")
+        if name.endswith("Path"):  # where it was saved, perhaps on a system with other paths
+            return PurePath
         return super().find_class(module, name)
 
 

@@ -23,6 +23,7 @@ from lowbit.state.options import DEFAULTS, FACTORED, check
 
 #: In a folder, the names that Trainer and Accelerate give to an optimizer's file.
 _OPTIMIZERS_FILE = re.compile(r"optimizer(_\d+)?\.(pt|bin)")
+_ENDING_SIGNALS = ("SIGTERM", "SIGHUP", "SIGBREAK")  # the last is Windows' Ctrl-Break
 
 
 def convert(
@@ -135,7 +136,7 @@ def _cleaning_up_if_terminated() -> Iterator[None]:
             raise SystemExit(128 + number)
 
     on_main = threading.current_thread() is threading.main_thread()
-    ending = [x for x in signal.Signals if on_main and x.name in ("SIGTERM", "SIGHUP")]
+    ending = [x for x in signal.Signals if on_main and x.name in _ENDING_SIGNALS]
     ending = [x for x in ending if signal.getsignal(x) is signal.SIG_DFL]  # nohup ignores one
     try:
         for number in ending:

@@ -1,5 +1,6 @@
 """The `lowbit` command."""
 
+import io
 import sys
 
 import typer
@@ -26,8 +27,12 @@ def _about() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name may have letters that the output's encoding lacks, as a pipe's does on Windows.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="lowbit")
+        # On Windows, Typer would expand "*", "[1]" and "$NAME" in arguments, even in quoted ones.
+        app(prog_name="lowbit", windows_expand_args=False)
     except UserError as error:
         print(f"lowbit: {printable(error)}", file=sys.stderr)
         sys.exit(1)

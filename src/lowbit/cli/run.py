@@ -3,23 +3,27 @@
 import json
 import os
 import secrets
-import shutil
 import signal
 import sys
 import tempfile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from lowbit import patching, text
 from lowbit.cli.errors import UserError
-from lowbit.patching import startup
+from lowbit.patching.startup import sitecustomize
 from lowbit.patching.targets import LIBRARIES, modules_of, provided_packages
+
+if sys.platform == "win32":
+    from lowbit.cli.windows import run_to_its_end, which
+else:
+    from shutil import which
 
 #: All that follows the program's name is its own.
 CONTEXT = {"allow_interspersed_args": False}
-#: Python ignores these from its start, and a program would inherit that. Windows has neither.
+#: Python ignores these from its start, and a program would inherit that.
 _IGNORED_SIGNALS = [x for x in signal.Signals if x.name in ("SIGPIPE", "SIGXFSZ")]
 
 
@@ -48,31 +52,42 @@ def run(
         patching.check_patch(tuple(only or ()), options)
     except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(str(error)) from None
-    command, environment = _command(program, is_module), _environment(only or [], options)
+    command, settings = _command(program, is_module), _settings(only or [], options)
+    try:
+        if sys.platform == "win32":
+            code = run_to_its_end(command, _environment(settings))
+            sitecustomize.report(settings)
+            raise typer.Exit(code)
+        else:
+            _become(command, _environment(settings))
+    except OSError as error:
+        raise UserError(f"cannot run {program[0]!r}: {error.strerror}") from None
+
+
+def _become(command: list[str], environment: dict[str, str]) -> NoReturn:
+    """The program takes this process over, and with it the signals and the exit code."""
     handlers = {number: signal.signal(number, signal.SIG_DFL) for number in _IGNORED_SIGNALS}
     try:
-        # The program takes this process over, and with it the signals and the exit code.
         os.execve(command[0], command, environment)
-    except OSError as error:
+    finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-        raise UserError(f"cannot run {program[0]!r}: {error.strerror}") from None
 
 
 def _command(program: list[str], is_module: bool) -> list[str]:
     name, *arguments = program
     if is_module:
         return [sys.executable, "-m", *program]
-    if name.endswith(".py") or not (command := shutil.which(name)):
+    if name.endswith(".py") or not (command := which(name)):
         if not os.path.exists(name):
             raise UserError(f"cannot run {name!r}: there is no such file or command")
         return [sys.executable, "--", *program]
     return [command, *arguments]
 
 
-def _environment(libraries: list[str], options: dict[str, Any]) -> dict[str, str]:
-    """`startup/sitecustomize.py` reads this."""
-    settings = {
+def _settings(libraries: list[str], options: dict[str, Any]) -> dict[str, Any]:
+    """`startup/sitecustomize.py` reads these."""
+    return {
         "libraries": libraries,
         "modules": list(modules_of(libraries)),
         "provided": provided_packages(libraries),
@@ -81,5 +96,8 @@ def _environment(libraries: list[str], options: dict[str, Any]) -> dict[str, str
         "mark": os.path.join(tempfile.gettempdir(), f"lowbit-run-{secrets.token_hex(16)}"),
         "if_idle": patching.NOTHING_REPLACED if patching.is_first_rank() else None,
     }
-    paths = filter(None, [str(Path(startup.__file__).parent), os.environ.get("PYTHONPATH")])
+
+
+def _environment(settings: dict[str, Any]) -> dict[str, str]:
+    paths = filter(None, [str(Path(sitecustomize.__file__).parent), os.environ.get("PYTHONPATH")])
     return {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "LOWBIT_RUN": json.dumps(settings)}

@@ -77,8 +77,11 @@ def _imports_module() -> ModuleType:
     return module
 
 
-def _report(settings: dict[str, Any]) -> None:
-    """The first process speaks for all, since a launcher builds no optimizer itself."""
+def report(settings: dict[str, Any]) -> None:
+    """The first process speaks for all, since a launcher builds no optimizer itself.
+
+    On Windows that is `lowbit run`, which waits for the program.
+    """
     if os.getpid() != settings["pid"]:
         return
     try:
@@ -100,5 +103,5 @@ if __name__ == "sitecustomize":
     if "LOWBIT_RUN" in os.environ:
         _settings = json.loads(os.environ["LOWBIT_RUN"])
         _WaitingPatch(_settings)
-        atexit.register(_report, _settings)
+        atexit.register(report, _settings)
     _run_hidden_sitecustomize()
