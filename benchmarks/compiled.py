@@ -84,6 +84,11 @@ VARIANTS = {
     "8-bit weights, unaligned": {"int8": True, "kind": Variant.UNALIGNED},
     "centered RMSprop, unaligned": {"rule": RMSpropRule(True, True), "kind": Variant.UNALIGNED},
     "AdEMAMix, unaligned": {"rule": AdEMAMixRule(), "kind": Variant.UNALIGNED},
+    "AdEMAMix, 32-bit, unaligned": {
+        "rule": AdEMAMixRule(),
+        "encoding": None,
+        "kind": Variant.UNALIGNED,
+    },
     "4-bit, rows of 8": {"encoding": Encoding("auto", 4, 128), "width": 8},
     "affine 4-bit": {"encoding": Encoding("affine", 4, 256)},
     "dynamic": {"encoding": Encoding("dynamic", 8, 256)},

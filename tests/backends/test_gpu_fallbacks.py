@@ -49,7 +49,7 @@ def test_a_first_step_on_a_llamas_shapes_compiles_few_kernels(compiled):
     shapes = [(4, 4096), (2, 11008), (2, 14336), (4096,)]
     optimizer = lowbit.AdamW(weights(*shapes, dtype=torch.bfloat16))
     train(optimizer, steps=2)
-    assert 3 <= len(compiled) <= 4
+    assert len(compiled) == 3
 
 
 def with_odd_address(param):

@@ -141,7 +141,7 @@ def _build(
         return f"lowbit's '{name}' back end is not available ({cause})"
     if isinstance(exact := _build(graph.without_estimates(), device, name, width, variant), Kernel):
         _warn_once(
-            "estimates",
+            f"estimates on {device}",
             f"a lowbit kernel is wrong with the roots and quotients that {device} estimates "
             f"({cause}). Using exact ones, which are slower.",
         )

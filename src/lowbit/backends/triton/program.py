@@ -9,15 +9,16 @@ import triton.language as tl
 
 from lowbit.backends.triton.source import NAME, Style, print_kernel
 from lowbit.backends.variants import Variant, vector_length
-from lowbit.ir.expr import Graph
+from lowbit.ir.expr import Graph, Level
 from lowbit.ir.layout import BAND
 
 _TILE_SIZE = 2048  # elements, or one block if that is larger
 # Each thread finds its tensor and scales anew. At 8, that costs a third more instructions.
 _PER_THREAD = 16
-# Unaligned, a thread holds an address for each element and buffer. With more buffers than this it
-# takes half as many elements, which costs a tenth more instructions, and spills no register.
-_MOST_UNALIGNED_BUFFERS = 7
+# Unaligned, a thread holds an address for each element and buffer. With more buffers than this, or
+# more bytes for an element, it takes half as many elements. That costs a tenth more instructions,
+# and spills no register.
+_MOST_UNALIGNED_BUFFERS, _MOST_UNALIGNED_BYTES = 7, 16
 _FEWEST_LANES = 32  # so that neighbouring threads cover whole cache lines of the weight
 # After the lanes, older versions spread the first axis over threads, and newer ones the second.
 # The wrong order computes the same, with a quarter more instructions.
@@ -40,8 +41,9 @@ class Program:
         style = Style(_BLOCKS_FIRST, for_nvidia, full_blocks=variant is Variant.FULL_BLOCKS)
         text, self.levels = print_kernel(graph, self.block_size, style)
         self.function = triton.jit(_define(text), do_not_specialize=["first_changing"])
+        self._is_compiled = isinstance(self.function, triton.JITFunction)
         vector = 1 if variant is Variant.UNALIGNED else vector_length(graph)
-        is_crowded = variant is Variant.UNALIGNED and len(graph.buffers) > _MOST_UNALIGNED_BUFFERS
+        is_crowded = variant is Variant.UNALIGNED and _has_much_to_load(graph)
         is_crowded &= width <= _TILE_SIZE  # more than 256 threads would each get fewer registers
         self._per_thread = _PER_THREAD // 2 if is_crowded else _PER_THREAD
         # Left to itself, NVIDIA's assembler would then spill a little in order to stay at 128.
@@ -56,9 +58,15 @@ class Program:
             # Fusing at will could differ between the variants, and so between equal runs.
             "enable_fp_fusion": False,
             # Hashes wrap around. Under TRITON_DEBUG=1, an assertion would end the CUDA context.
-            "sanitize_overflow": False,
+            # The interpreter of Triton 3.2 does not know this option.
+            **({"sanitize_overflow": False} if self._is_compiled else {}),
             **self._registers,
         }
+
+
+def _has_much_to_load(graph: Graph) -> bool:
+    element_bytes = sum(x.dtype.itemsize for x in graph.buffers if x.level == Level.ELEMENT)
+    return len(graph.buffers) > _MOST_UNALIGNED_BUFFERS or element_bytes > _MOST_UNALIGNED_BYTES
 
 
 def is_interpreted() -> bool:
