@@ -141,7 +141,7 @@ def compile_for(target, program, graph):
     constants = program.constants
     levels = "*fp64" if graph.float_dtype == torch.float64 else "*fp32"
     signature = {"table": "*i64", "job_of_task": "*i32", "first_changing": "i32"}
-    signature |= {"skip": "*fp32", "levels": levels} | dict.fromkeys(constants, "constexpr")
+    signature |= {"levels": levels} | dict.fromkeys(constants, "constexpr")
     source = ASTSource(program.function, signature, constants)
     return triton.compile(source, target=target, options=program.options(target.warp_size))
 

@@ -20,7 +20,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from turns import Turns
 
 import lowbit
-from lowbit.engine import matrices
+from lowbit.sharding import matrices
 
 WIDTH, LAYERS = 256, 4
 SHAPES = [(3 * WIDTH, WIDTH), (WIDTH, WIDTH), (4 * WIDTH, WIDTH), (WIDTH, 4 * WIDTH)] * LAYERS

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from lowbit.engine.modes.base import Mode
-from lowbit.engine.modes.in_backward import StepInBackward
-from lowbit.engine.modes.quantized import QuantizeGradients
+from lowbit.gradients.in_backward import StepInBackward
+from lowbit.gradients.mode import Mode
+from lowbit.gradients.summing import QuantizeGradients
 from lowbit.optim.wrapped import lowbit_optimizer_in
 
 
@@ -18,10 +18,10 @@ class Handle:
 
     def __init__(self, kind: type[Mode], opt: torch.optim.Optimizer) -> None:
         optimizer = lowbit_optimizer_in(opt, kind.name, only_transparent=True)
-        self._mode = kind(optimizer.step_engine, optimizer.current_contents)
+        self._mode = kind(optimizer.step_engine, optimizer.current_view)
 
     def remove(self) -> None:
-        """Gradients go to `.grad` again, with any that were waiting for a step."""
+        """Gradients are plain tensors again, as are any that were waiting for a step."""
         self._mode.remove()
 
     def __enter__(self) -> Handle:
@@ -34,19 +34,18 @@ class Handle:
 def step_in_backward(opt: torch.optim.Optimizer) -> Handle:
     """Step each parameter as soon as its gradient is complete, and then free the gradient.
 
-    Nothing can be clipped in this mode: `clip_grad_norm_` finds no gradients, and warns. Keep the
-    usual loop, `opt.step()` included; the result is the same to the bit. Once backward has run,
-    the step cannot be skipped. A checkpointed function must not read a detached weight of a later
+    Keep the usual loop, `opt.step()` included; the result is the same to the bit. Until then,
+    `.grad` holds a spent gradient, which knows only its norm. Clipping, changing or discarding it
+    comes too late, and warns. A checkpointed function must not read a detached weight of a later
     layer: when it is recomputed, that one has stepped.
 
     Args:
         opt: a lowbit optimizer, or a framework's wrapper of one.
 
     Raises:
-        RuntimeError: here or in backward, with `max_grad_norm`, a trainer that clips, DDP, a
-            GradScaler, a pipeline schedule that scales gradients, or a CUDA graph's capture.
-            At a parameter's second gradient before `step()`, as with gradient accumulation.
-            In `step()`, if a hyperparameter has changed since backward.
+        RuntimeError: with `max_grad_norm`, DDP, a GradScaler, or a CUDA graph's capture. At a
+            parameter's second gradient before `step()`, as with gradient accumulation. In
+            `step()`, if a hyperparameter has changed since backward.
 
     Examples:
         >>> import lowbit
@@ -54,9 +53,9 @@ def step_in_backward(opt: torch.optim.Optimizer) -> Handle:
         >>> optimizer = lowbit.SGD([weight], lr=0.5)
         >>> with lowbit.step_in_backward(optimizer):
         ...     weight.sum().backward()
-        ...     print(weight.tolist(), weight.grad)
+        ...     print(weight.tolist(), round(weight.grad.norm().item(), 2))
         ...     optimizer.step()
-        [-0.5, -0.5] None
+        [-0.5, -0.5] 1.41
     """
     return Handle(StepInBackward, opt)
 
@@ -64,19 +63,15 @@ def step_in_backward(opt: torch.optim.Optimizer) -> Handle:
 def quantize_gradients(opt: torch.optim.Optimizer) -> Handle:
     """Add each gradient to a sum of one byte per element, without bias, and then free it.
 
-    `clip_grad_norm_` finds no gradients in this mode and warns that it clips nothing. Give the
-    optimizer `max_grad_norm` instead. The limit of Hugging Face's or Lightning's trainer is
-    followed.
-
-    `opt.step()` reads the sums and clears them, as `opt.zero_grad()` and `model.zero_grad()` do.
-    Several micro-batches may come first, each of which adds a little rounding noise.
+    The sum is in `.grad`, where it can be clipped, scaled, masked or averaged as any gradient can.
+    `opt.step()` reads the sums and clears them. Several micro-batches may come first, each of
+    which adds a little rounding noise.
 
     Args:
         opt: a lowbit optimizer, or a framework's wrapper of one.
 
     Raises:
-        RuntimeError: here or in backward, with DDP, a GradScaler, a pipeline schedule that
-            scales gradients, or a CUDA graph's capture.
+        RuntimeError: with DeepSpeed, or at a CUDA graph's capture.
 
     Examples:
         >>> import lowbit

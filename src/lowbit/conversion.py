@@ -31,7 +31,7 @@ class Change(NamedTuple):
     dropped_residuals: int
 
 
-def convert(contents: Any, options: Mapping[str, Any]) -> tuple[Any, list[Change]]:
+def convert(view: Any, options: Mapping[str, Any]) -> tuple[Any, list[Change]]:
     """A copy with every optimizer's state dict in it converted. Raises ValueError if unfit."""
     changes = []
 
@@ -41,13 +41,13 @@ def convert(contents: Any, options: Mapping[str, Any]) -> tuple[Any, list[Change
         return result
 
     try:
-        _check_for_cycles(contents, {})
-        contents = _replaced(contents, converted, {})
+        _check_for_cycles(view, {})
+        view = _replaced(view, converted, {})
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     if not changes:
         raise NoOptimizerError("it holds no optimizer's state dict")
-    return contents, changes
+    return view, changes
 
 
 def _check_for_cycles(value: Any, is_finished: dict[int, bool]) -> None:
@@ -172,11 +172,11 @@ def _recode(optimizer: Optimizer, options: Mapping[str, Any]) -> None:
     for group in quantized or optimizer.param_groups:
         group.update(options)
         optimizer.check_whole_group(group, resumed=True)
-    contents = optimizer.current_contents()
-    for member in contents.members():
-        if our_part(contents.state.get(member.param, {}), optimizer.slots):
-            entry = forms.as_wanted(contents, member, live.entry_for(contents, member))
-            live.put(contents, member, live.state_of(contents, entry, member.param))
+    view = optimizer.current_view()
+    for member in view.members():
+        if our_part(view.state.get(member.param, {}), optimizer.slots):
+            entry = forms.as_wanted(view, member, live.entry_for(view, member))
+            live.put(view, member, live.state_of(view, entry, member.param))
 
 
 def _is_group(group: Any) -> bool:

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from lowbit import text
-from lowbit.engine.frameworks import unwrapped
-from lowbit.engine.modes.accumulator import encoding_for_gradient
 from lowbit.engine.rule import TotalsRule
 from lowbit.engine.tracing import gradient_storage
+from lowbit.frameworks.wrappers import unwrapped
+from lowbit.gradients.mode import mode_of
+from lowbit.gradients.one_byte_sum import encoding_for_gradient
 from lowbit.groups import param_groups
 from lowbit.optim.adam import Adam, AdamW
 from lowbit.optim.base import Optimizer
@@ -19,11 +20,11 @@ from lowbit.optim.catalogue import twin_of
 from lowbit.optim.muon import Muon
 from lowbit.optim.muon_groups import uses_muon
 from lowbit.optim.schedule_free import AdamWScheduleFree
-from lowbit.state.contents import Group
-from lowbit.state.dtensors import local, shard_of
+from lowbit.sharding.dtensors import local, shard_of
 from lowbit.state.entry import bookkeeping_bytes
 from lowbit.state.int8.packing import packed_size
 from lowbit.state.int8.tensor import Int8Weight
+from lowbit.state.optimizer_view import Group
 from lowbit.state.options import DEFAULTS, FACTORED, FORMAT_OPTIONS, Precision
 from lowbit.state.storage import Storage, TensorSpec, full_precision
 from lowbit.state.weight import Weight
@@ -166,7 +167,7 @@ def memory_report(
         raise TypeError(
             "memory_report takes a model and perhaps an optimizer's class, or an optimizer"
         )
-    members = ours.current_contents().members()
+    members = ours.current_view().members()
     trained: dict[torch.Tensor, Group] = {}
     labels = (
         x for g in ours.param_groups for x in g.get("param_names") or [None] * len(g["params"])
@@ -292,7 +293,7 @@ def _usage(
     gradients = math.prod(shard.shape) * (_own_gradient_dtype(param) or dtype).itemsize
     group = _following(optimizer, group, recipe) if recipe else group
     precision = Precision.of(group)
-    live_mode = optimizer.step_engine.mode
+    live_mode = mode_of(optimizer.step_engine)
     mode = recipe.mode if recipe else live_mode and live_mode.name
     if mode == "quantize_gradients":
         stored = gradient_storage(full_precision(dtype), encoding_for_gradient(param, precision))

@@ -10,9 +10,9 @@ from lowbit.formats.base import Slot
 from lowbit.formats.codebook import Codebook
 from lowbit.formats.floats import LARGEST
 from lowbit.ir.layout import real_view
+from lowbit.sharding.shard import Shard
 from lowbit.state.options import Precision, choice
 from lowbit.state.recode import recode
-from lowbit.state.shard import Shard
 from lowbit.state.storage import Storage
 
 

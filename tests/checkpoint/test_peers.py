@@ -90,7 +90,7 @@ def test_a_channels_last_weights_state_is_read_in_the_order_of_its_device(device
     param = torch.empty_like(values, device=device)
     with pytest.warns(UserWarning, match="channels_last"):
         state = read_state(
-            lowbit.Lion([param]).current_contents(), {"step": 1, "state1": stored}, param
+            lowbit.Lion([param]).current_view(), {"step": 1, "state1": stored}, param
         )
     assert torch.equal(state["exp_avg"], values)
 
@@ -124,7 +124,7 @@ def test_ademamixs_slow_momentum_gets_its_own_scales(kernel, size, idle_from):
         scales = torch.cat([fast, torch.zeros_like(slow)])
         scales[size // 256 :][: len(slow)] = slow
         saved[NESTED]["absmax1"] = scales.view(2, -1)
-    state = read_state(lowbit.AdEMAMix([param]).current_contents(), saved, param)
+    state = read_state(lowbit.AdEMAMix([param]).current_view(), saved, param)
     assert error(state["exp_avg_slow"], (1 - 0.9999) * param.grad) < 0.02
 
 
@@ -135,7 +135,7 @@ def test_a_wrappers_keys_pass_through_bitsandbytes_state(flat):
     wrappers = {"slow_buffer": torch.randn(37, 301), 7: "a key need not be a string"}
     theirs.state[param].update(wrappers)
     saved = (torch.optim.Optimizer.state_dict(theirs) if flat else theirs.state_dict())["state"][0]
-    ours = lowbit.AdamW([param]).current_contents()
+    ours = lowbit.AdamW([param]).current_view()
     state = read_state(ours, saved, param)
     assert state.keys() == {"step", "exp_avg", "exp_avg_sq", *wrappers}
     assert_identical({key: state[key] for key in wrappers}, wrappers)

@@ -30,7 +30,7 @@ from tiny import tiny_trainer
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import lowbit
-from lowbit.engine.frameworks import unwrapped
+from lowbit.frameworks.wrappers import unwrapped
 from lowbit.integrations.transformers import attach
 from lowbit.state.options import pin
 

@@ -8,7 +8,7 @@ from table import assert_identical, is_quantized, needs_llvm, snapshot
 from tiny import tiny_model, tiny_trainer
 
 import lowbit
-from lowbit.engine.frameworks import unwrapped
+from lowbit.frameworks.wrappers import unwrapped
 from lowbit.integrations.transformers import attach
 
 transformers = pytest.importorskip("transformers")

@@ -9,7 +9,7 @@ import torch
 from table import assert_identical, is_quantized, needs_llvm, params_of, snapshot, weights
 
 import lowbit
-from lowbit.engine.frameworks import unwrapped
+from lowbit.frameworks.wrappers import unwrapped
 from lowbit.integrations.transformers import trainer_optimizer
 
 pytestmark = [needs_llvm, pytest.mark.filterwarnings("ignore::UserWarning:(lightning|torch|peft)")]

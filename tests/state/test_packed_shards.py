@@ -17,7 +17,7 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import lowbit
-from lowbit.state import shard
+from lowbit.sharding import shard
 
 pytestmark = ranks.on_the_cpu
 

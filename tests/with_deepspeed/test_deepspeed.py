@@ -12,7 +12,7 @@ from test_docs import EXAMPLES
 from torch import nn
 
 import lowbit
-from lowbit.engine.frameworks import unwrapped
+from lowbit.frameworks.wrappers import unwrapped
 from lowbit.integrations.transformers import trainer_optimizer
 from lowbit.memory import state_bytes
 

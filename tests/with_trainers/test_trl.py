@@ -7,7 +7,7 @@ import trl
 from table import assert_identical, is_quantized, snapshot
 from tiny import ARGUMENTS, tiny_model
 
-from lowbit.engine.frameworks import unwrapped
+from lowbit.frameworks.wrappers import unwrapped
 from lowbit.integrations.transformers import attach
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

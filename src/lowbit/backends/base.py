@@ -27,8 +27,6 @@ class Kernel(ABC):
     only_row_length: int | None = None
     #: The jobs that its own code is for, and that its self-check tries.
     variant = Variant.UNALIGNED
-    #: Does its launcher heed `Inputs.skip`?
-    can_skip = False
 
     def __init__(self, graph: Graph, device: torch.device) -> None:
         self.graph = graph

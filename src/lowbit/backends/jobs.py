@@ -107,8 +107,6 @@ class Inputs(NamedTuple):
     scalar_sets: Sequence[Scalars]  # many jobs share each of these
     scalar_set_of_job: Sequence[int]
     noise_keys: Sequence[int]
-    #: For a kernel that `can_skip`, one float32. Unless it is 0, the launch writes nothing.
-    skip: torch.Tensor | None = None
 
     @staticmethod
     def of(jobs: Sequence[Job]) -> Inputs:
@@ -135,7 +133,7 @@ class Inputs(NamedTuple):
             for name, column in self.tensors.items()
         }
         sets, keys = _only(self.scalar_set_of_job, jobs), _only(self.noise_keys, jobs)
-        return Inputs(tensors, self.scalar_sets, sets, keys, self.skip)
+        return Inputs(tensors, self.scalar_sets, sets, keys)
 
     def with_tensors(self, more: Mapping[str, Column]) -> Inputs:
         return self._replace(tensors={**self.tensors, **more})

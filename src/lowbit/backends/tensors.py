@@ -25,7 +25,23 @@ def has_memory(tensor: torch.Tensor) -> bool:
 
 def ints_on(device: torch.device, values: Sequence[int]) -> torch.Tensor:
     """`torch.tensor(values, device=device)` would wait for the device."""
-    on_host = torch.tensor(values, dtype=torch.int64, device="cpu")
+    return _sent_to(device, torch.tensor(values, dtype=torch.int64, device="cpu"))
+
+
+def floats_on(
+    device: torch.device, values: Sequence[float | torch.Tensor], dtype: torch.dtype
+) -> torch.Tensor:
+    """The same for floats, of which some may be tensors on a device."""
+    later = {i: x for i, x in enumerate(values) if isinstance(x, torch.Tensor) and not x.is_cpu}
+    known = [0.0 if i in later else float(x) for i, x in enumerate(values)]
+    found = _sent_to(device, torch.tensor(known, dtype=dtype, device="cpu"))
+    if later:
+        stacked = torch.stack([x.reshape(()).to(device, dtype) for x in later.values()])
+        found[ints_on(device, list(later))] = stacked
+    return found
+
+
+def _sent_to(device: torch.device, on_host: torch.Tensor) -> torch.Tensor:
     if device.type in ("cuda", "xpu"):
         return on_host.pin_memory().to(device, non_blocking=True)
     return on_host.to(device)

@@ -8,7 +8,7 @@ import torch
 
 from lowbit.checkpoint import VERSION_KEY
 from lowbit.ir.layout import ceil_div
-from lowbit.state.contents import Algorithm, Contents
+from lowbit.state.optimizer_view import Algorithm, OptimizerView
 
 _NESTED = "__bnb_optimizer_quant_state__"
 #: Every key that bitsandbytes writes into a parameter's state. Any other is a wrapper's.
@@ -80,8 +80,8 @@ def from_betas(ours: Algorithm, betas: Sequence[float]) -> dict[str, float]:
     return dict(zip(_algorithm(ours).betas or (), betas, strict=False))
 
 
-def read_group(contents: Contents, saved: Mapping[str, Any]) -> dict[str, Any]:
-    algorithm, betas, eps = _algorithm(contents.algorithm), saved.get("betas"), saved.get("eps")
+def read_group(view: OptimizerView, saved: Mapping[str, Any]) -> dict[str, Any]:
+    algorithm, betas, eps = _algorithm(view.algorithm), saved.get("betas"), saved.get("eps")
     numbers: list[Any] = (
         [*betas, eps] if isinstance(betas, list | tuple) and len(betas) > 1 else [None]
     )
@@ -90,27 +90,27 @@ def read_group(contents: Contents, saved: Mapping[str, Any]) -> dict[str, Any]:
     if not algorithm.could_be(numbers[:-1], numbers[-1]):
         raise ValueError(
             f"with betas={betas} and eps={eps}, it is of another of bitsandbytes' optimizers than "
-            f"{contents.name}; load it into the optimizer that saved it"
+            f"{view.name}; load it into the optimizer that saved it"
         )
-    unused = {"betas", "eps", "alpha", "t_alpha", "t_beta3"} - contents.defaults.keys()
+    unused = {"betas", "eps", "alpha", "t_alpha", "t_beta3"} - view.defaults.keys()
     group = {key: value for key, value in saved.items() if key not in unused}
-    group |= from_betas(contents.algorithm, numbers[:-1]) | dict(algorithm.ran_with)
-    return group | as_betas(contents.algorithm, group) if "betas" in group else group
+    group |= from_betas(view.algorithm, numbers[:-1]) | dict(algorithm.ran_with)
+    return group | as_betas(view.algorithm, group) if "betas" in group else group
 
 
-def read_state(contents: Contents, saved: Any, param: torch.Tensor) -> dict[str, Any]:
+def read_state(view: OptimizerView, saved: Any, param: torch.Tensor) -> dict[str, Any]:
     """One parameter's state under torch's keys, with a wrapper's own keys left as they are."""
     if not isinstance(saved, Mapping) or not isinstance(saved.get(_NESTED, {}), Mapping):
         raise ValueError("its state is not a dictionary")
     foreign = {key: value for key, value in saved.items() if key not in _OWN_KEYS}
     if len(foreign) == len(saved):  # bitsandbytes has not stepped this parameter yet
         return foreign
-    algorithm, saved = _algorithm(contents.algorithm), {**saved, **saved.get(_NESTED, {})}
+    algorithm, saved = _algorithm(view.algorithm), {**saved, **saved.get(_NESTED, {})}
     if ("state2" in saved) != bool(algorithm.second):
         raise ValueError(
             f"it {'lacks' if algorithm.second else 'has'} 'state2'; is it another optimizer's?"
         )
-    if "unorm_vec" in saved and "max_unorm" not in contents.defaults:
+    if "unorm_vec" in saved and "max_unorm" not in view.defaults:
         raise ValueError(f"it is of a run with max_unorm; {_CAPPED}")
     first = _decoded(saved, 1, len(algorithm.first), param)
     state = dict(zip(algorithm.first, first, strict=True))

@@ -6,9 +6,9 @@ from typing import Any
 
 from lowbit.checkpoint import VERSION, VERSION_KEY, bitsandbytes, peers
 from lowbit.state import forms, live
-from lowbit.state.contents import Contents, Group, Member
 from lowbit.state.entry import Entry
 from lowbit.state.keys import BOOKKEEPING, copy_of_foreign_part, foreign_part, our_part
+from lowbit.state.optimizer_view import Group, ListedParam, OptimizerView
 from lowbit.state.options import FACTORED, FORMAT_OPTIONS, SAVED_OPTIONS, UNSAVED_OPTIONS, Precision
 from lowbit.state.parameter_state import ParameterState
 from lowbit.state.translation import Subject
@@ -23,7 +23,7 @@ _NEUTRAL_KEYS = {
 
 
 def read_checkpoint(
-    contents: Contents, saved: Mapping[str, Any]
+    view: OptimizerView, saved: Mapping[str, Any]
 ) -> tuple[list[Group], dict[Any, Any]]:
     """The groups to hand to torch, and all of `optimizer.state`. Raises ValueError if unfit."""
     saved_groups, saved_state = saved.get("param_groups"), saved.get("state")
@@ -32,88 +32,87 @@ def read_checkpoint(
             "an optimizer's state dict needs 'state' and 'param_groups'; pass what "
             "optimizer.state_dict() returned, and not the whole checkpoint"
         )
-    params, from_bnb = contents.params(), bitsandbytes.wrote(saved_state, saved_groups)
-    groups = _read_groups(contents, saved_groups, from_bnb)
+    params, from_bnb = view.params(), bitsandbytes.wrote(saved_state, saved_groups)
+    groups = _read_groups(view, saved_groups, from_bnb)
     ids = [saved_id for group in groups for saved_id in group["params"]]
     state = {key: saved_state[key] for key in saved_state.keys() - set(ids)}
     for key, value in state.items():
-        check_stray_entry(contents, key, value)
+        check_stray_entry(view, key, value)
 
-    listed = list(map(Member, params, range(len(params)), contents.for_each_param(groups)))
-    group_numbers = contents.for_each_param(range(len(groups)))
+    listed = list(map(ListedParam, params, range(len(params)), view.for_each_param(groups)))
+    group_numbers = view.for_each_param(range(len(groups)))
     unexplained: dict[str, None] = {}
-    for member, i, saved_id in zip(contents.with_settings(listed), group_numbers, ids, strict=True):
+    for member, i, saved_id in zip(view.with_settings(listed), group_numbers, ids, strict=True):
         if saved_id in saved_state:
             ours = VERSION_KEY in saved_groups[i]
-            found = _read_state(contents, member, saved_state[saved_id], ours, from_bnb)
+            found = _read_state(view, member, saved_state[saved_id], ours, from_bnb)
             state[member.param] = found
             # A wrapper that was there when this was saved would have put its settings here too.
-            if not ours and groups[i].keys() - contents.groups[i].keys() - _NEUTRAL_KEYS:
-                foreign = foreign_part(found, contents.algorithm.slots_for(member.group))
+            if not ours and groups[i].keys() - view.groups[i].keys() - _NEUTRAL_KEYS:
+                foreign = foreign_part(found, view.algorithm.slots_for(member.group))
                 unexplained |= dict.fromkeys(map(repr, foreign))
     if unexplained:
         warnings.warn(
-            f"the checkpoint's state has {', '.join(unexplained)}, which {contents.name} keeps "
+            f"the checkpoint's state has {', '.join(unexplained)}, which {view.name} keeps "
             "but does not use. That is right for a wrapper's values, but not if another "
             "optimizer saved it",
             stacklevel=2,
         )
-    _warn_of_new_formats(contents.groups, groups)
+    _warn_of_new_formats(view.groups, groups)
     return groups, state
 
 
-def _read_groups(contents: Contents, saved_groups: Sequence[Any], from_bnb: bool) -> list[Group]:
-    if len(saved_groups) != len(contents.groups):
+def _read_groups(view: OptimizerView, saved_groups: Sequence[Any], from_bnb: bool) -> list[Group]:
+    if len(saved_groups) != len(view.groups):
         raise ValueError(
             f"the checkpoint has {len(saved_groups)} parameter groups, and this optimizer has "
-            f"{len(contents.groups)}; build it with the same groups as the one that was saved"
+            f"{len(view.groups)}; build it with the same groups as the one that was saved"
         )
     groups = []
-    for i, (current, group) in enumerate(zip(contents.groups, saved_groups, strict=True)):
+    for i, (current, group) in enumerate(zip(view.groups, saved_groups, strict=True)):
         try:
             if from_bnb and isinstance(group, Mapping):
-                group = bitsandbytes.read_group(contents, group)
-            groups.append(read_group(contents, current, group))
+                group = bitsandbytes.read_group(view, group)
+            groups.append(read_group(view, current, group))
         except ValueError as error:
             raise ValueError(f"cannot load parameter group {i}: {error}") from None
     return groups
 
 
 def _read_state(
-    contents: Contents, member: Member, saved: Any, ours: bool, from_bnb: bool
+    view: OptimizerView, member: ListedParam, saved: Any, ours: bool, from_bnb: bool
 ) -> ParameterState:
     if isinstance(saved, Mapping) and not saved:
         return ParameterState()
     try:
-        if (translation := contents.algorithm.translation) and not ours:
+        if (translation := view.algorithm.translation) and not ours:
             subject = Subject(member.param, member.group, 0, None)
             saved = translation.from_saved(saved, subject) if isinstance(saved, Mapping) else saved
-        entry, saved = _read_any(contents, member, saved, from_bnb)
+        entry, saved = _read_any(view, member, saved, from_bnb)
         if not ours:
             live.wanted_storage(member, entry)  # it raises if the shards would split a block
     except ValueError as error:
         raise ValueError(
-            f"bad state for {contents.describe(member.number)}: {error}. Nothing was loaded; check "
-            "that the checkpoint is whole, and is of this model and this kind of optimizer"
+            f"bad state for {view.describe(member.param_index)}: {error}. Nothing was loaded; "
+            "check that the checkpoint is whole, and is of this model and this kind of optimizer"
         ) from None
-    slots = contents.algorithm.slots_for(member.group)
+    slots = view.algorithm.slots_for(member.group)
     state = ParameterState(copy_of_foreign_part(saved, slots, member.param.device))
     if our_part(saved, slots):
         if ours:  # copied as it is: a pending change of format then happens as it would have
-            entry = live.converted(contents, member, entry, entry.storage)
+            entry = live.converted(view, member, entry, entry.storage)
         else:
-            entry = forms.as_wanted(contents, member, entry)
-        state |= live.state_of(contents, entry, member.param)
+            entry = forms.as_wanted(view, member, entry)
+        state |= live.state_of(view, entry, member.param)
     return state
 
 
-def check_stray_entry(contents: Contents, key: Any, value: Any) -> None:
+def check_stray_entry(view: OptimizerView, key: Any, value: Any) -> None:
     """Other code may keep values of its own in `state`, but none that pass for a parameter's."""
-    if key in range(sum(len(group["params"]) for group in contents.groups)) or (
+    if key in range(sum(len(group["params"]) for group in view.groups)) or (
         isinstance(value, Mapping)
         and (
-            isinstance(key, int)
-            or our_part(value, contents.algorithm.slots).keys() - set(BOOKKEEPING)
+            isinstance(key, int) or our_part(value, view.algorithm.slots).keys() - set(BOOKKEEPING)
         )
     ):
         raise ValueError(
@@ -123,21 +122,21 @@ def check_stray_entry(contents: Contents, key: Any, value: Any) -> None:
 
 
 def _read_any(
-    contents: Contents, member: Member, saved: Any, from_bnb: bool
+    view: OptimizerView, member: ListedParam, saved: Any, from_bnb: bool
 ) -> tuple[Entry, Mapping[Any, Any]]:
     """The entry, and the state that it is from, which has torch's keys in place of a peer's."""
     if from_bnb:
-        saved = bitsandbytes.read_state(contents, saved, member.param)
+        saved = bitsandbytes.read_state(view, saved, member.param)
     elif peers.has_torchao_tensors(saved):
         saved = peers.from_torchao(saved)
     else:
-        return live.read(contents, member, saved), saved
-    entry = live.read(contents, member, saved)
+        return live.read(view, member, saved), saved
+    entry = live.read(view, member, saved)
     tensors = peers.with_lost_divisors(entry.tensors, entry.storage.slots)
     return entry._replace(tensors=tensors), saved
 
 
-def read_group(contents: Contents, current: Group, saved: Any) -> Group:
+def read_group(view: OptimizerView, current: Group, saved: Any) -> Group:
     ids = saved.get("params") if isinstance(saved, Mapping) else None
     if not isinstance(ids, list | tuple) or not all(isinstance(x, int | str) for x in ids):
         raise ValueError("it has no list of 'params'")
@@ -152,23 +151,23 @@ def read_group(contents: Contents, current: Group, saved: Any) -> Group:
             f"its format version is {saved[VERSION_KEY]!r}, and this lowbit reads up to "
             f"{VERSION}; if it is newer, upgrade lowbit"
         )
-    required = (*contents.algorithm.identifying_keys, *(SAVED_OPTIONS if ours else ()))
+    required = (*view.algorithm.identifying_keys, *(SAVED_OPTIONS if ours else ()))
     if missing := [key for key in required if key not in saved]:
-        name = contents.name
+        name = view.name
         raise ValueError(f"it lacks {missing}; was it saved by another optimizer than {name}?")
 
-    for key in saved.keys() & contents.defaults.keys():
-        if isinstance(contents.defaults[key], bool) and not isinstance(saved[key], int | None):
+    for key in saved.keys() & view.defaults.keys():
+        if isinstance(view.defaults[key], bool) and not isinstance(saved[key], int | None):
             raise ValueError(f"{key!r} must be True or False, not a {type(saved[key]).__name__}")
 
-    group = {key: current[key] for key in contents.defaults if key in current} | dict(saved)
+    group = {key: current[key] for key in view.defaults if key in current} | dict(saved)
     group |= {key: False for key in _SWITCHED_OFF if key in group} | {VERSION_KEY: VERSION}
     if not ours:
         group |= {key: current[key] for key in (*SAVED_OPTIONS, FACTORED) if key in current}
     elif FACTORED in group:
         group[FACTORED] = saved.get(FACTORED, False)
-    group |= {key: contents.defaults[key] for key in UNSAVED_OPTIONS}
-    contents.algorithm.check_whole_group(group, resumed=True)
+    group |= {key: view.defaults[key] for key in UNSAVED_OPTIONS}
+    view.algorithm.check_whole_group(group, resumed=True)
     return {key: value for key, value in group.items() if key not in UNSAVED_OPTIONS}
 
 

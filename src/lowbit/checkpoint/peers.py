@@ -7,7 +7,7 @@ import torch
 
 from lowbit.checkpoint.bitsandbytes import decode_blocks, dense_tensor
 from lowbit.formats.base import Slot
-from lowbit.state import dtensors
+from lowbit.sharding import dtensors
 
 #: The dtype of the codes and the bits in each, by the name of torchao's tensor subclass.
 _TORCHAO = {

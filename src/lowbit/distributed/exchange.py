@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.futures import Future
 
 from lowbit.engine.tracing import gradient_storage
+from lowbit.sharding.shard import Shard
 from lowbit.state.recode import recode
-from lowbit.state.shard import Shard
 from lowbit.state.storage import Encoding
 
 BLOCK = 128

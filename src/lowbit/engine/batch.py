@@ -1,165 +1,210 @@
-"""Parameters that share their launches."""
+"""Parameters that share their launches, and the check that their tensors are as they were.
+
+A batch keeps no tensor from step to step, since frameworks rebind weights and move state in order
+to free memory. It finds them all again at every step, a whole column at a time.
+"""
 
 from __future__ import annotations
 
+import ctypes
+from array import array
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import cached_property
-from itertools import repeat
-from operator import add, sub
+from itertools import chain, repeat
+from operator import add, attrgetter, itemgetter, sub
+from typing import Any, TypeAlias
 
-import torch
 from torch import Tensor
 
-from lowbit.backends.base import Kernel, Launcher
-from lowbit.backends.jobs import Inputs, Job, Region, Scalars
+from lowbit.backends.base import Launcher
+from lowbit.backends.fingerprints import fingerprints
+from lowbit.backends.jobs import Located, addresses
 from lowbit.backends.tensors import ints_on
-from lowbit.engine import feedback_scalars
-from lowbit.engine.groups import Distinct, ScalarSets, StepGroups
+from lowbit.engine.params_to_step import ParamsToStep, distinct
+from lowbit.engine.plan import PhaseName
 from lowbit.engine.preparation import Prepared
-from lowbit.engine.reader import Found, Reader
-from lowbit.engine.sharded_jobs import with_global_indices
 from lowbit.engine.sums import BlockSums, MatrixSums, widest_float
-from lowbit.engine.survey import Survey
+from lowbit.engine.tracing import GRADIENT
 from lowbit.formats.weights import WEIGHT
-from lowbit.ir.layout import real_view
+from lowbit.sharding import dtensors
+from lowbit.sharding.fsdp1 import FSDP1_MARK
+from lowbit.state.options import PIN_MARK
+from lowbit.state.weight import tensors_of
+
+#: By the names of the buffers, this rank's part of one tensor of each parameter.
+Columns: TypeAlias = dict[str, Sequence[Tensor]]
+
+_value_of = attrgetter("value")
 
 
 class Batch:
     """Parameters with the same kernels. One that cannot share a launch is a batch by itself.
 
     Attributes:
-        positions: of its parameters in the survey.
-        plans: those of its parameters.
-        first: what is prepared for its first parameter. All but the shapes hold for the others.
+        positions: of its parameters in the `ParamsToStep`.
+        members: what has been prepared for each.
+        first: the first of those. All but its shapes holds for the others too.
+        plan: that one's plan.
     """
 
-    def __init__(self, members: Mapping[int, Prepared], groups: StepGroups) -> None:
-        self.positions, self._members = list(members), list(members.values())
-        self.first = self._members[0]
-        self.plans = [x.plan for x in self._members]
-        self._reader = Reader(self._members)
-        self._group_indices = list(map(groups.index_of_param.__getitem__, self.positions))
-        self._first_noise_keys = [x.first_noise_key for x in self._members]
-        self._by_step_differences: tuple[list[int], Distinct] = [], Distinct.of([])
+    def __init__(self, members: Mapping[int, Prepared]) -> None:
+        self.positions, self.members = list(members), list(members.values())
+        self.first, self.plan = self.members[0], self.members[0].plan
+        self.first_noise_keys = [x.first_noise_key for x in self.members]
+        self._state_names = [spec.key for spec in self.plan.specs]
+        self._addresses_with_memory: dict[str, array[int]] = {}
+        self._sums: dict[PhaseName, BlockSums | MatrixSums] = {}
+        # Each of these is stored in one tuple with what it follows from. Ctrl-C cannot part them.
+        self._counters: tuple[Sequence[int], list[ctypes.c_int64]] = (), []
+        self._sharing: tuple[list[int], list[tuple[int, int]], list[int]] = [], [], []
 
-    @property
-    def can_skip(self) -> bool:
-        """Never for DTensors: a rank that skips on the host would miss the others' collectives."""
-        first = self.first
-        shares_launch = first.region is not None and not first.dtensor_descriptions
-        is_all_in_kernel = not first.plan.trace.small_slots and not first.plan.trace.feedback
-        return shares_launch and is_all_in_kernel and first.plan.kernels.update.can_skip
+    def read(
+        self, todo: ParamsToStep, is_checked: bool = False
+    ) -> tuple[Columns, list[int]] | None:
+        """Its tensors, and the number of each parameter's coming step.
 
-    def read(self, everything: Survey) -> Found | None:
-        """Its tensors, or None unless all is as it was when its parameters were prepared."""
-        return self._reader.read(everything.only(self.positions))
+        Unless `is_checked`, it gives None if anything is not as it was when it was prepared.
+        """
+        columns = self._columns(todo)[1] if is_checked else self._checked_columns(todo)
+        if columns is None:
+            return None
+        # This goes straight to the counters' memory, since torch takes a microsecond for each.
+        if (where := addresses(columns.pop("step"))) != self._counters[0]:
+            self._counters = where, list(map(ctypes.c_int64.from_address, where))
+        steps = list(map(add, map(_value_of, self._counters[1]), repeat(1)))
+        # Other code has then set a counter back to zero, which calls for a new noise id.
+        needs_new_noise = self.plan.update_kernel.graph.draws_noise and 1 in steps
+        return None if needs_new_noise and not is_checked else (columns, steps)
 
-    def read_unchecked(self, everything: Survey) -> Found:
-        """Its tensors, straight after its parameters have been prepared."""
-        return self._reader.read_unchecked(everything.only(self.positions))
+    def count(self, steps: Sequence[int]) -> None:
+        """Write to the counters that the last `read` has found."""
+        list(map(setattr, self._counters[1], repeat("value"), steps))
 
-    def inputs(self, found: Found, scalars: ScalarSets, skip: Tensor | None) -> Inputs:
-        """What its kernels get in this step, before the values from any earlier phase."""
-        steps, groups, tensors = found.steps, self._group_indices, found.tensors
-        job_of_set, set_of_job = self._scalar_sharing(steps)
-        is_new, needed = self.first.has_new_slot, self._needed_scalars
-        sets = [scalars.get(groups[i], steps[i], is_new, needed) for i in job_of_set]
-        if self.first.plan.storage.dtype.is_complex:
-            tensors = {name: list(map(real_view, column)) for name, column in tensors.items()}
-        noise_keys = list(map(add, self._first_noise_keys, steps))
-        inputs = Inputs(tensors, sets, set_of_job, noise_keys, skip)
-        if momentum := self.first.plan.trace.feedback:
-            return feedback_scalars.with_feedback(inputs, momentum, steps, found.survey.states)
-        return inputs
-
-    def _scalar_sharing(self, steps: list[int]) -> Distinct:
-        """Parameters share their scalars if they have the same group and the same step number."""
-        differences = list(map(sub, steps, repeat(steps[0])))
-        if differences != self._by_step_differences[0]:
-            pairs = list(zip(self._group_indices, steps, strict=True))
-            self._by_step_differences = differences, Distinct.of(pairs)
-        return self._by_step_differences[1]
-
-    def with_scalars(self, inputs: Inputs, of_groups: Sequence[Scalars]) -> Inputs:
-        """The same inputs, in which each group's scalars have these added."""
-        examples = self._by_step_differences[1].positions
-        more = (of_groups[self._group_indices[i]] for i in examples)
-        sets = [{**old, **new} for old, new in zip(inputs.scalar_sets, more, strict=True)]
-        return inputs._replace(scalar_sets=sets)
-
-    def jobs(self, inputs: Inputs) -> list[Job]:
-        """One for each parameter, on all of this rank's part."""
-        return inputs.jobs([Region(plan.layout) for plan in self.plans])
-
-    def update(self, found: Found, inputs: Inputs) -> None:
-        """Write the weights and the state, and count the step."""
-        params = found.survey.params
-        if self.first.region:
-            self._launch_update(inputs)
-            # Autograd cannot see a write through a raw pointer unless it is told.
-            torch.autograd.graph.increment_version(found.tensors[WEIGHT])
-        else:
-            kernel, [job] = self.first.plan.kernels.update, self.jobs(inputs)
-            kernel.run(with_global_indices(kernel.graph, job, params[0]))
-        if self.first.dtensor_descriptions or self.first.plan.operands.weight.is_int8:
-            torch.autograd.graph.increment_version(params)
-        if momentum := self.first.plan.trace.feedback:
-            feedback_scalars.record_debts(inputs, momentum, found.survey.states)
-        found.counters.write(found.steps)
+    def _checked_columns(self, todo: ParamsToStep) -> Columns | None:
+        try:
+            keys = list(chain.from_iterable(map(dict.keys, todo.states)))
+            if keys != self._expected_keys:
+                return None
+            noise_ids, columns = self._columns(todo)
+            if self.first.dtensor_descriptions and not self._is_placed_as_before(todo):
+                return None
+        except (AttributeError, KeyError, TypeError):  # its state or gradient is of another kind
+            return None
+        seen = fingerprints(list(chain.from_iterable(columns.values())))
+        pins = list(map(hasattr, todo.params, repeat(PIN_MARK)))
+        if (
+            not seen
+            or set(map(type, noise_ids)) != {int}
+            or (seen.kinds, noise_ids, pins) != self._expected
+            or any(map(hasattr, todo.params, repeat(FSDP1_MARK)))
+            or self._has_lazy_view(columns)
+        ):
+            return None
+        count = len(noise_ids)
+        for i, (name, column) in enumerate(columns.items()):
+            columns[name] = column = Located(column, seen.addresses[i * count : (i + 1) * count])
+            if column.addresses != self._addresses_with_memory.get(name):
+                if not _have_memory(column):
+                    return None
+                self._addresses_with_memory[name] = column.addresses
+        return columns
 
     @cached_property
-    def _needed_scalars(self) -> frozenset[str]:
-        """Those that the optimizer must give. A `MatrixRule` adds its own for the update."""
-        plan = self.first.plan
-        matrix = plan.kernels.matrix
-        if matrix:
-            return frozenset(matrix.graph.scalars)
-        return plan.trace.scalars.difference(feedback_scalars.NAMES)
+    def _expected_keys(self) -> list[Any]:
+        return [*self.first.state_keys] * len(self.members)
 
     @cached_property
-    def _launch_update(self) -> Launcher:
-        return self.first.plan.kernels.update.launcher(
-            [x.region for x in self._members if x.region]
-        )
+    def _expected(self) -> tuple[array[int], list[int], list[bool]]:
+        """The kinds of its tensors, its noise ids and its pins, as preparation found them."""
+        kinds = [x.kinds for x in self.members if x.kinds]  # with any left out, no check can pass
+        by_column = array("q", list(chain.from_iterable(zip(*kinds, strict=True))))
+        return by_column, [x.noise_id for x in self.members], [x.is_pinned for x in self.members]
+
+    def _columns(self, todo: ParamsToStep) -> tuple[list[int], Columns]:
+        """The noise ids, and the tensors in the order of `Prepared.kinds`."""
+        keys = self.first.state_keys
+        values = list(chain.from_iterable(map(dict.values, todo.states)))
+
+        def of_state(key: str) -> list[Any]:
+            return values[keys.index(key) :: len(keys)]
+
+        weight, stored, *_ = self.plan.operands
+        columns: Columns = {"step": of_state("step"), WEIGHT: todo.params}
+        if self.plan.has_int8_weight:
+            parts = list(map(tensors_of, todo.params))
+            columns |= {x.name: list(map(itemgetter(x.name), parts)) for x in weight.buffers}
+        for buffer in stored.buffers:
+            columns[buffer.name] = (
+                [gradient.tensors[buffer.name] for gradient in todo.gradients]
+                if stored.encoding
+                else todo.gradients
+            )
+        columns.update(zip(self._state_names, map(of_state, self._state_names), strict=True))
+        if self.first.dtensor_descriptions:
+            columns = {name: list(map(dtensors.local, x)) for name, x in columns.items()}
+        return of_state("number"), columns
+
+    def _is_placed_as_before(self, todo: ParamsToStep) -> bool:
+        small = self.plan.storage.small_slots
+        of_state = [map(itemgetter(x), todo.states) for x in self._state_names if x not in small]
+        columns = (map(dtensors.description_of, x) for x in (todo.params, *of_state))
+        return list(zip(*columns, strict=True)) == [x.dtensor_descriptions for x in self.members]
+
+    def _has_lazy_view(self, columns: Columns) -> bool:
+        """A fingerprint does not show that values are yet to be conjugated or negated."""
+        if self.plan.storage.dtype.is_complex:
+            return any(x.is_conj() or x.is_neg() for x in chain.from_iterable(columns.values()))
+        return any(map(Tensor.is_neg, chain(columns[WEIGHT], columns.get(GRADIENT, ()))))
+
+    def scalar_sharing(
+        self, group_indices: list[int], steps: list[int]
+    ) -> tuple[list[tuple[int, int]], list[int]]:
+        """The distinct pairs of a group and a step number, and which one each parameter has."""
+        leads = list(map(sub, steps, repeat(steps[0])))
+        if leads != self._sharing[0]:
+            self._sharing = leads, *distinct(list(zip(group_indices, leads, strict=True)))
+        return [(group, steps[0] + lead) for group, lead in self._sharing[1]], self._sharing[2]
 
     @cached_property
-    def gradient_squares(self) -> BlockSums:
-        return self._block_sums(self.first.plan.kernels.squares)
+    def launch_update(self) -> Launcher:
+        """Only for parameters that share a launch."""
+        return self.plan.update_kernel.launcher([x.region for x in self.members if x.region])
 
-    @cached_property
-    def totals(self) -> BlockSums:
-        return self._block_sums(self.first.plan.kernels.totals)
-
-    @cached_property
-    def pass_sums(self) -> Sequence[BlockSums | MatrixSums]:
-        plan, shares = self.first.plan, self.first.region is not None
-        if not plan.trace.uses_rows_or_columns:
-            return list(map(self._block_sums, plan.kernels.passes))
-        found = []
-        for kernel, (_, means) in zip(plan.kernels.passes, plan.trace.passes, strict=True):
-            pers = {buffer: node.detail.per for buffer, node in means.items()}
-            found.append(MatrixSums(kernel, pers, plan.shard, len(self.plans), shares))
-        return found
+    def sums_for(self, phase: PhaseName) -> BlockSums | MatrixSums:
+        """What runs that phase's kernel on its parameters, and adds up the results."""
+        if phase not in self._sums:
+            plan, shares = self.plan, self.first.region is not None
+            kernel, layouts = plan.phase_kernels[phase], [x.plan.layout for x in self.members]
+            if isinstance(phase, int) and plan.trace.uses_rows_or_columns:
+                pers = {x: node.detail.per for x, node in plan.trace.passes[phase].means.items()}
+                self._sums[phase] = MatrixSums(kernel, pers, plan.shard, len(layouts), shares)
+            else:
+                self._sums[phase] = BlockSums(kernel, layouts, shares)
+        return self._sums[phase]
 
     @cached_property
     def element_counts(self) -> Tensor:
         """Of each whole parameter, and at least 1. A complex number counts twice."""
-        device = self.first.plan.kernels.update.device
-        counts = [max(x.shard.size * (1 + x.storage.dtype.is_complex), 1) for x in self.plans]
+        device, per_element = self.plan.update_kernel.device, 1 + self.plan.storage.dtype.is_complex
+        counts = [max(x.plan.shard.size * per_element, 1) for x in self.members]
         return ints_on(device, counts).to(widest_float(device))
 
-    def _block_sums(self, kernel: Kernel | None) -> BlockSums:
-        assert kernel is not None
-        layouts = [plan.layout for plan in self.plans]
-        return BlockSums(kernel, layouts, share_launch=self.first.region is not None)
 
-
-def batches_of(
-    prepared: Mapping[int, Prepared], groups: StepGroups, apart: Collection[int] = ()
-) -> list[Batch]:
+def batches_of(prepared: Mapping[int, Prepared], apart: Collection[int] = ()) -> list[Batch]:
     """In the order of their first parameters. The positions in `apart` share with no other."""
     alike: dict[Hashable, dict[int, Prepared]] = {}
     for position, member in prepared.items():
         shares = member.region is not None and position not in apart
         alike.setdefault(member.batch_key if shares else position, {})[position] = member
-    return [Batch(members, groups) for members in alike.values()]
+    return list(map(Batch, alike.values()))
+
+
+def _have_memory(column: Located) -> bool:
+    """Without memory, a tensor has its offset as its address.
+
+    That is so once a framework has freed it, and for autograd's stand-in for zeros.
+    """
+    if 0 not in column.addresses and not any(map(Tensor.storage_offset, column)):
+        return True
+    pairs = zip(column, column.addresses, strict=True)
+    return all(address != x.storage_offset() * x.itemsize or not x.numel() for x, address in pairs)

@@ -3,11 +3,11 @@
 import torch
 
 from lowbit.backends.tensors import has_memory, is_plain
-from lowbit.engine.frameworks import check_not_fsdp1
 from lowbit.engine.rule import Rule
 from lowbit.formats.int8_weight import INT8_WEIGHT
 from lowbit.formats.weights import WEIGHT
-from lowbit.state.dtensors import local
+from lowbit.sharding.dtensors import ORDINARY_TYPES, local
+from lowbit.sharding.fsdp1 import check_not_fsdp1
 from lowbit.state.int8.tensor import Int8Weight
 from lowbit.state.options import Precision
 from lowbit.state.storage import full_precision
@@ -17,7 +17,6 @@ _DTYPES = (
     *(torch.float32, torch.bfloat16, torch.float16, torch.float64),
     *(torch.complex64, torch.complex128),
 )
-_ORDINARY = (torch.nn.Parameter, torch.Tensor)
 
 
 def check_bits(rule: Rule, bits: int) -> None:
@@ -79,7 +78,7 @@ def check_parameter(param: torch.Tensor) -> None:
 
 
 def _check_memory(tensor: torch.Tensor, whose: str) -> None:
-    if type(tensor) not in _ORDINARY and not is_plain(tensor):
+    if type(tensor) not in ORDINARY_TYPES and not is_plain(tensor):
         raise ValueError(
             f"a {type(tensor).__name__} is not supported, only plain tensors; step it with "
             "torch.optim"

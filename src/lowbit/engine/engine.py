@@ -1,77 +1,78 @@
-"""All that an optimizer keeps between steps, beside its groups and its state."""
+"""The step, and all that an optimizer keeps between steps beside its groups and its state."""
 
-from collections.abc import Mapping
-from typing import Any, Protocol
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 
-from lowbit.engine.grad_scaler import Verdict
-from lowbit.engine.program import Watcher
-from lowbit.engine.stepper import Stepper
-from lowbit.engine.survey import Survey
+from lowbit.backends.signals import signals_held_back
+from lowbit.engine.params_to_step import ParamsToStep
+from lowbit.engine.phases import Phase, Results
+from lowbit.engine.preparation import Prepared
+from lowbit.engine.program import Program, build_program
 from lowbit.engine.watches import EpsWatch, ReplayWatch
-from lowbit.state.contents import Contents
-
-
-class GradientMode(Protocol):
-    """What an optimizer needs of a gradient mode: see `modes.base.Mode`."""
-
-    @property
-    def name(self) -> str: ...
-    def step(self, contents: Contents) -> torch.Tensor | None: ...
-    def zero_grad(self) -> None: ...
-    def attach(self, contents: Contents, takes_over: bool = False) -> None: ...
-    def remove(self) -> None: ...
+from lowbit.engine.work import Watcher, Work
+from lowbit.state.optimizer_view import OptimizerView
 
 
 class Engine:
-    """None of this is saved, and a copy of the optimizer starts with a new one.
+    """Steps an optimizer's parameters. It is not saved, and a copy of the optimizer gets a new one.
 
     Attributes:
-        mode: the gradient mode that the optimizer is in.
-        gradients_option: the value of the option `gradients` that started it, if one did.
         watcher: a `Monitor`'s, which sees every update.
         dense_params: the parameters inside `dense_state`.
     """
 
     def __init__(self) -> None:
-        self.mode: GradientMode | None = None
-        self.gradients_option: str | None = None
         self.watcher: Watcher | None = None
         self.dense_params: set[torch.Tensor] = set()
-        self._stepper = Stepper()
+        self._programs: dict[Hashable, Program] = {}  # by `ParamsToStep.key`
+        self._prepared: dict[int, Prepared] = {}  # by the parameter's index in the optimizer
         self._eps_watch, self._replay_watch = EpsWatch(), ReplayWatch()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, ()
 
-    @property
-    def can_skip_on_device(self) -> bool:
-        return self._stepper.can_skip_on_device and not self.mode and not self.watcher
+    def step(self, todo: ParamsToStep) -> Results:
+        """Step these parameters. Returns the gradients' norm and a rule's totals, if it has any."""
+        self._check(todo)
+        with signals_held_back():
+            program = self._programs.get(todo.key)
+            if program and (works := program.bind(todo)):  # None if any tensor has changed
+                return self._run(program, works, {})
+        results: Results = {}
+        for round_ in todo.rounds():  # one, unless a parameter is listed twice
+            program, works = build_program(round_, self._prepared)  # every error is raised here
+            self._programs[todo.key] = program
+            with signals_held_back():  # not while building, which may compile for seconds
+                results = self._run(program, works, results)
+        return results
 
-    def settle(self, state: Mapping[Any, Any]) -> None:
-        """Call this before the state is used: see `grad_scaler.UnsettledStep`."""
-        self._stepper.settle(state)
+    def _run(self, program: Program, works: list[Work], results: Results) -> Results:
+        for phase in program.global_phases:  # the norm, Prodigy's totals
+            results[phase.name] = phase.run(works, results.get(phase.name))
+        for phases, positions in program.stages:
+            self._run_stage(phases, [works[i] for i in positions])
+        return results
 
-    def step(self, contents: Contents, verdict: Verdict | None) -> torch.Tensor | None:
-        """Returns the gradients' norm, if they were clipped."""
-        if self.mode:
-            contents.algorithm.complete_groups()
-            self._eps_watch.check(contents)
-            return self.mode.step(contents)
-        if verdict:
-            return verdict.unscaled_step(contents, self._step_from_grad)
-        return self._step_from_grad(contents, None)
+    def _run_stage(self, phases: Sequence[Phase], works: list[Work]) -> None:
+        for phase in phases:  # Muon's matrices, means over rows and columns
+            phase.run(works)
+        for work in works:
+            work.add_small_values()
+        for work in works:
+            work.update(self.watcher)
 
-    def _step_from_grad(self, contents: Contents, skip: torch.Tensor | None) -> torch.Tensor | None:
-        survey = Survey.of(contents)
-        self._eps_watch.check(contents)
-        return self._stepper.step(contents, survey, self.watcher, skip)
+    def _check(self, todo: ParamsToStep) -> None:
+        todo.view.refuse_inside_dense_state("a step")
+        todo.view.algorithm.check_can_step()
+        if todo.key is None:
+            self._eps_watch.check(todo.view)
 
-    def note_loaded_state(self, contents: Contents) -> None:
+    def note_loaded_state(self, view: OptimizerView) -> None:
         """Call this after a state dict has been loaded."""
-        self._eps_watch.restart(contents)
-        self._replay_watch.check(contents)
+        self._eps_watch.restart(view)
+        self._replay_watch.check(view)
 
-    def note_unpickled_state(self, contents: Contents) -> None:
-        self._eps_watch.restart(contents)
+    def note_unpickled_state(self, view: OptimizerView) -> None:
+        self._eps_watch.restart(view)

@@ -15,8 +15,8 @@ from lowbit.engine.rule import Momentum, Rule, State
 from lowbit.formats.base import Parts
 from lowbit.formats.int8_weight import INT8_WEIGHT
 from lowbit.ir.expr import Expr, block_max, const, scalar, where
-from lowbit.state.contents import Contents, Group, Member
 from lowbit.state.debt import DEBT_KEY, Debt, warn_of_unguarded_debt
+from lowbit.state.optimizer_view import Group, ListedParam, OptimizerView
 from lowbit.state.storage import Storage
 
 # As lr falls, a debt takes more and more of the momentum's range. Where one step of the grid would
@@ -31,10 +31,10 @@ def momentum_for_feedback(rule: Rule, state: Storage) -> Momentum | None:
     return rule.momentum if state.encoding is None or state.encoding.bits >= 8 else None
 
 
-def warn_without_feedback(contents: Contents, group: Group, rule: Rule, state: Storage) -> None:
+def warn_without_feedback(view: OptimizerView, group: Group, rule: Rule, state: Storage) -> None:
     momentum = rule.momentum
-    if momentum is None or not 0 < contents.algorithm.scalars(group, 1)[momentum.decay] < 1:
-        cause = f"{contents.name} has no momentum here that can take their rounding error"
+    if momentum is None or not 0 < view.algorithm.scalars(group, 1)[momentum.decay] < 1:
+        cause = f"{view.name} has no momentum here that can take their rounding error"
         remedy = "AdamW, or SGD with momentum"
     elif momentum_for_feedback(rule, state) is None:
         cause = f"a momentum with bits={group['bits']} cannot hold their rounding error"
@@ -48,9 +48,9 @@ def warn_without_feedback(contents: Contents, group: Group, rule: Rule, state: S
     )
 
 
-def drop_debt_record(contents: Contents, member: Member) -> None:
+def drop_debt_record(view: OptimizerView, member: ListedParam) -> None:
     """For a step without feedback. The last one had it, if the weight or `bits` has changed."""
-    state = contents.state.get(member.param)
+    state = view.state.get(member.param)
     if isinstance(state, dict) and DEBT_KEY in state:
         debt = Debt.of(state)
         del state[DEBT_KEY]

@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from lowbit.backends.jobs import Inputs, Scalars
+from lowbit.engine.params_to_step import distinct
 from lowbit.engine.rule import Momentum
 from lowbit.state.debt import DEBT_KEY, Debt
 
 #: The reach that this step's errors are entered for, or 0 if they are not fed back. The reach that
 #: the momentum's debt was entered for. The factor that keeps that debt from being multiplied.
 REACH, DEBT_REACH, DEBT_FACTOR = NAMES = "feedback reach", "debt's reach", "debt's factor"
-_NEW_DEBT = tuple(f"new debt's {field}" for field in Debt._fields)  # for `record_debts`
 # lr's trend is that of about so many steps. Fewer would take a jitter for a trend.
 _TREND_STEPS = 12
 # Up to this, a debt that is given back too much costs under one step of the grid.
@@ -27,29 +27,31 @@ _MOST_MAGNIFIED = 2.5
 
 def with_feedback(
     inputs: Inputs, momentum: Momentum, steps: Sequence[int], states: Sequence[dict[str, Any]]
-) -> Inputs:
-    """The same inputs, with the scalars that follow from each parameter's debt."""
-    cases = list(zip(inputs.scalar_set_of_job, steps, map(Debt.of, states), strict=True))
-    index_of_case = {case: index for index, case in enumerate(dict.fromkeys(cases))}
-    sets = [
-        _scalars(inputs.scalar_sets[i], momentum, step, debt) for i, step, debt in index_of_case
-    ]
-    return inputs._replace(scalar_sets=sets, scalar_set_of_job=[index_of_case[x] for x in cases])
+) -> tuple[Inputs, list[Debt]]:
+    """The inputs with the scalars that follow from each debt, and the debts after the step."""
+    of_each = list(zip(inputs.scalar_set_of_job, steps, map(Debt.of, states), strict=True))
+    cases, case_of_job = distinct(of_each)
+    found = [_scalars(inputs.scalar_sets[i], momentum, step, debt) for i, step, debt in cases]
+    sets, debts = zip(*found, strict=True)
+    inputs = inputs._replace(scalar_sets=sets, scalar_set_of_job=case_of_job)
+    return inputs, [debts[i] for i in case_of_job]
 
 
-def record_debts(inputs: Inputs, momentum: Momentum, states: Sequence[dict[str, Any]]) -> None:
+def record_debts(
+    debts: Sequence[Debt], momentum: Momentum, states: Sequence[dict[str, Any]]
+) -> None:
     """Call this after the update.
 
     torch finds the keys that a distributed checkpoint must have by one step. In version 0.2 that
     left no debt's key if the momentum holds lr, and so it must not now.
     """
-    debts = [Debt(*(float(x[key]) for key in _NEW_DEBT)).as_saved() for x in inputs.scalar_sets]
-    for i, state in zip(inputs.scalar_set_of_job, states, strict=True):
-        if debts[i] or DEBT_KEY in state or not momentum.holds_lr:
-            state[DEBT_KEY] = debts[i]
+    saved = {debt: debt.as_saved() for debt in set(debts)}
+    for debt, state in zip(debts, states, strict=True):
+        if saved[debt] or DEBT_KEY in state or not momentum.holds_lr:
+            state[DEBT_KEY] = saved[debt]
 
 
-def _scalars(scalars: Scalars, momentum: Momentum, step: int, debt: Debt) -> Scalars:
+def _scalars(scalars: Scalars, momentum: Momentum, step: int, debt: Debt) -> tuple[Scalars, Debt]:
     lr, decay = float(scalars["lr"]), float(scalars[momentum.decay])
     later_steps = _later_steps(momentum, decay, step)
     size = debt.size
@@ -71,9 +73,8 @@ def _scalars(scalars: Scalars, momentum: Momentum, step: int, debt: Debt) -> Sca
 
     kept = decay * size * factor if factor else 0.0
     added = math.sqrt(1 - decay**2) / reach if reach else 0.0
-    new_debt = debt.lr, debt.trend, math.hypot(kept, added)
     for_kernel = {REACH: reach, DEBT_REACH: 1 / size if size else 0.0, DEBT_FACTOR: factor}
-    return {**scalars, **for_kernel, **dict(zip(_NEW_DEBT, new_debt, strict=True))}
+    return {**scalars, **for_kernel}, debt._replace(size=math.hypot(kept, added))
 
 
 def _later_steps(momentum: Momentum, decay: float, step: int) -> float:

@@ -100,7 +100,7 @@ class Splitter:
                 passes.setdefault(count, []).append(node)
                 count += 1
             passes_before[node] = count
-        return [passes[number] for number in sorted(passes)]
+        return [passes[pass_index] for pass_index in sorted(passes)]
 
     def store_for(self, mean: Expr, name: str) -> tuple[Buffer, Expr]:
         """What a pass writes, for torch to add up to that mean."""

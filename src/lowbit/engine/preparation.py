@@ -17,18 +17,18 @@ from lowbit.backends.jobs import Job, Region
 from lowbit.backends.tensors import bytes_spanned, has_memory
 from lowbit.engine.checks import check_parameter, usable_gradient
 from lowbit.engine.feedback import drop_debt_record, warn_without_feedback
-from lowbit.engine.groups import GroupPlan
-from lowbit.engine.noise_number import may_stand_still, mixed_number, needs_mixing
-from lowbit.engine.plan import Plan
-from lowbit.engine.sharded_jobs import with_global_indices
-from lowbit.engine.survey import QuantizedGradient, Survey
+from lowbit.engine.noise_id import may_stand_still, mixed_noise_id, needs_mixing
+from lowbit.engine.params_to_step import ParamsToStep, QuantizedGradient
+from lowbit.engine.plan import Plan, Settings, plan_for
 from lowbit.engine.tracing import GRADIENT, dense_gradient
 from lowbit.formats.weights import WEIGHT
 from lowbit.ir.layout import real_view
 from lowbit.ir.noise import key_for
-from lowbit.state import dtensors, forms, live
-from lowbit.state.contents import Contents, Member
+from lowbit.sharding import dtensors
+from lowbit.sharding.sharded_jobs import with_global_indices
+from lowbit.state import forms, live
 from lowbit.state.keys import RESIDUAL_KEYS, is_of_slots
+from lowbit.state.optimizer_view import ListedParam, OptimizerView
 from lowbit.state.options import is_pinned
 from lowbit.state.parameter_state import ParameterState
 from lowbit.state.weight import residual_for, tensors_of
@@ -38,13 +38,13 @@ class Prepared(NamedTuple):
     """All that is known about a parameter that is fit to step. It holds no tensor."""
 
     plan: Plan
-    group_plan: GroupPlan
+    settings: Settings
     #: Equal for parameters that can share their launches.
     batch_key: Hashable
     #: Its job's shape in a shared launch. None if it needs launches of its own.
     region: Region | None
     weight_bytes: int  # see `bytes_spanned`
-    noise_number: int
+    noise_id: int
     first_noise_key: int  # that of step 0
     has_new_slot: bool
     #: If its state is put in place only once the step has happened, as it is at a first step.
@@ -58,25 +58,25 @@ class Prepared(NamedTuple):
     dtensor_descriptions: tuple[Any, ...]
 
 
-def prepare(contents: Contents, survey: Survey, position: int, group_plan: GroupPlan) -> Prepared:
-    """This also puts the gradient and the state that the kernels are to use into the survey."""
-    member, given = survey.member(position), survey.gradients[position]
+def prepare(todo: ParamsToStep, position: int, settings: Settings) -> Prepared:
+    """This also puts the gradient and the state that the kernels are to use into `todo`."""
+    view, member, given = todo.view, todo.listed(position), todo.gradients[position]
     param = member.param
-    plan, gradient = _checked(contents, member, given, group_plan)
-    if plan.operands.weight.is_int8:
-        warn_without_feedback(contents, member.group, plan.rule, plan.storage)
-    if not plan.operands.weight.is_int8 or (plan.rule.momentum and not plan.trace.feedback):
-        drop_debt_record(contents, member)
-    state, has_new_slot = _fitting_state(contents, member, plan)
+    plan, gradient = _checked(view, member, given, settings)
+    if plan.has_int8_weight:
+        warn_without_feedback(view, member.group, plan.rule, plan.storage)
+    if not plan.has_int8_weight or (plan.rule.momentum and not plan.trace.feedback):
+        drop_debt_record(view, member)
+    state, has_new_slot = _fitting_state(view, member, plan)
     parts = gradient.tensors if isinstance(gradient, QuantizedGradient) else {GRADIENT: gradient}
     of_state = {spec.key: dtensors.local(state[spec.key]) for spec in plan.specs}
     tensors = {**tensors_of(param), **parts, **of_state}
     job = Job({name: real_view(tensor) for name, tensor in tensors.items()}, plan.layout)
 
     is_pending = has_new_slot
-    if plan.kernels.update.graph.draws_noise and needs_mixing(state["number"], int(state["step"])):
-        state, is_pending = {**state, "number": _mixed(contents, member, plan, state, job)}, True
-    survey.gradients[position], survey.states[position] = gradient, state
+    if plan.update_kernel.graph.draws_noise and needs_mixing(state["number"], int(state["step"])):
+        state, is_pending = {**state, "number": _new_noise_id(view, member, plan, state, job)}, True
+    todo.gradients[position], todo.states[position] = gradient, state
 
     is_for_once = is_pending or gradient is not given
     seen = None if is_for_once else fingerprints([state["step"], *tensors.values()])
@@ -84,14 +84,15 @@ def prepare(contents: Contents, survey: Survey, position: int, group_plan: Group
     sharded = [x for x in (param, *(state[key] for key in of_state)) if dtensors.is_dtensor(x)]
     kind = (dtensors.is_dtensor(param), dtensors.sharding_key(param), param.is_complex())
     shape = plan.shard if plan.trace.uses_rows_or_columns else None  # see `SmallValues`
+    kernels = plan.update_kernel, *plan.phase_kernels.values()
     return Prepared(
         plan=plan,
-        group_plan=group_plan,
-        batch_key=_token_for((plan.kernels, *kind, shape, has_new_slot, is_pending, state_keys)),
+        settings=settings,
+        batch_key=_token_for((kernels, *kind, shape, has_new_slot, is_pending, state_keys)),
         region=_shared_region(plan, job, param),
         weight_bytes=bytes_spanned(tensors[WEIGHT]),
-        noise_number=state["number"],
-        first_noise_key=key_for(group_plan.seed, state["number"], 0),
+        noise_id=state["number"],
+        first_noise_key=key_for(settings.seed, state["number"], 0),
         has_new_slot=has_new_slot,
         has_pending_state=is_pending,
         kinds=seen.kinds if seen else None,
@@ -108,35 +109,40 @@ def _token_for(key: Hashable) -> object:
 
 
 def _checked(
-    contents: Contents, member: Member, gradient: Tensor | QuantizedGradient, group_plan: GroupPlan
+    view: OptimizerView,
+    member: ListedParam,
+    gradient: Tensor | QuantizedGradient,
+    settings: Settings,
 ) -> tuple[Plan, Tensor | QuantizedGradient]:
     """The parameter's plan, and its gradient in a form that a kernel can read."""
-    param, algorithm = member.param, contents.algorithm
+    param, algorithm = member.param, view.algorithm
     try:
         check_parameter(param)
         algorithm.check_parameter_suits(param, member.group)
         if isinstance(gradient, QuantizedGradient):
-            return group_plan.planner.plan_for(param, gradient.encoding), gradient
+            return plan_for(settings, param, gradient.encoding), gradient
         gradient = usable_gradient(param, gradient, algorithm.takes_sparse_gradients)
-        return group_plan.planner.plan_for(param, gradient.dtype), gradient
+        return plan_for(settings, param, gradient.dtype), gradient
     except ValueError as error:
-        raise RuntimeError(f"cannot step {contents.describe(member.number)}: {error}") from None
+        raise RuntimeError(f"cannot step {view.describe(member.param_index)}: {error}") from None
 
 
-def _fitting_state(contents: Contents, member: Member, plan: Plan) -> tuple[dict[str, Any], bool]:
+def _fitting_state(
+    view: OptimizerView, member: ListedParam, plan: Plan
+) -> tuple[dict[str, Any], bool]:
     """State that fits the plan, and whether a slot is new in it.
 
     With a new slot it is not yet in the optimizer, because a slot must not look started unless
     its first step really happens.
     """
-    state = contents.state.get(member.param)
-    if isinstance(state, dict) and _fits(contents, dict(state), plan, member.param):
+    state = view.state.get(member.param)
+    if isinstance(state, dict) and _fits(view, dict(state), plan, member.param):
         return state, False
-    entry = forms.in_form_of(contents, member, live.entry_for(contents, member), plan.storage.slots)
+    entry = forms.in_form_of(view, member, live.entry_for(view, member), plan.storage.slots)
     old = entry.storage.slots
     if entry.tensors or entry.residual:
-        entry = live.converted(contents, member, entry, replace(plan.storage, slots=old))
-    slots = tuple(x for x in contents.algorithm.slots if x in old or x in plan.storage.slots)
+        entry = live.converted(view, member, entry, replace(plan.storage, slots=old))
+    slots = tuple(x for x in view.algorithm.slots if x in old or x in plan.storage.slots)
     added = replace(plan.storage, slots=tuple(slot for slot in slots if slot not in old))
     residual = plan.operands.weight.residual
     entry = entry._replace(
@@ -144,15 +150,15 @@ def _fitting_state(contents: Contents, member: Member, plan: Plan) -> tuple[dict
         tensors={**entry.tensors, **added.zeros(plan.shard, plan.state_device)},
         residual=residual_for(plan.shard.shape, plan.state_device, residual, entry.residual),
     )
-    state = live.state_of(contents, entry, member.param)
+    state = live.state_of(view, entry, member.param)
     if added.slots:
-        contents.state.setdefault(member.param, ParameterState())  # its place in the order
+        view.state.setdefault(member.param, ParameterState())  # its place in the order
         return state, True
-    live.put(contents, member, state)  # at once, so that only one parameter is in two formats
-    return contents.state[member.param], False
+    live.put(view, member, state)  # at once, so that only one parameter is in two formats
+    return view.state[member.param], False
 
 
-def _fits(contents: Contents, state: Mapping[Any, Any], plan: Plan, param: Tensor) -> bool:
+def _fits(view: OptimizerView, state: Mapping[Any, Any], plan: Plan, param: Tensor) -> bool:
     """Is the state exactly what the kernels expect? Frameworks write straight into it."""
     step = state.get("step")
     if type(step) is not Tensor or (step.dtype, step.dim(), step.is_cpu) != (torch.int64, 0, True):
@@ -174,26 +180,26 @@ def _fits(contents: Contents, state: Mapping[Any, Any], plan: Plan, param: Tenso
         ):
             return False
     # A slot may have been assigned beside its codes, and an unused residual would go stale.
-    slots, translation = plan.storage.slots, contents.algorithm.translation
+    slots, translation = plan.storage.slots, view.algorithm.translation
     slots += translation.other_form(slots) if translation else ()
     held = sum(key in RESIDUAL_KEYS or is_of_slots(key, slots) for key in state)
     return held == len(plan.specs) and type(state.get("number")) is int
 
 
-def _mixed(
-    contents: Contents, member: Member, plan: Plan, state: Mapping[str, Any], job: Job
+def _new_noise_id(
+    view: OptimizerView, member: ListedParam, plan: Plan, state: Mapping[str, Any], job: Job
 ) -> int:
-    """The number in the noise, with the weight's checksum mixed in."""
+    """The noise id, with the weight's checksum mixed in."""
     param, (weight, stored, *_), gradient = member.param, plan.operands, None
     if may_stand_still(param, weight):
-        gradient = dense_gradient(stored, job.tensors, plan.shard, contents.backend)
-    return mixed_number(state["number"], param, weight, job.tensors, gradient, contents.backend)
+        gradient = dense_gradient(stored, job.tensors, plan.shard, view.backend)
+    return mixed_noise_id(state["number"], param, weight, job.tensors, gradient, view.backend)
 
 
 def _shared_region(plan: Plan, job: Job, param: Tensor) -> Region | None:
     """Whatever needs scratch memory goes alone, so that a failure falls between two tensors."""
-    kernel = plan.kernels.update
+    kernel = plan.update_kernel
     if plan.steps_alone or not plan.layout.size or not kernel.can_share_launch(job):
         return None
-    first, *others = with_global_indices(kernel.graph, job, param)
+    first, *others = with_global_indices(kernel.graph, job, plan.shard, param.is_complex())
     return first.region if first.tensors is job.tensors and not others else None

@@ -22,20 +22,16 @@ class SmallValues:
     """
 
     def __init__(self, batch: Batch, inputs: Inputs) -> None:
-        self._batch, self._inputs, self._plan = batch, inputs, batch.first.plan
+        self._batch, self._inputs, self._plan = batch, inputs, batch.plan
         self._count, self._dtype = len(batch.positions), self._plan.operands.state.dtype
-        self._device = self._plan.kernels.update.device
+        self._device = self._plan.update_kernel.device
         self._shape = self._plan.shard.whole if self._plan.trace.uses_rows_or_columns else ()
         self._known: dict[Expr, Tensor] = {}
 
-    def own_sums(self, number: int) -> list[Tensor]:
-        """Run the pass with that number. For each of its means, the sums of this rank's part."""
-        graph = self._plan.trace.passes[number].graph
-        return self._batch.pass_sums[number].for_each_buffer(self.inputs_for(graph))
-
-    def take_sums(self, number: int, sums: list[Tensor]) -> None:
-        """Those of the same pass, over all ranks."""
-        for node, total in zip(self._plan.trace.passes[number].means.values(), sums, strict=True):
+    def take_sums(self, pass_index: int, sums: list[Tensor]) -> None:
+        """Turn the sums of that pass, over all ranks, into its means."""
+        means = self._plan.trace.passes[pass_index].means
+        for node, total in zip(means.values(), sums, strict=True):
             if node.detail.per is Per.TENSOR:
                 count: Tensor | int = self._batch.element_counts.view(total.shape)
             else:
@@ -108,7 +104,7 @@ class SmallValues:
         return for_each.view(self._stacked_shape(Per.TENSOR))
 
     def _per_of(self, name: str) -> Per:
-        """Beside small slots, the factor that clips gradients is loaded."""
+        """Beside small slots, the gradient's factor is loaded."""
         slot = self._plan.storage.small_slots.get(name)
         return slot.per if slot else Per.TENSOR
 

@@ -18,7 +18,7 @@ from lowbit.backends.tensors import ints_on
 from lowbit.formats.base import Per
 from lowbit.ir.expr import Buffer, Level
 from lowbit.ir.layout import Layout
-from lowbit.state.shard import Shard
+from lowbit.sharding.shard import Shard
 
 #: In one launch, unless one tensor has more. On a GPU, each launch costs host time.
 _MOST_BLOCKS, _MOST_BLOCKS_ON_A_GPU = 1 << 18, 1 << 21
@@ -39,7 +39,6 @@ class _Launch:
 
     def run(self, inputs: Inputs, outputs: Mapping[str, Column]) -> None:
         own = (inputs if self._is_for_all else inputs.only(self._tensors)).with_tensors(outputs)
-        own = own._replace(skip=None)  # a skipped step's norm must not look like zero
         if self._launcher:
             self._launcher(own)
         else:
@@ -78,9 +77,6 @@ class BlockSums:
         found = [self._run(inputs, *launch) for launch in self._launches]
         return torch.cat(found, 1) if len(found) > 1 else found[0]
 
-    def for_each_buffer(self, inputs: Inputs) -> list[Tensor]:
-        return list(self.per_tensor(inputs))
-
     def _run(
         self, inputs: Inputs, launch: _Launch, edges: list[int], lengths: Tensor | None
     ) -> Tensor:
@@ -105,7 +101,7 @@ class MatrixSums:
         self._layout = shard.layout()
         self._launches = list(_launches(kernel, [self._layout] * count, shares))
 
-    def for_each_buffer(self, inputs: Inputs) -> list[Tensor]:
+    def per_tensor(self, inputs: Inputs) -> list[Tensor]:
         """This rank's sums, stacked, in the whole tensor's dimensions. Other ranks' rows get 0."""
         parts = [self._run(inputs, launch) for launch in self._launches]
         found = []
@@ -125,10 +121,7 @@ class MatrixSums:
         launch.run(inputs, {name: Slices.of_each_row(x) for name, x in scratch.items()})
         found, wide = [], widest_float(device)
         for values, per in zip(scratch.values(), self._pers.values(), strict=True):
-            dims, wide = (
-                [dim + 1 for dim in per.summed_dims(values.dim() - 1)],
-                widest_float(device),
-            )
+            dims = [dim + 1 for dim in per.summed_dims(values.dim() - 1)]
             found.append(values.sum(dims, dtype=wide) if dims else values.to(wide))
         return found
 

@@ -13,14 +13,14 @@ from lowbit.engine.rule import MATRIX, MatrixRule, Momentum, Rule, State, Totals
 from lowbit.formats.base import GradientSlot, Per
 from lowbit.ir.expr import Buffer, Expr, Graph, Level, block_sum, in_order, load
 from lowbit.ir.noise import WEIGHT_STREAM, hashed_with_index, uniform
+from lowbit.sharding.shard import Shard
 from lowbit.state.recode import recode
-from lowbit.state.shard import Shard
 from lowbit.state.storage import Encoding, Storage, full_precision
 from lowbit.state.weight import Weight
 
-#: The names of some buffers: an unquantized gradient, what is added to a sum of gradients, the
-#: factor that clips gradients, and the checksums of a weight's blocks.
-GRADIENT, ADDED, CLIP, CHECKSUMS = "grad", "added", "gradient scale", "checksums"
+#: The names of some buffers: an unquantized gradient, the factor that clips or scales a gradient,
+#: and the checksums of a weight's blocks.
+GRADIENT, GRADIENT_FACTOR, CHECKSUMS = "grad", "gradient scale", "checksums"
 #: For graphs that need blocks, where the state has none.
 DEFAULT_BLOCK_SIZE = 128
 
@@ -49,7 +49,7 @@ class Operands(NamedTuple):
     gradient: Storage
     state: Storage
     maximize: bool = False
-    clip: bool = False
+    has_gradient_factor: bool = False
     spreads: bool = False  # see `Splitter`
 
     @property
@@ -62,8 +62,8 @@ class Operands(NamedTuple):
 
     def decode(self) -> tuple[Expr, Expr, State]:
         [grad] = self.gradient.decode().values()
-        if self.clip:
-            grad = grad * load(Buffer(CLIP, self.state.dtype, Level.TENSOR))
+        if self.has_gradient_factor:
+            grad = grad * load(Buffer(GRADIENT_FACTOR, self.state.dtype, Level.TENSOR))
         weight = self.weight.decode()
         return weight, -grad if self.maximize else grad, State(self.state, weight)
 
@@ -81,10 +81,7 @@ class Trace(NamedTuple):
     scalars: frozenset[str]  # all that it uses
     uses_rows_or_columns: bool
     feedback: Momentum | None  # the slot that takes the weight's rounding errors
-
-    @property
-    def has_small_values(self) -> bool:
-        return bool(self.inputs or self.small_slots)
+    has_small_values: bool  # any inputs or small slots
 
 
 @cache
@@ -127,6 +124,7 @@ def trace_of(rule: Rule, operands: Operands, rounding: str) -> Trace:
         scalars=frozenset(node.detail for node in nodes if node.op == "scalar"),
         uses_rows_or_columns=uses_rows,
         feedback=momentum,
+        has_small_values=bool(splitter.inputs or small),
     )
 
 
@@ -212,16 +210,6 @@ def checksum_graph(weight: Weight) -> Graph:
     checksums = Buffer(CHECKSUMS, torch.int32, Level.BLOCK)
     stores = {checksums: block_sum(hashed_with_index(weight.decode().bits()))}
     return Graph(stores, DEFAULT_BLOCK_SIZE, weight.buffers, weight.samples())
-
-
-@cache
-def accumulate_graph(gradient: Storage, dtype: torch.dtype) -> Graph:
-    """Add values of that dtype to a gradient, without bias."""
-    [total], added = gradient.decode().values(), Buffer(ADDED, dtype)
-    stores = gradient.encode({GRADIENT: total + load(added)}, None, "stochastic")
-    return Graph(
-        stores, gradient.block_size, (*gradient.buffers, added), _gradient_samples(gradient)
-    )
 
 
 def _gradient_samples(gradient: Storage) -> dict[Buffer, Expr]:

@@ -3,9 +3,9 @@
 import warnings
 from typing import Any
 
-from lowbit.engine.noise_number import needs_mixing
+from lowbit.engine.noise_id import needs_mixing
 from lowbit.formats.log import Log
-from lowbit.state.contents import Contents, Group
+from lowbit.state.optimizer_view import Group, OptimizerView
 from lowbit.state.options import Precision
 from lowbit.state.weight import Weight
 
@@ -24,15 +24,15 @@ class EpsWatch:
     def __init__(self) -> None:
         self._largest: dict[int, float] = {}  # that each group's state was written with
 
-    def restart(self, contents: Contents) -> None:
+    def restart(self, view: OptimizerView) -> None:
         """The state has been replaced, and was written with the groups' present eps."""
         self._largest.clear()
-        self.check(contents)
+        self.check(view)
 
-    def check(self, contents: Contents) -> None:
-        if not contents.state:  # no earlier eps has left a mark
+    def check(self, view: OptimizerView) -> None:
+        if not view.state:  # no earlier eps has left a mark
             self._largest.clear()
-        for i, group in enumerate(contents.groups):
+        for i, group in enumerate(view.groups):
             eps = group.get("eps")
             if eps is self._largest.get(i) or not isinstance(eps, int | float):
                 continue
@@ -40,7 +40,7 @@ class EpsWatch:
             if eps <= largest <= eps * _HARMLESS_FALL:
                 continue
             self._largest[i] = eps
-            if eps < largest and _drops_small_moments(contents, group):
+            if eps < largest and _drops_small_moments(view, group):
                 warnings.warn(
                     f"eps has fallen from {largest:g} to {eps:g} in group {i}. Second moments of "
                     f"gradients under about {largest / 64:.0e} were stored as zero, so such "
@@ -50,8 +50,8 @@ class EpsWatch:
                 )
 
 
-def _drops_small_moments(contents: Contents, group: Group) -> bool:
-    encoding, slots = Precision.of(group).encoding, contents.algorithm.rule(group).slots
+def _drops_small_moments(view: OptimizerView, group: Group) -> bool:
+    encoding, slots = Precision.of(group).encoding, view.algorithm.rule(group).slots
     return encoding is not None and any(isinstance(encoding.format_for(x), Log) for x in slots)
 
 
@@ -66,13 +66,13 @@ class ReplayWatch:
         self._noise: list[Any] = []  # where that of the rounded weights stood after the last load
         self._loads = 0
 
-    def check(self, contents: Contents) -> None:
+    def check(self, view: OptimizerView) -> None:
         """Call this after each load."""
         noise = [
             (group["seed"], state["number"], int(state["step"]))
-            for param, _, group in contents.listed()
+            for param, _, group in view.listed()
             if Weight.of_parameter(param, group["master_bits"]).is_rounded
-            and "number" in (state := contents.state.get(param, {}))
+            and "number" in (state := view.state.get(param, {}))
             and not needs_mixing(state["number"], int(state["step"]))
         ]
         self._noise, self._loads = noise, self._loads + 1 if noise == self._noise else 1

@@ -10,7 +10,8 @@ import torch
 
 from lowbit import text, weights
 from lowbit.engine.checks import check_suits_int8
-from lowbit.engine.frameworks import unwrapped
+from lowbit.frameworks.transformers import mode_callback
+from lowbit.frameworks.wrappers import unwrapped
 from lowbit.groups import param_groups
 from lowbit.optim.adam import AdamW
 from lowbit.optim.base import Optimizer
@@ -53,8 +54,8 @@ def attach(
     """Make a Trainer, or any subclass such as TRL's, train with one of lowbit's optimizers.
 
     Call it after building the trainer, and before `train()`. The hyperparameters come from
-    `trainer.args` as they are when training starts. In a gradient mode, the optimizer clips to
-    `args.max_grad_norm`, and the true norm is logged.
+    `trainer.args` as they are when training starts. With `gradients="quantized"`, a finite
+    `max_grad_norm` among the options replaces `args.max_grad_norm`.
 
     Args:
         trainer: it must not have an optimizer yet.
@@ -102,8 +103,10 @@ def attach(
                 _restore_base_lrs(trainer.lr_scheduler, found)
 
     trainer.optimizer_cls_and_kwargs = _Attached, {"build": build}
-    if not any(type(x).__name__ == "LowbitCheck" for x in trainer.callback_handler.callbacks):
-        trainer.add_callback(LowbitCheck())
+    present = {type(x).__name__ for x in trainer.callback_handler.callbacks}
+    for callback in (LowbitCheck, mode_callback()):
+        if callback.__name__ not in present:
+            trainer.add_callback(callback)
 
 
 def _restore_base_lrs(scheduler: Any, optimizer: Optimizer) -> None:

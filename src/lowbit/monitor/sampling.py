@@ -10,9 +10,9 @@ from lowbit.formats.int8_weight import INT8_WEIGHT, SCALES
 from lowbit.formats.weights import WEIGHT
 from lowbit.ir.expr import WHOLE_TENSOR, Buffer, Level
 from lowbit.ir.layout import Layout, ceil_div
+from lowbit.sharding.shard import Shard
 from lowbit.state.int8 import packing
 from lowbit.state.recode import recode
-from lowbit.state.shard import Shard
 from lowbit.state.storage import Storage
 from lowbit.state.weight import MASTER, Weight, join_graph
 

@@ -14,14 +14,16 @@ from torch import Tensor
 
 from lowbit.backends import kernel_for
 from lowbit.backends.jobs import Inputs, Job
-from lowbit.engine.program import Update
+from lowbit.backends.tensors import floats_on
+from lowbit.engine.rule import MatrixRule
 from lowbit.engine.sums import BlockSums
 from lowbit.engine.tracing import GRADIENT, gradient_storage, squares_graph, trace_of
+from lowbit.engine.work import Update
 from lowbit.formats.weights import WEIGHT
 from lowbit.ir.layout import Layout, real_view
 from lowbit.monitor.sampling import read_input, read_slots, read_weight
-from lowbit.state.contents import Contents
-from lowbit.state.dtensors import local
+from lowbit.sharding.dtensors import local
+from lowbit.state.optimizer_view import OptimizerView
 from lowbit.state.options import Precision
 from lowbit.state.storage import Storage
 from lowbit.state.weight import Weight
@@ -101,22 +103,13 @@ class _Pool:
         zero = error.new_zeros(())
         extremes = torch.stack([x for s in samples for x in s.extremes or (zero, zero)])
         self.sums[4] += ~extremes.view(-1, 2).isfinite().all(1)
-        rates = self._on_device([sample.lr for sample in samples])
+        rates = floats_on(error.device, [sample.lr for sample in samples], torch.float32)
         largest = torch.zeros_like(self.largest)
         largest.scatter_reduce_(1, self.owners.long().expand(2, -1), self.values[1:].abs_(), "amax")
         torch.maximum(self.largest, torch.where(rates > 0, largest / rates, 0), out=self.largest)
         self.values.zero_()
         for sample in samples:
             sample.lr, sample.extremes = 0.0, ()
-
-    def _on_device(self, numbers: list[float | Tensor]) -> Tensor:
-        """Without waiting for it."""
-        later = {i: x for i, x in enumerate(numbers) if isinstance(x, Tensor) and not x.is_cpu}
-        known = [0.0 if i in later else float(x) for i, x in enumerate(numbers)]
-        found = torch.tensor(known, device="cpu").to(self.values.device, non_blocking=True)
-        for i, x in later.items():
-            found[i] = x.reshape(())
-        return found
 
     def figures(self) -> list[list[float]]:
         """Each sample's, in the order of `Reading`."""
@@ -137,16 +130,16 @@ class Shadow:
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def before(self, contents: Contents, updates: Sequence[Update]) -> None:
+    def before(self, view: OptimizerView, updates: Sequence[Update]) -> None:
         plan, device = updates[0].plan, updates[0].param.device
-        self._backend = backend = contents.backend
+        self._backend = backend = view.backend
         weight, gradient, state = plan.operands[:3]
         # Clipping and a rule's passes have added these.
-        computed = [x for x in plan.kernels.update.graph.buffers if x not in plan.operands.buffers]
-        is_followed = plan.kernels.matrix is None
+        computed = [x for x in plan.update_kernel.graph.buffers if x not in plan.operands.buffers]
+        is_followed = not isinstance(plan.rule, MatrixRule)
         jobs, precisions = [], {}
         for update in filter(_can_lose, updates):
-            sample, job = self._sample_for(contents, update.param), update.job
+            sample, job = self._sample_for(view, update.param), update.job
             at, (before, grad, true) = sample.positions, sample.values
             # The real state is new, loaded or converted, or the rule now uses other slots.
             names = [slot.name for slot in state.slots]
@@ -216,15 +209,15 @@ class Shadow:
         held += [(x.owners, x.values, x.movements, x.sums, x.largest) for x in self._pools]
         return sum(tensor.nbytes for tensors in held for tensor in tensors)
 
-    def _sample_for(self, contents: Contents, param: Tensor) -> _Sample:
+    def _sample_for(self, view: OptimizerView, param: Tensor) -> _Sample:
         """A parameter that is new, moved or reshaped starts a pool, with all others like it."""
         if not self._knows(param):
             counts = {}
-            for other, _, group in contents.listed():
+            for other, _, group in view.listed():
                 size = real_view(local(other)).numel()
                 alike = other.requires_grad and other.device == param.device and size
                 if other is param or (alike and not self._knows(other)):
-                    slots = max(len(contents.algorithm.rule(group).slots), 1)
+                    slots = max(len(view.algorithm.rule(group).slots), 1)
                     count = size * slots // _ELEMENTS_PER_SAMPLE_AND_SLOT
                     counts[other] = min(max(count, _FEWEST), _MOST)
             self._samples |= _Pool(counts, param.device).samples

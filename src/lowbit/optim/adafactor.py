@@ -22,7 +22,7 @@ from lowbit.optim.hyperparameters import (
     check_sizes,
     numbers_of,
 )
-from lowbit.state.contents import Group
+from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options
 from lowbit.state.storage import EPS
 

@@ -17,8 +17,8 @@ from lowbit.ir.expr import Expr, fma, scalar, where
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import check_sizes, is_used, numbers_of
 from lowbit.state import forms, live
-from lowbit.state.contents import Group
 from lowbit.state.keys import RESIDUAL_KEYS
+from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options, Precision
 
 if TYPE_CHECKING:
@@ -87,19 +87,19 @@ class Adagrad(Optimizer):
 
         They become 32-bit, since processes that step at once would mix up codes and scales.
         """
-        contents = self.current_contents()
-        contents.refuse_inside_dense_state("share_memory()")
-        if any(Precision.of(x.group).encoding_for(x.param) for x in contents.members()):
+        view = self.current_view()
+        view.refuse_inside_dense_state("share_memory()")
+        if any(Precision.of(x.group).encoding_for(x.param) for x in view.members()):
             warnings.warn("share_memory() gives Adagrad 32-bit state", stacklevel=2)
         for group in self.param_groups:
             group["bits"] = 32
-        for member in contents.members():
+        for member in view.members():
             param, start = member.param, member.group["initial_accumulator_value"]
-            if not live.entry_for(contents, member).tensors:
+            if not live.entry_for(view, member).tensors:
                 sums = torch.full_like(param, start * (1 + 1j if param.is_complex() else 1))
-                live.put(contents, member, {"sum": sums, "step": 0})
-            entry = forms.as_wanted(contents, member, live.entry_for(contents, member))
-            live.put(contents, member, live.state_of(contents, entry, param))
+                live.put(view, member, {"sum": sums, "step": 0})
+            entry = forms.as_wanted(view, member, live.entry_for(view, member))
+            live.put(view, member, live.state_of(view, entry, param))
             if member.group["master_bits"]:  # a step that adds the residual would copy the sums
                 self.set_master_weight(param, self.master_weight(param))
             for key in self.state[param].keys() & {"sum", *RESIDUAL_KEYS}:

@@ -13,7 +13,7 @@ from lowbit.optim import factored as factoring
 from lowbit.optim.adam_rule import WITH_AMSGRAD, AdamRule
 from lowbit.optim.base import Optimizer
 from lowbit.optim.moments import check_moments, moment_scalars
-from lowbit.state.contents import Group
+from lowbit.state.optimizer_view import Group
 from lowbit.state.options import FACTORED, Options, choice
 
 if TYPE_CHECKING:

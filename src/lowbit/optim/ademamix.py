@@ -17,7 +17,7 @@ from lowbit.optim.adam_rule import AdamRule
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import check_sizes, number_of
 from lowbit.optim.moments import MOMENTS, check_moments, moment_scalars
-from lowbit.state.contents import Group
+from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options
 
 if TYPE_CHECKING:

@@ -17,20 +17,23 @@ from lowbit.backends.jobs import Scalars
 from lowbit.backends.signals import signals_held_back
 from lowbit.checkpoint import VERSION, VERSION_KEY, exporter
 from lowbit.checkpoint.importer import read_checkpoint
-from lowbit.engine import frameworks, grad_scaler
 from lowbit.engine.checks import check_bits, check_parameter
 from lowbit.engine.engine import Engine
-from lowbit.engine.modes.base import check_no_rival
-from lowbit.engine.modes.option import follow_option
+from lowbit.engine.params_to_step import ParamsToStep
+from lowbit.engine.plan import NORM, TOTALS
 from lowbit.engine.rule import Rule
 from lowbit.engine.uncompiled import uncompiled
 from lowbit.formats import SCHEMES, register
 from lowbit.formats.base import Per, Slot
+from lowbit.frameworks import accelerate, grad_scaler, lightning, zero
+from lowbit.gradients.mode import check_no_rival, mode_of, modes
+from lowbit.gradients.option import follow_option
 from lowbit.optim.hyperparameters import check_range
+from lowbit.sharding.fsdp1 import check_not_fsdp1
 from lowbit.state import master, options
-from lowbit.state.contents import Contents, Group
 from lowbit.state.dense import dense_state
 from lowbit.state.keys import BOOKKEEPING
+from lowbit.state.optimizer_view import Group, OptimizerView
 from lowbit.state.options import Precision
 from lowbit.state.parameter_state import ParameterState
 from lowbit.state.translation import Translation
@@ -79,8 +82,8 @@ class Optimizer(torch.optim.Optimizer):
     #: The algorithm's name among bitsandbytes' optimizers, if it can resume their runs.
     name_in_bitsandbytes: ClassVar[str | None] = None
 
-    defaults = frameworks.GuardedDefaults()
-    _step_supports_amp_scaling = grad_scaler.TakesVerdicts()
+    defaults = accelerate.GuardedDefaults()
+    _step_supports_amp_scaling = grad_scaler.AgreesToUnscale()
     _own_defaults: tuple[str, ...] = ()  # the keys of `defaults`, before a wrapper adds its own
     stands_for: tuple[str, ...] = ()  # under `patch`, the classes that `isinstance` takes it for
 
@@ -103,7 +106,7 @@ class Optimizer(torch.optim.Optimizer):
         self.step_engine = Engine()
         super().__init__(params, defaults)
         self.state = defaultdict(ParameterState)
-        follow_option(self.step_engine, self.defaults, self.current_contents)
+        follow_option(self.step_engine, self.current_view)
 
     def rule(self, group: Group) -> Rule:
         """The group's rule. It is asked for at every step."""
@@ -137,6 +140,10 @@ class Optimizer(torch.optim.Optimizer):
 
     def check_can_step(self) -> None:
         """Raise RuntimeError if the groups, as they are now, do not allow a step."""
+
+    def check_wrapper(self, groups: Sequence[Group], limit: float | None) -> None:
+        """Raise RuntimeError if a step of these groups cannot be right for the one who asks."""
+        zero.check_step(self.current_view(), groups, limit)
 
     def advance_groups(self, totals: Mapping[str, float]) -> None:
         """With `keeps_state_in_groups`, write the step that has been taken into the groups."""
@@ -188,10 +195,10 @@ class Optimizer(torch.optim.Optimizer):
         param_group[VERSION_KEY] = VERSION
         try:
             for param in param_group["params"]:
-                frameworks.check_not_fsdp1(param)
+                check_not_fsdp1(param)
                 self.check_parameter_suits(param, param_group)
-            if mode := self.step_engine.mode:
-                mode.attach(self.current_contents(), takes_over=True)
+            if mode := mode_of(self.step_engine):
+                mode.attach(self.current_view(), takes_over=True)
         except (ValueError, RuntimeError):
             self.param_groups.pop()
             raise
@@ -213,11 +220,10 @@ class Optimizer(torch.optim.Optimizer):
         """The values of the keys that the group leaves out."""
         return self.defaults
 
-    def current_contents(self) -> Contents:
+    def current_view(self) -> OptimizerView:
         """What the lower layers get in place of the optimizer."""
-        self.step_engine.settle(self.state)
         dense_params = self.step_engine.dense_params
-        return Contents(self, self.param_groups, self.state, self.defaults, dense_params, {})
+        return OptimizerView(self, self.param_groups, self.state, self.defaults, dense_params)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -232,38 +238,46 @@ class Optimizer(torch.optim.Optimizer):
             raise RuntimeError(
                 f"step() cannot be captured in a CUDA graph: {_UNSUPPORTED['capturable']}"
             )
-        loss = None
-        if closure is not None:
+        mode = mode_of(self.step_engine) if closure else None
+        with lightning.following(closure, mode, self) if mode else nullcontext(closure) as closure:
             with torch.enable_grad():
-                loss = closure()
-        with torch.no_grad(), fork.serial_in_child(), grad_scaler.verdict_for(self) as verdict:
-            contents = self.current_contents()
-            check_no_rival(contents, self.step_engine.mode)  # first, or this would take over again
-            follow_option(self.step_engine, self.defaults, self.current_contents)
-            with signals_held_back() if self.keeps_state_in_groups else nullcontext():
-                if (norm := self.step_engine.step(contents, verdict)) is not None:
-                    self.grad_norm = norm
-                self.advance_groups(contents.totals)
+                loss = None if closure is None else closure()
+            with torch.no_grad(), fork.serial_in_child():
+                if self.defaults.get("fused"):
+                    grad_scaler.step_unless_overflowed(self, self._step_with)
+                else:
+                    self._step_with(None)
         return loss
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        super().zero_grad(set_to_none)
-        if mode := self.step_engine.mode:
-            mode.zero_grad()
+    def _step_with(self, factor: torch.Tensor | None) -> None:
+        """The factor, if there is one, multiplies every gradient."""
+        engine, view, mode = self.step_engine, self.current_view(), None
+        if modes or view.defaults["gradients"]:
+            check_no_rival(view, mode_of(engine))  # first, or the option would take over again
+            mode = follow_option(engine, self.current_view)
+        with signals_held_back() if self.keeps_state_in_groups else nullcontext():
+            if mode:
+                zero.check_gradient_mode(mode.name)
+                results = mode.step(engine, view, factor)
+            else:
+                todo = ParamsToStep.of(view, view.defaults["max_grad_norm"])
+                results = engine.step(todo.scaled(factor))
+            self.grad_norm = results.get(NORM, self.grad_norm)
+            self.advance_groups(results.get(TOTALS, {}))
 
     def state_dict(self) -> dict[str, Any]:
         """Raises ValueError if other code has left something that could not be loaded again."""
-        self.current_contents().refuse_inside_dense_state("saving")
+        self.current_view().refuse_inside_dense_state("saving")
         # As a hook, this runs after the user's own.
         with self.register_state_dict_pre_hook(
-            lambda _: exporter.make_fit_to_save(self.current_contents())
+            lambda _: exporter.make_fit_to_save(self.current_view())
         ):
             return super().state_dict()
 
     def dense_state_dict(self) -> dict[str, Any]:
         """A copy of the state in full precision, under torch's keys. `torch.optim` loads it."""
         saved_groups = self.state_dict()["param_groups"]
-        return exporter.dense_state_dict(self.current_contents(), saved_groups)
+        return exporter.dense_state_dict(self.current_view(), saved_groups)
 
     def dense_state(self, *params: torch.Tensor) -> AbstractContextManager[None]:
         """Inside this `with` block, the parameters' state is as torch.optim keeps it.
@@ -286,22 +300,22 @@ class Optimizer(torch.optim.Optimizer):
             ...     print(optimizer.state[weight]["exp_avg"][:32].zero_().shape)
             torch.Size([32, 128])
         """
-        return dense_state(self.current_contents, params)
+        return dense_state(self.current_view, params)
 
     def master_weight(self, param: torch.Tensor) -> torch.Tensor:
         """A copy of the parameter in at least fp32, with the precision that `master_bits` adds."""
-        member = master.member_for(contents := self.current_contents(), param)
+        member = master.member_for(view := self.current_view(), param)
         check_parameter(param)
-        return master.read(contents, member)
+        return master.read(view, member)
 
     def set_master_weight(self, param: torch.Tensor, values: torch.Tensor) -> None:
         """Set the parameter to the values, keeping as much of them as `master_bits` allows.
 
         Call it after `load_state_dict`, which replaces the residuals along with all other state.
         """
-        member = master.member_for(contents := self.current_contents(), param)
+        member = master.member_for(view := self.current_view(), param)
         check_parameter(param)
-        master.write(contents, member, values)
+        master.write(view, member, values)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load our own state dict, with its format, or another's, converted to the live format.
@@ -313,14 +327,14 @@ class Optimizer(torch.optim.Optimizer):
         """
         if not isinstance(state_dict, dict):
             raise ValueError(f"a state dict is a dict, not a {type(state_dict).__name__}")
-        self.current_contents().refuse_inside_dense_state("loading")
+        self.current_view().refuse_inside_dense_state("loading")
         self.complete_groups()
         state: dict[Any, Any] = {}
 
         # torch would cast codes and scales to the parameter's dtype. So the state goes around
         # it: taken out after the user's pre-hooks, and put in before the user's post-hooks.
         def take_out(_: object, saved: dict[str, Any]) -> dict[str, Any]:
-            groups, loaded = read_checkpoint(self.current_contents(), saved)
+            groups, loaded = read_checkpoint(self.current_view(), saved)
             state.update(loaded)
             until_loaded.enter_context(signals_held_back())  # torch first empties the state
             return {"state": {}, "param_groups": groups}
@@ -331,12 +345,12 @@ class Optimizer(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(lambda _: self.state.update(state), True),
         ):
             super().load_state_dict(state_dict)
-        self.step_engine.note_loaded_state(self.current_contents())
+        self.step_engine.note_loaded_state(self.current_view())
 
     def __getstate__(self) -> dict[str, Any]:
-        contents = self.current_contents()
-        contents.refuse_inside_dense_state("copying or pickling")
-        params = contents.params()
+        view = self.current_view()
+        view.refuse_inside_dense_state("copying or pickling")
+        params = view.params()
         for group in self.param_groups:
             options.keep_codebooks(group)
         # A deep copy of a parameter loses its attributes, and with them its pin.
@@ -362,7 +376,7 @@ class Optimizer(torch.optim.Optimizer):
                 self.state[key] = ParameterState(value)
         if "step_engine" not in vars(self):  # torch's `load_state_dict` comes through here too
             self.step_engine = Engine()
-            self.step_engine.note_unpickled_state(self.current_contents())
+            self.step_engine.note_unpickled_state(self.current_view())
 
 
 def _check_slots(slots: tuple[Slot, ...]) -> None:

@@ -25,7 +25,7 @@ from lowbit.optim.hyperparameters import (
     numbers_of,
     warn_of_long_memory,
 )
-from lowbit.state.contents import Group
+from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options
 from lowbit.state.storage import EPS
 

@@ -14,8 +14,8 @@ from lowbit.ir.layout import Layout
 from lowbit.optim.adam_rule import AdamRule
 from lowbit.optim.hyperparameters import Number, number_of
 from lowbit.optim.moments import MOMENTS
-from lowbit.state import dtensors
-from lowbit.state.contents import Group
+from lowbit.sharding import dtensors
+from lowbit.state.optimizer_view import Group
 from lowbit.state.translation import Subject, Translation
 
 RATIO, ROWS, COLUMNS = "exp_avg_ratio", "exp_avg_sq_row", "exp_avg_sq_col"

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 
 from lowbit.backends.tensors import is_readable
-from lowbit.state.contents import Group
+from lowbit.state.optimizer_view import Group
 
 Number: TypeAlias = float | torch.Tensor
 

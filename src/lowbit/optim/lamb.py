@@ -13,7 +13,7 @@ from lowbit.engine.rule import Rule, State, rms, with_decay
 from lowbit.ir.expr import Expr, fma, scalar, where
 from lowbit.optim.base import Optimizer
 from lowbit.optim.moments import MOMENTS, check_moments, moment_scalars, update_moments
-from lowbit.state.contents import Group
+from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options
 
 if TYPE_CHECKING:

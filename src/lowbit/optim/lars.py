@@ -14,7 +14,7 @@ from lowbit.formats.base import Slot
 from lowbit.ir.expr import Expr, fma, scalar, where
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import check_sizes, numbers_of, warn_of_long_memory
-from lowbit.state.contents import Group
+from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ from lowbit.optim.hyperparameters import (
     numbers_of,
     warn_of_long_memory,
 )
-from lowbit.state.contents import Group
+from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from lowbit.optim.hyperparameters import (
     number_of,
     warn_of_long_memory,
 )
-from lowbit.state.contents import Group
+from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Precision
 from lowbit.state.storage import EPS
 

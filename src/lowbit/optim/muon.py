@@ -21,7 +21,7 @@ from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import check_range, check_sizes, numbers_of, warn_of_long_memory
 from lowbit.optim.moments import MOMENTS, check_moments, moment_scalars
 from lowbit.optim.muon_groups import uses_muon
-from lowbit.state.contents import Group
+from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options, choice
 
 if TYPE_CHECKING:

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from lowbit.engine import frameworks
+from lowbit.frameworks import zero
 from lowbit.optim.moments import check_moments
 from lowbit.state import options
-from lowbit.state.contents import Group
+from lowbit.state.optimizer_view import Group
 
 ADAMW: Group = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 1e-2}
 
@@ -31,7 +31,7 @@ def checked_settings(adamw: Mapping[str, Any]) -> Group:
     valid = (*ADAMW, *options.SAVED_OPTIONS)
     for key in adamw.keys() - set(valid):
         raise ValueError(f"adamw can have {', '.join(valid)}, not {key!r}")
-    if frameworks.fills_in_defaults():
+    if zero.fills_in_defaults():
         raise ValueError(
             "ZeroRedundancyOptimizer needs the same groups on every rank, so Muon cannot split "
             "them; give it lowbit.param_groups(model, adamw={...})"
@@ -88,7 +88,7 @@ def overruled_beta1s(groups: Sequence[Group]) -> dict[int, Any]:
 
 
 def warn_of_filled_in_defaults(group: Group, defaults: Group) -> None:
-    for key in group.keys() & ADAMW.keys() if frameworks.fills_in_defaults() else ():
+    for key in group.keys() & ADAMW.keys() if zero.fills_in_defaults() else ():
         if group[key] == defaults.get(key) != ADAMW[key]:
             warnings.warn(
                 f"ZeroRedundancyOptimizer gives Muon's {key} to the groups for AdamW too; "

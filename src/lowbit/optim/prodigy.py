@@ -16,8 +16,8 @@ from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import check_positive, check_range, check_sizes
 from lowbit.optim.moments import check_moments, later_steps
 from lowbit.optim.prodigy_rule import SLOTS, ProdigyRule, ProdigyTranslation
-from lowbit.state.contents import Group
-from lowbit.state.dtensors import is_dtensor
+from lowbit.sharding.dtensors import is_dtensor
+from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options
 from lowbit.state.storage import EPS
 

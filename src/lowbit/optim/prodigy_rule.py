@@ -12,7 +12,7 @@ from lowbit.formats.base import FineSlot, Slot
 from lowbit.formats.floats import SIGN
 from lowbit.ir.expr import Expr, element_index, fma, scalar, where, wrap
 from lowbit.optim.moments import MOMENTS
-from lowbit.state import dtensors
+from lowbit.sharding import dtensors
 from lowbit.state.translation import Subject, Translation
 
 _MOMENTUM, _SQUARES = MOMENTS

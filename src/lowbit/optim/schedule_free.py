@@ -23,9 +23,9 @@ from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import check_betas, check_range, check_sizes
 from lowbit.optim.moments import MOMENTS, update_second_moment
 from lowbit.state import live, master
-from lowbit.state.contents import Contents, Group, Member
 from lowbit.state.entry import Entry
 from lowbit.state.int8.tensor import Int8Weight
+from lowbit.state.optimizer_view import Group, ListedParam, OptimizerView
 from lowbit.state.options import Options, choice
 from lowbit.state.storage import EPS
 from lowbit.state.translation import Subject, Translation
@@ -137,16 +137,16 @@ class AdamWScheduleFree(Optimizer):
     def _switch(self, to_training: bool) -> None:
         if all(group["train_mode"] == to_training for group in self.param_groups):
             return
-        contents = self.current_contents()
-        contents.refuse_inside_dense_state("train() or eval()")
-        members = {x.param: x for x in contents.members() if x.group["train_mode"] != to_training}
-        entries = [(x, live.entry_for(contents, x)) for x in members.values()]
+        view = self.current_view()
+        view.refuse_inside_dense_state("train() or eval()")
+        members = {x.param: x for x in view.members() if x.group["train_mode"] != to_training}
+        entries = [(x, live.entry_for(view, x)) for x in members.values()]
         entries = [(member, entry) for member, entry in entries if entry.tensors]
         for member, _ in entries:
             check_parameter(member.param)
         with signals_held_back():
             for member, entry in entries:
-                _move_weight(contents, member, entry, to_training)
+                _move_weight(view, member, entry, to_training)
             for group in self.param_groups:
                 group["train_mode"] = to_training
 
@@ -231,11 +231,11 @@ def _after_step(group: Group) -> tuple[dict[str, float], float]:
 
 
 @torch.no_grad()
-def _move_weight(contents: Contents, member: Member, entry: Entry, to_training: bool) -> None:
+def _move_weight(view: OptimizerView, member: ListedParam, entry: Entry, to_training: bool) -> None:
     """Each result is rounded once, to nearest. So a second round trip changes nothing more."""
     param, beta1 = member.param, float(member.group["betas"][0])
-    slots = live.decoded(contents, entry, param).tensors
-    weight = master.own_part(contents, param, entry).contiguous()
+    slots = live.decoded(view, entry, param).tensors
+    weight = master.own_part(view, param, entry).contiguous()
     has_offset = _OFFSET.name in slots
     if has_offset:
         gain = (1 / beta1 - 1) * (1 if to_training else -1)
@@ -246,4 +246,4 @@ def _move_weight(contents: Contents, member: Member, entry: Entry, to_training: 
         wide = own.to(widest_float(own.device))
         offset = other.to(wide) if has_offset else (other - wide).nan_to_num_(0.0, 0.0, 0.0)
         own.copy_(wide + gain * offset)
-    master.write_own_part(contents, param, entry, weight)
+    master.write_own_part(view, param, entry, weight)

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from lowbit.optim.muon_groups import divided, uses_muon
-from lowbit.state.contents import Group
+from lowbit.state.optimizer_view import Group
 
 
 class WithTableRows(list[Tensor]):

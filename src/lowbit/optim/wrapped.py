@@ -1,6 +1,6 @@
 """Finding our optimizer in what a user passes, which a framework may have wrapped."""
 
-from lowbit.engine.frameworks import unwrapped
+from lowbit.frameworks.wrappers import unwrapped
 from lowbit.optim.base import Optimizer
 
 

@@ -19,8 +19,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lowbit.engine.frameworks import unwrapped
 from lowbit.engine.uncompiled import uncompiled
+from lowbit.frameworks.transformers import TRAINERS_MODULE, callback_in_every_trainer
+from lowbit.frameworks.wrappers import unwrapped
 from lowbit.optim.adam import AdamW
 from lowbit.optim.base import Optimizer
 from lowbit.patching import absent
@@ -67,10 +68,10 @@ class Patch:
         self._said: set[str] = set()
         self._seen: set[type] = set()
         self._has_replaced = False
-        watcher = ImportWatcher(
-            {module: partial(self.replace_classes, module) for module in self._libraries},
-            dict.fromkeys(provided_packages(libraries), self.make_up),
-        )
+        after = {module: partial(self.replace_classes, module) for module in self._libraries}
+        for_modes = {TRAINERS_MODULE: self._follow_trainers} if options.get("gradients") else {}
+        absent_ones = dict.fromkeys(provided_packages(libraries), self.make_up)
+        watcher = ImportWatcher({**after, **for_modes}, absent_ones)
         with self._undoing as undoing:  # if this fails, nothing stays patched
             _active.append(self)
             undoing.callback(_active.remove, self)
@@ -115,6 +116,10 @@ class Patch:
             stand_in = stand_in_for(original, partial(self._build, f"{module}.{name}", replacement))
             modules = [x for key, x in list(sys.modules.items()) if f"{key}.".startswith(inside)]
             self._undoing.enter_context(swap(name, original, stand_in, filter(None, modules)))
+
+    def _follow_trainers(self) -> None:
+        if self in _active:
+            self._undoing.enter_context(callback_in_every_trainer())
 
     def _build(
         self, label: str, replacement: Replacement, arguments: dict[str, Any]

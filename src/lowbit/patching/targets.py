@@ -88,7 +88,7 @@ def substitute(
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             trial = replacement(**{**arguments, **options, "params": params, "gradients": None})
-        for param in trial.current_contents().params():
+        for param in trial.current_view().params():
             if param.requires_grad:
                 check_parameter(param)
     except (TypeError, ValueError) as error:

@@ -19,7 +19,8 @@ import torch
 
 from lowbit.backends.tensors import has_memory, is_plain, is_readable
 from lowbit.formats.base import Slot
-from lowbit.state import dtensors
+from lowbit.sharding import dtensors
+from lowbit.sharding.shard import Shard
 from lowbit.state.keys import (
     BOOKKEEPING,
     WELL_KNOWN_SLOTS,
@@ -29,7 +30,6 @@ from lowbit.state.keys import (
 )
 from lowbit.state.offload import on_state_device, state_device
 from lowbit.state.recode import recode
-from lowbit.state.shard import Shard
 from lowbit.state.storage import Storage, full_precision
 from lowbit.state.weight import RESIDUALS
 

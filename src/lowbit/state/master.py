@@ -8,30 +8,31 @@ from lowbit.backends.tensors import is_plain, plain_tensor
 from lowbit.formats.weights import WEIGHT
 from lowbit.ir.expr import Graph
 from lowbit.ir.layout import Layout
-from lowbit.state import dtensors, live
-from lowbit.state.contents import Contents, Member
+from lowbit.sharding import dtensors
+from lowbit.state import live
 from lowbit.state.entry import Entry
 from lowbit.state.int8.tensor import Int8Weight
+from lowbit.state.optimizer_view import ListedParam, OptimizerView
 from lowbit.state.options import Precision
 from lowbit.state.storage import full_precision
 from lowbit.state.weight import MASTER, Weight, join_graph, residual_for, split_graph
 
 
-def member_for(contents: Contents, param: torch.Tensor) -> Member:
-    contents.refuse_inside_dense_state("reading or setting a master weight")
-    for member in contents.listed():
+def member_for(view: OptimizerView, param: torch.Tensor) -> ListedParam:
+    view.refuse_inside_dense_state("reading or setting a master weight")
+    for member in view.listed():
         if member.param is param:
             return member
     raise ValueError("that tensor is not one of this optimizer's parameters")
 
 
-def read(contents: Contents, member: Member) -> torch.Tensor:
-    values = own_part(contents, member.param, live.entry_for(contents, member))
+def read(view: OptimizerView, member: ListedParam) -> torch.Tensor:
+    values = own_part(view, member.param, live.entry_for(view, member))
     return dtensors.placed_like(values, member.param, member.param.shape)
 
 
 @torch.no_grad()
-def own_part(contents: Contents, param: torch.Tensor, entry: Entry) -> torch.Tensor:
+def own_part(view: OptimizerView, param: torch.Tensor, entry: Entry) -> torch.Tensor:
     """A copy of this rank's part of the weight, with the entry's residual if it has one."""
     if isinstance(param, Int8Weight):
         return param.decoded(full_precision(param.dtype))
@@ -40,18 +41,18 @@ def own_part(contents: Contents, param: torch.Tensor, entry: Entry) -> torch.Ten
         return part.detach().to(full_precision(param.dtype), copy=True)
     residual = {k: plain_tensor(x, x.dtype, param.device, False) for k, x in entry.residual.items()}
     values = torch.empty(part.shape, dtype=torch.float32, device=param.device)
-    _run(join_graph(weight), {WEIGHT: part, **residual, MASTER.name: values}, contents.backend)
+    _run(join_graph(weight), {WEIGHT: part, **residual, MASTER.name: values}, view.backend)
     return values
 
 
 @torch.no_grad()
 def write_own_part(
-    contents: Contents, param: torch.Tensor, entry: Entry, values: torch.Tensor
+    view: OptimizerView, param: torch.Tensor, entry: Entry, values: torch.Tensor
 ) -> None:
     """The other way, rounded to nearest. The entry's residual is overwritten where it lies."""
     weight = Weight.recognise(param, entry.residual)
     if weight.residual:
-        residual = _split(contents, param, weight, values)
+        residual = _split(view, param, weight, values)
         entry.residual[weight.residual.key].copy_(residual[weight.residual.key])
     else:
         dtensors.local(param).copy_(values)
@@ -59,19 +60,19 @@ def write_own_part(
 
 
 def _split(
-    contents: Contents, param: torch.Tensor, weight: Weight, values: torch.Tensor
+    view: OptimizerView, param: torch.Tensor, weight: Weight, values: torch.Tensor
 ) -> dict[str, torch.Tensor]:
     """Write the weight, and return the residual."""
     part = dtensors.local(param)
     residual = residual_for(part.shape, param.device, weight.residual, {})
     single = plain_tensor(values, torch.float32, param.device, False)
-    _run(split_graph(weight), {WEIGHT: part, **residual, MASTER.name: single}, contents.backend)
+    _run(split_graph(weight), {WEIGHT: part, **residual, MASTER.name: single}, view.backend)
     return residual
 
 
 @torch.no_grad()
-def write(contents: Contents, member: Member, values: torch.Tensor) -> None:
-    param, entry = member.param, live.entry_for(contents, member)
+def write(view: OptimizerView, member: ListedParam, values: torch.Tensor) -> None:
+    param, entry = member.param, live.entry_for(view, member)
     if isinstance(param, Int8Weight):
         raise ValueError("an 8-bit weight has no master weight; use the model's load_state_dict")
     plain = isinstance(values, torch.Tensor) and is_plain(values)
@@ -88,9 +89,9 @@ def write(contents: Contents, member: Member, values: torch.Tensor) -> None:
     weight = Weight.of(param.dtype, Precision.of(member.group).master_bits)
     part, values = dtensors.local(param), dtensors.part_of(values, param)
     if weight.residual:
-        residual = _split(contents, param, weight, values)
-        state = live.state_of(contents, entry._replace(residual=residual), param)
-        live.put(contents, member, state)
+        residual = _split(view, param, weight, values)
+        state = live.state_of(view, entry._replace(residual=residual), param)
+        live.put(view, member, state)
     elif param.dtype == full_precision(param.dtype):
         part.copy_(values)
     else:

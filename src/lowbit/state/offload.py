@@ -8,7 +8,7 @@ import torch
 
 from lowbit.backends import staging
 from lowbit.backends.tensors import is_plain, plain_tensor
-from lowbit.state.dtensors import local
+from lowbit.sharding.dtensors import local
 
 _HOST = torch.device("cpu")
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import difflib
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from functools import cache
-from itertools import repeat
 from typing import Any, NamedTuple, TypedDict
 
 import torch
@@ -14,7 +13,7 @@ import torch
 from lowbit.backends import BACKENDS, FOR_WHOLE_TENSORS
 from lowbit.formats import BLOCK_SIZES, SCHEMES, register
 from lowbit.formats.codebook import Codebook
-from lowbit.state.dtensors import shard_of
+from lowbit.sharding.dtensors import shard_of
 from lowbit.state.storage import Encoding, full_precision
 from lowbit.state.weight import RESIDUALS
 
@@ -90,7 +89,8 @@ _OTHER_LIBRARIES = {
     "max_norm": "max_grad_norm",
     "is_paged": "offload",
 }
-_PINNED = "_lowbit_32_bit_state"
+#: The attribute that `pin` sets.
+PIN_MARK = "_lowbit_32_bit_state"
 
 
 class Precision(NamedTuple):
@@ -208,22 +208,18 @@ def _registered(levels: tuple[float, ...]) -> tuple[float, ...]:
 
 def pin(param: torch.Tensor) -> None:
     """Make every optimizer keep 32-bit state for this parameter, whatever its group says."""
-    setattr(param, _PINNED, True)
-
-
-def which_are_pinned(params: Iterable[torch.Tensor]) -> list[bool]:
-    return list(map(hasattr, params, repeat(_PINNED)))
+    setattr(param, PIN_MARK, True)
 
 
 def is_pinned(param: torch.Tensor) -> bool:
-    return hasattr(param, _PINNED)
+    return hasattr(param, PIN_MARK)
 
 
 def check(options: Mapping[str, Any]) -> None:
     """Raise ValueError, with the valid values, for a bad value of any option."""
     Precision.of(options)
     _count(options, "seed", least=-math.inf)
-    clip_limit(options)
+    check_clip_limit(options.get("max_grad_norm"))
     if "offload" in options:
         choice(options, "offload", (False, True))
     if "gradients" in options:
@@ -236,11 +232,9 @@ def check(options: Mapping[str, Any]) -> None:
             )
 
 
-def clip_limit(options: Mapping[str, Any]) -> float | None:
-    limit = options.get("max_grad_norm")
+def check_clip_limit(limit: object) -> None:
     if limit is not None and not (isinstance(limit, int | float) and limit > 0):
         raise ValueError(f"max_grad_norm must be a number above 0, or None, not {limit!r}")
-    return limit
 
 
 def intended_option(key: Any) -> str | None:

@@ -11,7 +11,7 @@ from lowbit.backends.jobs import Job
 from lowbit.backends.tensors import plain_tensor
 from lowbit.ir.expr import Graph
 from lowbit.ir.layout import real_view
-from lowbit.state.shard import Shard
+from lowbit.sharding.shard import Shard
 from lowbit.state.storage import EPS, Storage
 
 _SINGLE = {False: torch.float32, True: torch.complex64}

@@ -19,7 +19,7 @@ from lowbit.formats import BLOCK_SIZES, SCHEMES, format_for
 from lowbit.formats.base import Context, Format, MeanSlot, Parts, Per, RatioSlot, Slot
 from lowbit.ir.expr import Buffer, Expr, load, maximum, scalar
 from lowbit.ir.noise import NEAREST, uniform
-from lowbit.state.shard import Shard
+from lowbit.sharding.shard import Shard
 
 #: The scalar that a rule adds to the root of a squared slot before dividing by it.
 EPS = "eps"

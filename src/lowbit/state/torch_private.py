@@ -4,17 +4,24 @@ Only `_pytree` knows the containers that other libraries have registered, and le
 ours. torch.compile needs `return_and_correct_aliasing` to tell which wrapper tensors are views.
 """
 
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import register_pytree_node, tree_leaves, tree_map, tree_map_only
 
 __all__ = [
+    "at_end_of_backward",
+    "backward_id",
+    "is_in_backward",
     "register_pytree_node",
     "return_and_correct_aliasing",
     "shares_its_memory",
     "tree_leaves",
     "tree_map",
     "tree_map_only",
+    "written_arguments",
 ]
 
 
@@ -22,3 +29,28 @@ def shares_its_memory(tensor: torch.Tensor) -> bool:
     """Is any other tensor on the same storage? This one and the storage's own object make two."""
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) > 2
+
+
+def written_arguments(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The tensors that an operation writes to. A collective declares none, and writes its first."""
+    if func.namespace == "c10d":
+        return [] if func.__name__.startswith("send") else tree_leaves(args[0])
+    declared = func._schema.arguments
+    given = {**dict(zip((x.name for x in declared), args, strict=False)), **kwargs}
+    return tree_leaves(
+        [given.get(x.name) for x in declared if x.alias_info and x.alias_info.is_write]
+    )
+
+
+def backward_id() -> int:
+    """That of the backward pass that this thread is running, or else -1."""
+    return torch._C._current_graph_task_id()
+
+
+def is_in_backward() -> bool:
+    return backward_id() != -1
+
+
+def at_end_of_backward(function: Callable[[], None]) -> None:
+    """Call it when this backward pass has computed all gradients, after those queued earlier."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)

@@ -11,7 +11,7 @@ from lowbit.formats.int8_weight import INT8_WEIGHT
 from lowbit.formats.weights import LACKING_BITS, RESIDUAL_PARTS, WEIGHT, weight_format
 from lowbit.ir.expr import Buffer, Expr, Graph, load
 from lowbit.ir.noise import NEAREST
-from lowbit.state.dtensors import local
+from lowbit.sharding.dtensors import local
 from lowbit.state.int8 import packing
 from lowbit.state.int8.tensor import Int8Weight
 from lowbit.state.storage import TensorSpec, values_of
@@ -92,7 +92,8 @@ class Weight(NamedTuple):
 
 def tensors_of(param: torch.Tensor) -> Mapping[str, torch.Tensor]:
     """This rank's part of what the parameter itself holds, by the names of the buffers."""
-    return param.parts if isinstance(param, Int8Weight) else {WEIGHT: local(param)}
+    own = local(param)
+    return own.parts if isinstance(own, Int8Weight) else {WEIGHT: own}
 
 
 #: The weight in fp32, with all the precision that its residual adds.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lowbit.backends.tensors import overlapping
-from lowbit.state.dtensors import is_dtensor
+from lowbit.sharding.dtensors import is_dtensor
 from lowbit.state.int8.packing import packed_size
 from lowbit.state.int8.tensor import Int8Weight
 from lowbit.state.options import is_pinned

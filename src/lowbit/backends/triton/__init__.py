@@ -26,7 +26,7 @@ from lowbit.ir.expr import Expr, Graph, Level
 DEVICE_TYPES = ("cuda", "xpu")
 
 #: It puts a launch's inputs on the device, and returns the function that starts the launch.
-_Loader: TypeAlias = Callable[[Inputs, torch.Tensor], Callable[[], None]]
+_Loader: TypeAlias = Callable[[Inputs], Callable[[], None]]
 
 
 class _Launch(NamedTuple):
@@ -38,8 +38,6 @@ class _Launch(NamedTuple):
 
 class TritonKernel(CompiledKernel):
     """One variant. It hands a job that needs a later variant to that one's kernel."""
-
-    can_skip = True
 
     def __init__(self, graph: Graph, device: torch.device, width: int, variant: Variant) -> None:
         super().__init__(graph, device)
@@ -61,7 +59,6 @@ class TritonKernel(CompiledKernel):
         self._keywords = program.constants | program.options(warp_size)
         levels = program.levels or (0.0,)
         self._levels = torch.tensor(levels, dtype=graph.float_dtype, device=device)
-        self._never_skip = torch.zeros((), dtype=torch.float32, device=device)
         self._alignments = {
             buffer.name: vector_length(graph) * buffer.dtype.itemsize // buffer.span(None) or 1
             for buffer in graph.buffers
@@ -81,11 +78,10 @@ class TritonKernel(CompiledKernel):
 
         def launch(inputs: Inputs) -> None:
             needed = launches(self._unaligned_jobs(inputs))
-            skip = self._never_skip if inputs.skip is None else inputs.skip.to(self.device)
             parts = [inputs] if len(needed) == 1 else [inputs.only(x.jobs) for x in needed]
             with self._on_device():
                 # All memory is taken before anything is written.
-                runs = [x.load(part, skip) for x, part in zip(needed, parts, strict=True)]
+                runs = [x.load(part) for x, part in zip(needed, parts, strict=True)]
                 for run in runs:
                     run()
 
@@ -108,7 +104,7 @@ class TritonKernel(CompiledKernel):
         if isinstance(kernel, TritonKernel):
             return _Launch(jobs, kernel.loader(chosen))
         fallback = kernel.launcher(chosen)
-        return _Launch(jobs, lambda inputs, skip: lambda: None if skip else fallback(inputs))
+        return _Launch(jobs, lambda inputs: partial(fallback, inputs))
 
     def loader(self, regions: Sequence[Region]) -> _Loader:
         """For jobs that its own variant can run."""
@@ -116,9 +112,9 @@ class TritonKernel(CompiledKernel):
         table = Table(self.graph, regions, *sizes, splits_bands=True)
         on_device = DeviceTable(table, self.graph.float_dtype, self.device)
 
-        def load(inputs: Inputs, skip: torch.Tensor) -> Callable[[], None]:
+        def load(inputs: Inputs) -> Callable[[], None]:
             on_device.update(inputs)
-            return partial(self._run, self.variant, on_device, skip)
+            return partial(self._run, self.variant, on_device)
 
         return load
 
@@ -130,9 +126,9 @@ class TritonKernel(CompiledKernel):
                 found.update(i for i, address in enumerate(column) if address % size)
         return frozenset(found)
 
-    def _run(self, variant: Variant, on_device: DeviceTable, skip: torch.Tensor) -> None:
+    def _run(self, variant: Variant, on_device: DeviceTable) -> None:
         table = on_device.table
-        arguments = on_device.words, on_device.job_of_task, table.first_changing, skip
+        arguments = on_device.words, on_device.job_of_task, table.first_changing
         self._program.function[(table.tasks,)](*arguments, self._levels, **self._keywords)
 
     def _on_device(self) -> AbstractContextManager[Any]:

@@ -39,7 +39,7 @@ _RUN_OF_BLOCKS = """\
 first_block = in_tasks * BLOCKS
 block_offsets = lines
 blocks = tl.minimum(tl.load(record + {BLOCKS}) - first_block, BLOCKS).to(tl.int32)
-in_job = lines < tl.where(tl.load(skip) == 0, blocks, 0)
+in_job = lines < blocks
 """
 
 # Where every block is full and follows the one before, rows do not matter.
@@ -91,7 +91,7 @@ first_column = in_tasks - band * per_row
 bands = (matrix_rows + ({BAND} - 1)) // {BAND}
 matrix = band // bands
 above = (band - matrix * bands) * {BAND}
-height = tl.where(tl.load(skip) == 0, tl.minimum(matrix_rows - above, {BAND}), 0).to(tl.int32)
+height = tl.minimum(matrix_rows - above, {BAND}).to(tl.int32)
 length = tl.minimum(row_length - first_column * {size}, {size}).to(tl.int32) // VECTOR * VECTOR
 in_columns = lanes < length
 column_offsets = (matrix * (row_length // VECTOR) + first_column * ({size} // VECTOR)) * VECTOR

@@ -77,7 +77,7 @@ def print_kernel(graph: Graph, block_size: int, style: Style) -> Source:
     if graph.has_bands:
         lines = printer.down_the_band(lines)
     constants = [f"{name}: tl.constexpr" for name in ("CHUNKS", "BLOCKS", "LANES", "VECTOR")]
-    arguments = ", ".join(["table", "job_of_task", "first_changing", "skip", "levels", *constants])
+    arguments = ", ".join(["table", "job_of_task", "first_changing", "levels", *constants])
     body = textwrap.indent("\n".join(once + lines), "    ")
     return Source(f"def {NAME}({arguments}):\n{body}\n", printer.levels)
 

@@ -19,7 +19,7 @@ from lowbit.optim.adam_rule import AdamRule
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import check_sizes
 from lowbit.optim.sgd import SGD, SGDRule
-from lowbit.state.contents import Group
+from lowbit.state.optimizer_view import Group
 
 
 @dataclass(frozen=True)

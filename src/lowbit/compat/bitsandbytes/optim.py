@@ -21,7 +21,7 @@ from lowbit.optim.base import Optimizer
 from lowbit.optim.lion import Lion as _Lion
 from lowbit.optim.rmsprop import RMSprop as _RMSprop
 from lowbit.optim.sgd import SGD as _SGD
-from lowbit.state.contents import Group
+from lowbit.state.optimizer_view import Group
 
 
 class _Family(NamedTuple):

@@ -28,9 +28,9 @@ from lowbit.formats.weights import WEIGHT
 from lowbit.state.int8 import copies, frozen, packing, replicas
 from lowbit.state.torch_private import (
     return_and_correct_aliasing,
-    tree_leaves,
     tree_map,
     tree_map_only,
+    written_arguments,
 )
 
 _aten = torch.ops.aten
@@ -280,7 +280,8 @@ def _on_decoded_values(func: Any, args: Any, kwargs: Any) -> Any:
 
     if func is _aten.cat.default:
         replicas.refuse_sharding()
-    written = {(id(x.packed), x.dtype): x for x in _written_weights(func, args, kwargs)}
+    weights = (x for x in written_arguments(func, args, kwargs) if isinstance(x, Int8Weight))
+    written = {(id(x.packed), x.dtype): x for x in weights}
     is_step = func.overloadpacket not in _SETTERS
     if written and is_step:
         _warn_of_foreign_step()
@@ -311,13 +312,6 @@ def _warn_of_foreign_step() -> None:
         "stray; lowbit's AdamW feeds the rounding error back",
         stacklevel=1,
     )
-
-
-def _written_weights(func: Any, args: Any, kwargs: Any) -> list[Int8Weight]:
-    declared = func._schema.arguments
-    given = dict(zip((x.name for x in declared), args, strict=False)) | kwargs
-    written = [given.get(x.name) for x in declared if x.alias_info and x.alias_info.is_write]
-    return [x for x in tree_leaves(written) if isinstance(x, Int8Weight)]
 
 
 def _write_back(weight: Int8Weight, values: Tensor, is_step: bool) -> None:

@@ -13,21 +13,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowbit.state.shard import Cut, Shard
+from lowbit.sharding.shard import Cut, Shard
 
 _MODULE = "torch.distributed.tensor"
-_ORDINARY = frozenset({torch.nn.Parameter, Tensor})
+#: Most tensors have one of these types, and a look at that is quicker than `is_dtensor`.
+ORDINARY_TYPES = frozenset({torch.nn.Parameter, Tensor})
 
 
 def is_dtensor(tensor: object) -> bool:
-    if type(tensor) in _ORDINARY:
+    if type(tensor) in ORDINARY_TYPES:
         return False
     return isinstance(tensor, getattr(sys.modules.get(_MODULE), "DTensor", ()))
 
 
-def has_any(tensors: Sequence[Tensor]) -> bool:
-    """Is any of them a DTensor? This is quick for ordinary ones."""
-    return not _ORDINARY.issuperset(map(type, tensors)) and any(map(is_dtensor, tensors))
+def has_ranks() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def local(tensor: Any) -> Tensor:
@@ -143,9 +143,12 @@ def local_gradient(grad: Any, param: Any) -> Tensor:
         raise ValueError("it is a DTensor, and its gradient is not one on the same mesh")
     if grad.placements != param.placements:
         grad = grad.redistribute(placements=param.placements)
-    part: Any = local(grad)
-    # The result of a collective may be a wrapper that waits for it on first use.
-    done: Tensor = part.wait() if type(part).__name__ == "AsyncCollectiveTensor" else part
+    return awaited(local(grad))
+
+
+def awaited(tensor: Any) -> Tensor:
+    """The result of a collective may be a wrapper that waits for it on first use."""
+    done: Tensor = tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
     return done
 
 

@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lowbit.state import dtensors
-from lowbit.state.shard import Shard
+from lowbit.sharding import dtensors
+from lowbit.sharding.shard import Shard
 
 
 class Ranks(NamedTuple):
@@ -29,7 +29,7 @@ class Ranks(NamedTuple):
         return int(self.mesh.size(self.dim))
 
 
-def has_whole_matrices(param: Tensor) -> bool:
+def _has_whole_matrices(param: Tensor) -> bool:
     """Is it whole, or a stack of matrices that is cut only between them?"""
     return all(cut.dim < param.dim() - 2 for cut in dtensors.shard_of(param).cuts)
 
@@ -37,14 +37,29 @@ def has_whole_matrices(param: Tensor) -> bool:
 def ranks_sharing(param: Any) -> Ranks | None:
     """The ranks between which the parameter's matrices are cut, if that is one simple cut."""
     cuts = dtensors.shard_of(param).cuts
-    if len(cuts) != 1 or cuts[0].sections != 1 or has_whole_matrices(param):
+    if len(cuts) != 1 or cuts[0].sections != 1 or _has_whole_matrices(param):
         return None
     mesh, placements = param.device_mesh, enumerate(param.placements)
     [dim] = [i for i, x in placements if not x.is_replicate() and mesh.size(i) > 1]
     return Ranks(mesh, dim)
 
 
-def transformed_by_owners(
+def transformed(
+    params: Sequence[Tensor], parts: Sequence[Tensor], transform: Callable[[int, Tensor], Tensor]
+) -> list[Tensor]:
+    """This rank's part of `transform(i, whole)`, for the ith of the matrices with these parts.
+
+    They are of one parameter, or of several that have the same `ranks_sharing`.
+    """
+    if ranks := ranks_sharing(params[0]):
+        return _transformed_by_owners(ranks, params, parts, transform)
+    [param], [part] = params, parts
+    if _has_whole_matrices(param):
+        return [transform(0, part)]
+    return [dtensors.part_of(transform(0, dtensors.gather(part, param)), param)]
+
+
+def _transformed_by_owners(
     ranks: Ranks,
     params: Sequence[Tensor],
     parts: Sequence[Tensor],

@@ -1,6 +1,6 @@
 """A post-accumulate hook that runs after all others, even those that are registered later.
 
-A gradient mode frees the gradient, so every hook that reads or reduces it must come first.
+A gradient mode rounds or spends the gradient, so every hook that reduces it must come first.
 transformers' tensor parallelism, for one, registers its hooks only at the first forward pass.
 """
 

@@ -34,6 +34,7 @@ class Algorithm(Protocol):
     def scalars(self, group: Group, step: int) -> Scalars: ...
     def scalars_from_totals(self, group: Group, totals: Mapping[str, float]) -> Scalars: ...
     def check_can_step(self) -> None: ...
+    def check_wrapper(self, groups: Sequence[Group], limit: float | None) -> None: ...
     def slots_for(self, group: Group) -> tuple[Slot, ...]: ...
     def dense_state_has_step(self, group: Group) -> bool: ...
     def check_whole_group(self, group: Group, resumed: bool = False) -> None: ...
@@ -44,15 +45,15 @@ class Algorithm(Protocol):
     ) -> Sequence[Group]: ...
 
 
-class Member(NamedTuple):
+class ListedParam(NamedTuple):
     """A parameter, as an optimizer lists it."""
 
     param: torch.Tensor
-    number: int  # its position among the parameters of all groups
+    param_index: int  # among the parameters of all groups
     group: Group
 
 
-class Contents(NamedTuple):
+class OptimizerView(NamedTuple):
     """What an optimizer holds now. Other code may replace any of it, so it is never kept."""
 
     algorithm: Algorithm
@@ -60,8 +61,6 @@ class Contents(NamedTuple):
     state: dict[Any, Any]
     defaults: Group
     dense_params: set[torch.Tensor]  # those inside `dense_state`
-    totals: dict[str, float]  # empty, until the step of a `TotalsRule` has found them
-    gradient_scale: torch.Tensor | None = None  # a GradScaler's, if the kernels are to divide by it
 
     @property
     def name(self) -> str:
@@ -85,26 +84,26 @@ class Contents(NamedTuple):
         sizes = map(len, map(_params_of, self.groups))
         return list(chain.from_iterable(map(repeat, of_each_group, sizes)))
 
-    def listed(self) -> list[Member]:
+    def listed(self) -> list[ListedParam]:
         """Every parameter, with the group that lists it."""
         params = self.params()
-        return list(map(Member, params, range(len(params)), self.for_each_param(self.groups)))
+        return list(map(ListedParam, params, range(len(params)), self.for_each_param(self.groups)))
 
-    def members(self) -> list[Member]:
+    def members(self) -> list[ListedParam]:
         """Every parameter, with the settings that hold for it."""
         return self.with_settings(self.listed())
 
-    def with_settings(self, listed: Sequence[Member]) -> list[Member]:
+    def with_settings(self, listed: Sequence[ListedParam]) -> list[ListedParam]:
         """Where a parameter has settings of its own, its group becomes a copy that has those."""
         params, groups = [x.param for x in listed], [x.group for x in listed]
         settings = self.algorithm.settings_of_each(params, groups)
-        return list(map(Member, params, [x.number for x in listed], settings))
+        return list(map(ListedParam, params, [x.param_index for x in listed], settings))
 
-    def describe(self, number: int) -> str:
+    def describe(self, index: int) -> str:
         """That parameter, in the words of an error message."""
-        i = self.for_each_param(range(len(self.groups)))[number]
+        i = self.for_each_param(range(len(self.groups)))[index]
         group, earlier = self.groups[i], self.groups[:i]
-        position = number - sum(len(_params_of(x)) for x in earlier)
+        position = index - sum(len(_params_of(x)) for x in earlier)
         names = group.get("param_names")
         label = repr(names[position]) if names else f"{position} of group {i}"
         return f"parameter {label} with shape {tuple(_params_of(group)[position].shape)}"

@@ -1,1 +1,0 @@
-"""The gradient modes, which take each gradient as soon as backward has completed it."""

@@ -1,0 +1,43 @@
+"""A gradient mode under Lightning, which hands its module to `step` inside the closure."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from lowbit.gradients.in_backward import StepInBackward, refuse_clipping
+from lowbit.gradients.mode import Mode
+from lowbit.sharding import dtensors
+
+
+@contextmanager
+def following(closure: Any, mode: Mode, optimizer: Any) -> Iterator[Callable[[], Any]]:
+    """The closure to step with. Lightning's clipping is refused in backward, and else logged."""
+    # It runs the inner closure, which has forward and backward, and then clips.
+    if getattr(getattr(closure, "func", None), "__name__", "") != "_wrap_closure":
+        yield closure
+        return
+    module, *between, inner = closure.args
+    trainer = module.trainer
+    clips = 0 < (trainer.gradient_clip_val or 0) < math.inf
+
+    def log(norm: Any) -> None:
+        if module.automatic_optimization and norm is not None:
+            whole = norm.full_tensor() if dtensors.is_dtensor(norm) else norm
+            module.log("grad_norm_before_clipping", whole.float(), batch_size=1)
+
+    def backward_and_log() -> Any:
+        loss = inner()
+        if grads := [param.grad for param in mode.listings if param.grad is not None]:
+            log(torch.nn.utils.get_total_norm(grads))
+        return loss
+
+    if clips and isinstance(mode, StepInBackward):
+        setting = f"Lightning's gradient_clip_val={trainer.gradient_clip_val}"
+        refuse_clipping(setting, "gradient_clip_val=None")
+    yield partial(closure.func, module, *between, backward_and_log) if clips else closure
+    if not clips:
+        log(optimizer.grad_norm)

@@ -1,0 +1,78 @@
+"""A gradient mode under Hugging Face's Trainer: the callback that `attach` and `patch` add."""
+
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from lowbit.frameworks.wrappers import unwrapped
+from lowbit.gradients.in_backward import StepInBackward, refuse_clipping
+from lowbit.gradients.mode import Mode, mode_of
+from lowbit.sharding import dtensors
+
+TRAINERS_MODULE = "transformers.trainer"
+
+
+@cache
+def mode_callback() -> type:
+    """The callback's class. This imports transformers."""
+    from transformers import TrainerCallback
+
+    class LowbitGradientMode(TrainerCallback):  # type: ignore[misc]
+        """Refuses what cannot step in backward, and has the optimizer's limit replace Trainer's."""
+
+        _trainers_limit: float | None = None  # while it is out of force
+
+        def on_train_begin(self, args: Any, *_: Any, optimizer: Any, **others: Any) -> None:
+            self.on_pre_optimizer_step(args)  # an earlier run may have failed in mid-step
+            if isinstance(mode := _mode_in(optimizer), StepInBackward):
+                _check_suits_backward(args, optimizer, mode)
+
+        def on_step_begin(self, args: Any, *_: Any, optimizer: Any, **others: Any) -> None:
+            ours: Any = unwrapped(optimizer)
+            is_limited = _mode_in(ours) and (ours.defaults["max_grad_norm"] or math.inf) < math.inf
+            if is_limited and self._trainers_limit is None:
+                # With this, Trainer still logs the norm.
+                self._trainers_limit, args.max_grad_norm = args.max_grad_norm or 0.0, math.inf
+
+        def on_pre_optimizer_step(self, args: Any, *_: Any, **others: Any) -> None:
+            if self._trainers_limit is not None:
+                args.max_grad_norm, self._trainers_limit = self._trainers_limit, None
+
+        on_train_end = on_pre_optimizer_step
+
+    return LowbitGradientMode
+
+
+@contextmanager
+def callback_in_every_trainer() -> Iterator[None]:
+    """Each Trainer that is built inside this block gets it. Its module must have been imported."""
+    callbacks = sys.modules[TRAINERS_MODULE].DEFAULT_CALLBACKS
+    callbacks.append(mode_callback())
+    try:
+        yield
+    finally:
+        callbacks.remove(mode_callback())
+
+
+def _mode_in(optimizer: object) -> Mode | None:
+    engine = getattr(unwrapped(optimizer), "step_engine", None)
+    return mode_of(engine) if engine else None
+
+
+def _check_suits_backward(args: Any, optimizer: Any, mode: Mode) -> None:
+    if 0 < (args.max_grad_norm or 0) < math.inf:
+        setting = f"Trainer's max_grad_norm={args.max_grad_norm}"
+        refuse_clipping(setting, "TrainingArguments(max_grad_norm=0)")
+    is_sharded = any(map(dtensors.is_dtensor, mode.listings))
+    for conflict, is_found in {
+        "gradient accumulation": args.gradient_accumulation_steps > 1,
+        "a GradScaler, which fp16=True brings": getattr(optimizer, "scaler", None) is not None,
+        "DistributedDataParallel": args.world_size > 1 and not is_sharded,
+    }.items():
+        if is_found:
+            raise RuntimeError(
+                f"{mode.name} cannot work with {conflict}; use gradients='quantized'"
+            )

@@ -1,0 +1,128 @@
+"""`step_in_backward`: each parameter steps as soon as its gradient is complete."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from lowbit.backends.tensors import overlapping
+from lowbit.engine.engine import Engine
+from lowbit.engine.params_to_step import Factor, ParamsToStep
+from lowbit.engine.phases import Results
+from lowbit.engine.rule import TotalsRule
+from lowbit.formats.weights import WEIGHT
+from lowbit.gradients.mode import Mode
+from lowbit.gradients.spent import LateUses, SpentGradient
+from lowbit.gradients.tensor import gradient_for, holder_of
+from lowbit.state.optimizer_view import OptimizerView
+from lowbit.state.torch_private import is_in_backward
+from lowbit.state.weight import tensors_of
+
+
+class StepInBackward(Mode):
+    """The hook steps a parameter, and leaves a `SpentGradient` in `.grad` until `step()`."""
+
+    name = "step_in_backward"
+
+    def __init__(self, engine: Engine, current_view: Callable[[], OptimizerView]) -> None:
+        self._spent: dict[Tensor, SpentGradient] = {}  # since the last `step()`
+        self._late_uses = LateUses()
+        self._hyperparameters: list[dict[str, Any]] = []  # of each group, when this backward began
+        _refuse_own_limit(current_view())
+        super().__init__(engine, current_view)
+
+    def take(self, engine: Engine, view: OptimizerView, param: Tensor) -> None:
+        _refuse_own_limit(view)
+        if param in self._spent:
+            self._refuse_second_gradient(view, param)
+        if not self._spent:
+            self._hyperparameters = _hyperparameters(view)
+        todo = ParamsToStep.of(view, None, self.listings[param])
+        engine.step(todo)
+        self._spent[param] = spent = SpentGradient(todo.gradients[0], self._late_uses)
+        param.grad = gradient_for(param, spent)
+
+    def step(self, engine: Engine, view: OptimizerView, factor: Factor | None) -> Results:
+        """Step the parameters whose gradient no hook has seen, and clear all gradients."""
+        _refuse_own_limit(view)
+        self.begin_step(view)
+        is_discarded = False
+        for param, spent in self._spent.items():
+            is_discarded |= param.grad is None or spent.is_zeroed
+            # A program may have put something that it made from the spent gradient in its place.
+            if not (param.grad is None or holder_of(param.grad) or spent.is_used):
+                self._refuse_second_gradient(view, param)
+        for param in self._spent:
+            param.grad = None
+        used, self._spent, self._hyperparameters = self._hyperparameters, {}, []
+        for before, now in zip(used, _hyperparameters(view), strict=False):
+            if changed := [key for key in before if before[key] != now[key]]:
+                raise RuntimeError(
+                    f"{changed[0]!r} changed after backward, in which step_in_backward had "
+                    "already stepped with the old value; set it before backward"
+                )
+        results = engine.step(todo := ParamsToStep.of(view, None).scaled(factor))
+        for param in todo.params:
+            param.grad = None
+        self._late_uses.check_arrived_factors()
+        if is_discarded:
+            self._late_uses.warn("discarded")
+        return results
+
+    def release(self, param: Tensor) -> None:
+        super().release(param)
+        self._spent.pop(param, None)
+
+    def _refuse_second_gradient(self, view: OptimizerView, param: Tensor) -> NoReturn:
+        which = view.describe(self.listings[param][0].param_index)
+        if self._spent[param].is_zeroed or (is_in_backward() and not holder_of(param.grad)):
+            raise RuntimeError(
+                f"{which} has stepped in an earlier backward pass, which zero_grad() cannot undo, "
+                "even if that pass ended in an exception. To go on with the weights as they are, "
+                "call step() before the next backward. To discard gradients, use quantize_gradients"
+            )
+        raise RuntimeError(
+            f"{which} has a second gradient before step(), and step_in_backward has stepped with "
+            "the first. To accumulate gradients use quantize_gradients, and checkpoint with "
+            "use_reentrant=False"
+        )
+
+    def check_parameters(self, view: OptimizerView) -> None:
+        if any(isinstance(view.algorithm.rule(x), TotalsRule) for x in view.groups):
+            raise RuntimeError(
+                f"step_in_backward cannot work with {view.name}, which needs sums over all "
+                "gradients before any weight moves. quantize_gradients can"
+            )
+        indices = {tensors_of(param)[WEIGHT]: index for param, index, _ in view.listed()}
+        dense = (p for p in indices if p.layout is torch.strided and p.is_contiguous())
+        weights = [p for p in dense if p.data_ptr()]
+        if tied := overlapping(weights):
+            which = view.describe(indices[weights[tied[-1]]])
+            raise RuntimeError(
+                f"{which} shares memory with another, which would change it while backward "
+                "needs it; tie weights by using one Parameter"
+            )
+
+
+def refuse_clipping(setting: str, switched_off: str) -> NoReturn:
+    raise RuntimeError(
+        f"step_in_backward cannot work with {setting}: the norm is known only after backward. To "
+        f"clip, use quantize_gradients or gradients='quantized'. To train without clipping, set "
+        f"{switched_off}"
+    )
+
+
+def _refuse_own_limit(view: OptimizerView) -> None:
+    if view.defaults["max_grad_norm"] is not None:
+        refuse_clipping("max_grad_norm", "it to None")
+
+
+def _hyperparameters(view: OptimizerView) -> list[dict[str, Any]]:
+    def comparable(value: Any) -> Any:
+        if isinstance(value, Tensor):  # reading one on a device would wait for it
+            return value.tolist() if value.is_cpu else (id(value), value._version)
+        return list(map(comparable, value)) if isinstance(value, list | tuple) else value
+
+    keys = (*view.defaults, "betas")  # Muon has those only in its groups for AdamW
+    return [{key: comparable(group.get(key)) for key in keys} for group in view.groups]

@@ -1,0 +1,142 @@
+"""One parameter's sum of gradients, in one byte per element."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lowbit.backends import kernel_for
+from lowbit.backends.jobs import Inputs, Job
+from lowbit.engine.params_to_step import Factor, QuantizedGradient
+from lowbit.engine.sums import BlockSums
+from lowbit.engine.tracing import (
+    DEFAULT_BLOCK_SIZE,
+    GRADIENT,
+    dense_gradient,
+    gradient_storage,
+    squares_graph,
+)
+from lowbit.formats import BLOCK_SIZES
+from lowbit.gradients.tensor import Holder, Source
+from lowbit.ir.expr import Buffer, Graph, load, scalar
+from lowbit.ir.layout import real_view
+from lowbit.ir.noise import key_for
+from lowbit.sharding.dtensors import is_dtensor, shard_of
+from lowbit.sharding.shard import Shard
+from lowbit.sharding.sharded_jobs import with_global_indices
+from lowbit.state.options import Precision
+from lowbit.state.recode import recode
+from lowbit.state.storage import Encoding, Storage, full_precision
+
+_ADDED = "added"
+_sums_with = lru_cache(maxsize=1024)(lambda kernel, layout: BlockSums(kernel, [layout], True))
+
+
+class NoiseOrigin(NamedTuple):
+    """What a sum's rounding noise follows from, beside the count of its writes."""
+
+    seed: int
+    step: int
+    noise_id: int
+    #: For values that replicas have in common. Unlike the other, it is the same on all of them.
+    shared_noise_id: int
+
+
+class OneByteSum(Holder):
+    """This rank's part of the sum, as codes and a factor. Every write is rounded without bias.
+
+    Replicas that are given the same values must round them alike, whatever each has done before.
+    So a write of all the values starts the noise afresh, from a count that they have in common.
+
+    Attributes:
+        factor: multiplies what the codes say, unless it is None. So a product with a number rounds
+            nothing.
+    """
+
+    def __init__(
+        self, gradient: Tensor, encoding: Encoding, shard: Shard, backend: str, noise: NoiseOrigin
+    ) -> None:
+        super().__init__(gradient)
+        self._storage = gradient_storage(full_precision(gradient.dtype), encoding)
+        self._shard, self._backend, self._noise = shard, backend, noise
+        self._layout = shard.layout(gradient.is_complex())
+        self._noise_id, self._writes = noise.noise_id, 0
+        self._fresh_starts: Counter[Source] = Counter()
+        self.tensors = self._storage.zeros(shard, self.device)
+        self.factor: Factor | None = None
+
+    @property
+    def factor_or_1(self) -> Factor:
+        return 1.0 if self.factor is None else self.factor
+
+    def values(self) -> Tensor:
+        values = dense_gradient(self._storage, self.tensors, self._shard, self._backend)
+        return values if self.factor is None else values.mul_(self.factor)
+
+    def assign(self, values: Tensor, source: Source) -> None:
+        if source != "operation":
+            self._fresh_starts[source] += 1
+            self._noise_id = self._noise.shared_noise_id
+            self._writes = (2 * self._fresh_starts[source] + (source == "copy")) << 32
+        self.zero()
+        self.add(values, 1.0)
+
+    def add(self, values: Tensor, alpha: float) -> None:
+        graph = _adding_graph(self._storage.simplest(), values.dtype.to_real())
+        tensors = {name: real_view(x) for name, x in (self.tensors | {_ADDED: values}).items()}
+        key = key_for(self._noise.seed, self._noise_id, self._noise.step, self._writes + 1)
+        job = Job(tensors, self._layout, {"factor": self.factor_or_1, "alpha": alpha}, key)
+        layout, is_complex = self._layout, self.like.is_complex()
+        kernel = kernel_for(graph, self.device, self._backend, layout.row_length, layout.rows)
+        kernel.run(with_global_indices(graph, job, self._shard, is_complex))
+        self.factor, self._writes = None, self._writes + 1
+
+    def scale(self, factor: Factor) -> None:
+        self.factor = self.factor_or_1 * (factor if isinstance(factor, float) else factor.float())
+
+    def zero(self) -> None:
+        torch._foreach_zero_(list(self.tensors.values()))
+        self.factor = None
+
+    def norm(self) -> Tensor:
+        graph, layout = squares_graph(self._storage.simplest()), self._layout
+        if not layout.size:
+            return torch.zeros((), device=self.device)
+        kernel = kernel_for(graph, self.device, self._backend, layout.row_length, layout.rows)
+        squares = _sums_with(kernel, layout).per_tensor(Inputs.of([Job(self.tensors, layout)]))
+        norm: Tensor = (squares.view(()).sqrt() * self.factor_or_1).abs()
+        return norm
+
+    def in_encoding(self, encoding: Encoding | None) -> Tensor | QuantizedGradient:
+        """The sum without its factor, for a step that wants that encoding."""
+        tensors = self.tensors
+        if encoding != self._storage.encoding:
+            wanted = replace(self._storage, encoding=encoding)
+            tensors = recode(
+                tensors, self._storage, wanted, self._shard, self.device, self._backend
+            )
+        return QuantizedGradient(encoding, tensors) if encoding else tensors[GRADIENT]
+
+
+def encoding_for_gradient(param: Tensor, precision: Precision) -> Encoding | None:
+    """A kernel has one block size, so the gradient takes that of the state."""
+    state = precision.encoding_for(param)
+    size = state.block_size if state else DEFAULT_BLOCK_SIZE
+    # A packed shard runs segment by segment, so there no block may cross a segment's end.
+    if is_dtensor(param) and shard_of(param).has_block_over_gap(
+        BLOCK_SIZES[size], param.is_complex()
+    ):
+        return None
+    return None if precision.why_never_quantized(param) else Encoding("auto", 8, size)
+
+
+@cache
+def _adding_graph(storage: Storage, dtype: torch.dtype) -> Graph:
+    """Add values of that dtype to the sum."""
+    [total], added = storage.decode().values(), Buffer(_ADDED, dtype)
+    total = total * scalar("factor") + load(added) * scalar("alpha")
+    stores = storage.encode({GRADIENT: total}, None, "stochastic")
+    return Graph(stores, storage.block_size, (*storage.buffers, added), storage.samples())

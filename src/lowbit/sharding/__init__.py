@@ -1,0 +1,1 @@
+"""Parameters that are cut between ranks: all that knows of DTensor."""
