@@ -16,7 +16,6 @@ import pytest
 import torch
 
 from lowbit import backends
-from lowbit.engine.plan import Planner
 from lowbit.patching.imports import ImportWatcher
 
 pytest.register_assert_rewrite("table", "sharded")
@@ -72,7 +71,7 @@ def fresh_kernels(monkeypatch):
     """The test's kernels are built and checked anew, and no other test gets them."""
     monkeypatch.setattr(backends, "_build", functools.cache(backends._build.__wrapped__))
     monkeypatch.setattr(backends, "_fallbacks", {})
-    monkeypatch.setattr("lowbit.engine.groups.planner_for", functools.cache(Planner))
+    monkeypatch.setattr("lowbit.engine.plan._plans", {})
 
 
 @pytest.fixture

@@ -376,7 +376,7 @@ def feed(param, grad):
 
 def nothing_prepared():
     """Inside this `with` block, a step fails if it has to prepare any parameter again."""
-    return mock.patch("lowbit.engine.stepper.prepare", side_effect=AssertionError("prepared again"))
+    return mock.patch("lowbit.engine.program.prepare", side_effect=AssertionError("prepared again"))
 
 
 def error(found, truth, start=0):

@@ -22,7 +22,7 @@ from table import (
 from torch.testing._internal.two_tensor import TwoTensor
 
 import lowbit
-from lowbit.engine import groups, preparation, stepper
+from lowbit.engine import params_to_step, preparation
 from lowbit.state.options import pin
 
 CODES = "exp_avg:ratio8:128:codes"
@@ -173,7 +173,7 @@ def test_an_interrupt_while_the_groups_are_read_leaves_nothing_stale():
     optimizer.step(), optimizer.step()
     first, second = (group["params"] for group in optimizer.param_groups)
     second.insert(0, first.pop())
-    interrupted = mock.patch.object(groups.Distinct, "of", side_effect=KeyboardInterrupt)
+    interrupted = mock.patch.object(params_to_step, "distinct", side_effect=KeyboardInterrupt)
     with interrupted, pytest.raises(KeyboardInterrupt):
         optimizer.step()
     optimizer.step()
@@ -220,7 +220,7 @@ def test_a_step_follows_a_rule_that_the_step_itself_has_changed():
 def test_new_gradients_and_hyperparameters_build_no_new_program(setup, limit, monkeypatch):
     optimizer = setup.ours(weights((128, 128), (1, 9)), max_grad_norm=limit)
     train(optimizer, steps=2)
-    monkeypatch.delattr(stepper, "Program")
+    monkeypatch.delattr("lowbit.engine.program.Program")
     optimizer.param_groups[0]["lr"] /= 2
     train(optimizer, steps=2)
     assert [state["step"] for state in optimizer.state.values()] == [4, 4]
@@ -232,7 +232,7 @@ def test_a_gradient_mode_keeps_its_programs(mode, monkeypatch):
     mode(optimizer := lowbit.AdamW(params))
     for step in range(4):
         if step == 2:
-            monkeypatch.delattr(stepper, "Program")
+            monkeypatch.delattr("lowbit.engine.program.Program")
         sum(param.square().sum() for param in params).backward()
         optimizer.step()
     assert [optimizer.state[param]["step"] for param in params] == [4, 4]
@@ -243,7 +243,7 @@ def test_a_monitor_keeps_the_program(monkeypatch):
     optimizer = lowbit.AdamW(model.parameters())
     with lowbit.Monitor(optimizer, model):
         train(optimizer, steps=2)
-        monkeypatch.delattr(stepper, "Program")
+        monkeypatch.delattr("lowbit.engine.program.Program")
         train(optimizer, steps=2)
     assert optimizer.state[model.weight]["step"] == 4
 
