@@ -1,6 +1,8 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import inspect
 import re
+import textwrap
 from pathlib import Path
 from unittest import mock
 
@@ -16,6 +18,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import lowbit
+from lowbit.engine.engine import Engine
 
 pytestmark = needs_llvm
 
@@ -92,6 +95,13 @@ def test_the_example_runs(name, tmp_path, monkeypatch, one_rank):
     scope["model"](torch.arange(64)).backward()
     scope["optimizer"].step()
     assert not torch.equal(hidden_weight(scope["model"]), before)
+
+
+def test_the_architecture_shows_the_steps_own_code():
+    [shown] = re.findall(
+        r"```py\n(.*?)```", (ROOT / "docs/architecture.md").read_text("utf-8"), re.S
+    )
+    assert textwrap.indent(shown, "    ") in inspect.getsource(Engine)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -1,6 +1,5 @@
 """The cpu back end's threads, code and failures."""
 
-import functools
 import math
 import os
 import re
@@ -26,7 +25,7 @@ from table import (
 )
 
 import lowbit
-from lowbit.engine.plan import Planner
+from lowbit.engine.plan import Settings, plan_for
 from lowbit.optim.adam_rule import AdamRule
 from lowbit.state.options import DEFAULTS, Precision
 
@@ -79,22 +78,22 @@ def test_a_kernel_for_short_rows_gives_the_bits_of_the_general_kernel(
         train(optimizer := Setup(name, form, "cpu").ours(params, min_size=0), steps=2)
         params[2].grad[300, 0], params[2].grad[5], params[2].grad[7, -1] = math.inf, 0, 1e4
         optimizer.step()
-        plan = planner_of(optimizer).plan_for(params[0], dtype)
+        plan = plan_for(settings_of(optimizer), params[0], dtype)
         # A code beside an infinite gradient is arbitrary.
         results = [x.detach().nan_to_num() for x in params], snapshot(optimizer)[1]["state"][0]
-        return plan.kernels.update._width, results
+        return plan.update_kernel._width, results
 
     own_width, found = run()
     monkeypatch.setattr("lowbit.backends._MANY_ROWS", math.inf)
-    monkeypatch.setattr("lowbit.engine.groups.planner_for", functools.cache(Planner))
+    monkeypatch.setattr("lowbit.engine.plan._plans", {})
     general_width, expected = run()
     assert own_width <= 16 < general_width
     assert_identical(found, expected)
 
 
-def planner_of(optimizer):
+def settings_of(optimizer):
     [group] = optimizer.param_groups
-    return Planner(optimizer.rule(group), Precision.of(group), "cpu", False, False, False)
+    return Settings(optimizer.rule(group), Precision.of(group), "cpu")
 
 
 def test_norms_of_short_rows_are_torchs():
@@ -163,8 +162,8 @@ def adams_assembly(target):
 
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    planner = Planner(AdamRule(), Precision.of(DEFAULTS), "torch", False, False, False)
-    kernel = planner.plan_for(torch.empty(16, 512), torch.float32).kernels.update
+    settings = Settings(AdamRule(), Precision.of(DEFAULTS), "torch")
+    kernel = plan_for(settings, torch.empty(16, 512), torch.float32).update_kernel
     module, machine = jit.optimise(tasks.write_module(kernel.graph, target, 128), target)
     return machine.emit_assembly(module)
 

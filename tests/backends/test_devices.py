@@ -34,7 +34,7 @@ from lowbit.backends.eager import OPERATIONS
 from lowbit.backends.jobs import Inputs, Job
 from lowbit.backends.whole import torch_kernel
 from lowbit.engine import sums
-from lowbit.engine.plan import Planner
+from lowbit.engine.plan import Settings, plan_for
 from lowbit.ir.expr import Buffer, Graph, load, scalar
 from lowbit.ir.layout import Layout
 from lowbit.state.options import Precision
@@ -239,16 +239,10 @@ def test_clipping_and_norms_work_on_an_intel_gpu_without_float64(setup):
 def test_a_triton_kernel_for_fp32_weights_uses_no_float64(setup):
     optimizer = setup.ours(weights((16, 512)))
     source = pytest.importorskip("lowbit.backends.triton.source")
-    planner = Planner(
-        optimizer.rule(optimizer.param_groups[0]),
-        Precision.of(optimizer.defaults),
-        "torch",
-        offload=False,
-        maximize=False,
-        clip=True,
-    )
-    kernels = planner.plan_for(params_of(optimizer)[0], torch.float32).kernels
-    for kernel in filter(None, tree_leaves(kernels)):
+    rule, precision = optimizer.rule(optimizer.param_groups[0]), Precision.of(optimizer.defaults)
+    settings = Settings(rule, precision, "torch", clips=True)
+    plan = plan_for(settings, params_of(optimizer)[0], torch.float32)
+    for kernel in (plan.update_kernel, *plan.phase_kernels.values()):
         for full_blocks in (False, True):
             style = source.Style(blocks_first=True, for_nvidia=False, full_blocks=full_blocks)
             assert "float64" not in source.print_kernel(kernel.graph, 128, style).text

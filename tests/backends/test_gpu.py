@@ -44,15 +44,16 @@ def test_a_step_never_waits_for_the_device(setup, limit):
     torch.testing.assert_close(params, params_of(plain))
 
 
-def test_a_step_under_a_grad_scaler_never_waits_for_its_gradients():
+@pytest.mark.filterwarnings("ignore:step_in_backward has stepped")
+@pytest.mark.parametrize("gradients", ["quantized", "backward"])
+def test_clipping_in_a_gradient_mode_never_waits_for_the_device(gradients):
     [param] = weights((64, 512))
-    optimizer, scaler = lowbit.AdamW([param], max_grad_norm=1.0), torch.amp.GradScaler()
+    optimizer = lowbit.AdamW([param], gradients=gradients)
     for step in range(5):
-        optimizer.zero_grad()
-        scaler.scale(param.square().sum()).backward()
         with never_waiting() if step == 4 else contextlib.nullcontext():
-            scaler.step(optimizer)
-            scaler.update()
+            param.square().sum().backward()
+            torch.nn.utils.clip_grad_norm_([param], 0.1)
+            optimizer.step()
     assert optimizer.state_dict()["state"][0]["step"] == 5
 
 

@@ -68,7 +68,7 @@ def small_batches(monkeypatch):
     if DEVICE == "cpu":
         monkeypatch.setattr(staging, "has_own_memory", lambda device: True)
     yield
-    plan.planner_for.cache_clear()
+    plan._plans.clear()
     plan.staged_kernel.cache_clear()
 
 

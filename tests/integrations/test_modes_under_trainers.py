@@ -3,13 +3,16 @@
 import importlib
 import math
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
+import ranks
 import torch
-from table import needs_llvm
+from table import error, needs_llvm
 from torch import nn
 
 import lowbit
+from lowbit.integrations.transformers import attach
 
 pytestmark = [needs_llvm, pytest.mark.filterwarnings("ignore::UserWarning:(lightning|torch|peft)")]
 
@@ -30,14 +33,27 @@ class Slope(nn.Module):
 def step_with_trainer(model, optimizer, limit, folder, kind=None, **arguments):
     transformers = pytest.importorskip("transformers")
     arguments |= {"max_steps": 1, "lr_scheduler_type": "constant", "save_strategy": "no"}
-    arguments |= {"logging_steps": 1}
+    arguments |= {"logging_steps": 1, "dataloader_pin_memory": False}
     args = transformers.TrainingArguments(folder, max_grad_norm=limit, **arguments)
     data = [{"labels": 0}] * 16
     trainer = (kind or transformers.Trainer)(
         model, args, train_dataset=data, optimizers=(optimizer, None)
     )
+    if isinstance(optimizer, dict):
+        trainer.optimizer = None
+        attach(trainer, "SGD", **optimizer)
     trainer.train()
     return trainer
+
+
+def step_attached(model, options, limit, folder, **arguments):
+    return step_with_trainer(model, options, limit, folder, learning_rate=1.0, **arguments)
+
+
+def step_patched(model, options, limit, folder, **arguments):
+    with lowbit.patch(**options):
+        optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+        return step_with_trainer(model, optimizer, limit, folder, **arguments)
 
 
 def step_with_trainer_subclass(model, optimizer, limit, folder):
@@ -95,15 +111,58 @@ def logged_norm(trainer):
     return trainer.state.log_history[0]["grad_norm"]
 
 
-@trainers
-def test_stepping_in_backward_refuses_a_trainer_that_clips(step_with, tmp_path):
+routes = pytest.mark.parametrize("step_with", [step_attached, step_patched])
+
+
+@pytest.mark.parametrize("step_with", [step_with_lightning, step_with_pytorch_lightning])
+def test_stepping_in_backward_refuses_lightnings_clipping_before_a_step(step_with, tmp_path):
     model = Slope()
     optimizer = lowbit.SGD(model.parameters(), lr=1.0, gradients="backward")
-    model()["loss"].backward()  # an earlier step without the trainer must not hide it
-    optimizer.step()
     with pytest.raises(RuntimeError, match=r"=0\.5: the norm is known only after.*='quantized'"):
         step_with(model, optimizer, 0.5, tmp_path)
-    assert model.weight.tolist() == [-2.0] * 4
+    assert not model.weight.any()
+
+
+@routes
+@pytest.mark.parametrize(
+    ("limit", "count", "cause"), [(0.5, 1, r"max_grad_norm=0\.5"), (0.0, 2, "accumulation")]
+)
+def test_stepping_in_backward_refuses_trainers_arguments_before_a_step(
+    step_with, limit, count, cause, tmp_path
+):
+    model, options = Slope(), {"gradients": "backward"}
+    with pytest.raises(RuntimeError, match=f"{cause}.*='quantized'"):
+        step_with(model, options, limit, tmp_path, gradient_accumulation_steps=count)
+    assert not model.weight.any()
+
+
+@pytest.mark.parametrize("step_with", [step_with_trainer, step_with_trainer_subclass])
+def test_stepping_in_backward_warns_when_any_trainer_clips(step_with, tmp_path):
+    model = Slope()
+    optimizer = lowbit.SGD(model.parameters(), lr=1.0, gradients="backward")
+    with pytest.warns(UserWarning, match="clipping or scaling a gradient has no effect"):
+        trainer = step_with(model, optimizer, 0.5, tmp_path)
+    assert logged_norm(trainer) == pytest.approx(4)
+
+
+@routes
+@pytest.mark.parametrize(("own_limit", "moved"), [(2.0, -1.0), (math.inf, -0.25), (None, -0.25)])
+def test_a_finite_limit_replaces_trainers_under_attach_and_patch(
+    step_with, own_limit, moved, tmp_path
+):
+    model, options = Slope(), {"gradients": "quantized", "max_grad_norm": own_limit}
+    trainer = step_with(model, options, 0.5, tmp_path)
+    assert model.weight.tolist() == pytest.approx([moved] * 4)
+    assert (logged_norm(trainer), trainer.args.max_grad_norm) == (pytest.approx(4), 0.5)
+
+
+@trainers
+@pytest.mark.parametrize(("own_limit", "moved"), [(0.1, -0.05), (2.0, -0.25), (math.inf, -0.25)])
+def test_elsewhere_both_limits_act(step_with, own_limit, moved, tmp_path):
+    model = Slope()
+    options = {"gradients": "quantized", "max_grad_norm": own_limit}
+    step_with(model, lowbit.SGD(model.parameters(), lr=1.0, **options), 0.5, tmp_path)
+    assert model.weight.tolist() == pytest.approx([moved] * 4, rel=1e-5)
 
 
 @trainers
@@ -155,22 +214,41 @@ def test_a_lightning_module_discards_a_batch_with_zero_grad(tmp_path):
     assert model.weight.tolist() == [0.0] * 4
 
 
-def test_a_lightning_modules_own_clipping_is_refused(tmp_path):
+def test_a_lightning_modules_own_clipping_acts(tmp_path):
     class OwnClipping(pytest.importorskip("lightning").Callback):
         def setup(self, trainer, module, stage):
-            module.configure_gradient_clipping = lambda *args, **kwargs: None
+            module.configure_gradient_clipping = lambda *_, **__: module.model.weight.grad.div_(8)
 
     model = Slope()
-    optimizer = lowbit.SGD(model.parameters(), gradients="quantized")
-    with pytest.raises(RuntimeError, match="own configure_gradient_clipping"):
-        step_with_lightning(model, optimizer, 0.0, tmp_path, callbacks=[OwnClipping()])
+    optimizer = lowbit.SGD(model.parameters(), lr=1.0, gradients="quantized")
+    step_with_lightning(model, optimizer, 0.0, tmp_path, callbacks=[OwnClipping()])
+    assert model.weight.tolist() == [-0.25] * 4
 
 
-def test_lightnings_clipping_by_value_raises_even_with_a_limit_on_the_norm(tmp_path):
+def test_lightnings_clipping_by_value_acts(tmp_path):
     model = Slope()
-    lowbit.quantize_gradients(optimizer := lowbit.SGD(model.parameters(), max_grad_norm=0.5))
-    with pytest.raises(RuntimeError, match="clipping by value"):
-        step_with_lightning(model, optimizer, 0.5, tmp_path, gradient_clip_algorithm="value")
+    lowbit.quantize_gradients(optimizer := lowbit.SGD(model.parameters(), lr=1.0))
+    step_with_lightning(model, optimizer, 0.5, tmp_path, gradient_clip_algorithm="value")
+    assert model.weight.tolist() == [-0.5] * 4
+
+
+@pytest.mark.parametrize("how", ["clip_grad_norm_", "clip_grad_value_"])
+def test_accelerates_clipping_acts_on_one_byte_sums_and_warns_in_backward(how):
+    def step(kind, **options):
+        accelerator = pytest.importorskip("accelerate").Accelerator()
+        torch.manual_seed(0)
+        model = nn.Linear(128, 64, bias=False)
+        nn.init.zeros_(model.weight)
+        optimizer = kind(model.parameters(), lr=1.0, **options)
+        model, optimizer = accelerator.prepare(model, optimizer)
+        accelerator.backward(model(torch.randn(8, 128)).sum())
+        getattr(accelerator, how)(model.parameters(), 0.5)
+        optimizer.step()
+        return model.weight
+
+    assert error(step(lowbit.SGD, gradients="quantized"), step(torch.optim.SGD)) < 0.02
+    with pytest.warns(UserWarning, match="has no effect"):
+        step(lowbit.SGD, gradients="backward")
 
 
 @modes
@@ -218,16 +296,28 @@ def test_a_trainer_that_has_finished_does_not_raise(step_with, tmp_path):
     del trainer  # it was alive until here
 
 
-def test_accumulating_what_trainer_averages_only_at_the_end_raises(tmp_path):
-    """Trainer leaves this mark, with its hook, on adapters of a model that is sharded already."""
-    model = Slope()
-    model.weight._replicated_grad_hook_registered = True
-    optimizer = lowbit.SGD(model.parameters(), lr=1.0)
-    lowbit.quantize_gradients(optimizer)
-    with pytest.raises(RuntimeError, match="Set gradient_accumulation_steps=1"):
-        step_with_trainer(model, optimizer, 0.0, tmp_path, gradient_accumulation_steps=2)
-    step_with_trainer(model, optimizer, 0.0, tmp_path)
-    assert model.weight.tolist() == [-2.0] * 4
+def accumulate_what_trainer_averages_by_a_hook():
+    """Trainer gives that hook to adapters of a model that is sharded already."""
+    from transformers import Trainer
+
+    gradients, layer = torch.randn(2, 3, 64, 128), nn.Linear(128, 64, bias=False)
+    nn.init.zeros_(layer.weight)
+    optimizer = lowbit.SGD(layer.parameters(), lr=1.0, gradients="quantized")
+    trainer = SimpleNamespace(accelerator=SimpleNamespace())
+    Trainer._sync_replicated_trainable_parameters(trainer, layer)
+    for count, gradient in enumerate(gradients[torch.distributed.get_rank()], 1):
+        trainer.accelerator.sync_gradients = count == 3
+        layer.weight.backward(gradient)
+    optimizer.step()
+    assert error(layer.weight, -gradients.sum(1).mean(0)) < 0.05
+    torch.distributed.broadcast(first := layer.weight.detach().clone(), 0)
+    assert torch.equal(layer.weight, first)
+
+
+@ranks.on_the_cpu
+def test_one_byte_sums_accumulate_what_trainer_averages_only_at_the_end():
+    pytest.importorskip("transformers")
+    ranks.run(2, accumulate_what_trainer_averages_by_a_hook)
 
 
 @modes
@@ -243,6 +333,6 @@ def test_a_gradient_mode_takes_a_frameworks_wrapper(mode, framework):
     with mode(wrapper):
         for _ in range(2):
             model()["loss"].backward()
-            assert model.weight.grad is None
+            assert type(model.weight.grad) is not torch.Tensor
             wrapper.step(), wrapper.zero_grad()
     assert model.weight.tolist() == [-4.0] * 4

@@ -168,6 +168,13 @@ def test_a_library_that_imports_torch_for_the_program_is_patched(first, python_u
     assert out.split() == ["False", "StandIn", "StandIn"]
 
 
+def test_a_trainer_whose_module_imports_torch_for_the_program_gets_the_modes_callback(tmp_path):
+    pytest.importorskip("transformers")
+    source = "import transformers.trainer as x; print(*(y.__name__ for y in x.DEFAULT_CALLBACKS))"
+    command = (*LOWBIT, "run", "--option", "gradients=backward", sys.executable, "-c", source)
+    assert run(*command, folder=tmp_path)[0].split().count("LowbitGradientMode") == 1
+
+
 def test_a_python_that_is_too_old_runs_unpatched_and_says_so(python_under_run):
     out, said = python_under_run(
         """

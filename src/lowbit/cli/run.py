@@ -14,7 +14,7 @@ import typer
 from lowbit import patching, text
 from lowbit.cli.errors import UserError
 from lowbit.patching.startup import sitecustomize
-from lowbit.patching.targets import LIBRARIES, modules_of, provided_packages
+from lowbit.patching.targets import LIBRARIES, provided_packages
 
 if sys.platform == "win32":
     from lowbit.cli.windows import run_to_its_end, which
@@ -89,7 +89,7 @@ def _settings(libraries: list[str], options: dict[str, Any]) -> dict[str, Any]:
     """`startup/sitecustomize.py` reads these."""
     return {
         "libraries": libraries,
-        "modules": list(modules_of(libraries)),
+        "modules": patching.watched_modules(tuple(libraries)),
         "provided": provided_packages(libraries),
         "options": options,
         "pid": os.getpid(),

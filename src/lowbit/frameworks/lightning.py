@@ -38,6 +38,7 @@ def following(closure: Any, mode: Mode, optimizer: Any) -> Iterator[Callable[[],
     if clips and isinstance(mode, StepInBackward):
         setting = f"Lightning's gradient_clip_val={trainer.gradient_clip_val}"
         refuse_clipping(setting, "gradient_clip_val=None")
+    earlier_norm = optimizer.grad_norm
     yield partial(closure.func, module, *between, backward_and_log) if clips else closure
-    if not clips:
+    if not clips and optimizer.grad_norm is not earlier_norm:
         log(optimizer.grad_norm)

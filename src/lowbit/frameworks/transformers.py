@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
@@ -48,13 +48,13 @@ def mode_callback() -> type:
 
 @contextmanager
 def callback_in_every_trainer() -> Iterator[None]:
-    """Each Trainer that is built inside this block gets it. Its module must have been imported."""
-    callbacks = sys.modules[TRAINERS_MODULE].DEFAULT_CALLBACKS
-    callbacks.append(mode_callback())
-    try:
+    """Each Trainer that is built inside this block gets it, if its module has been run by now."""
+    callbacks = getattr(sys.modules[TRAINERS_MODULE], "DEFAULT_CALLBACKS", None)
+    with ExitStack() as undoing:
+        if callbacks and mode_callback() not in callbacks:
+            callbacks.append(mode_callback())
+            undoing.callback(callbacks.remove, mode_callback())
         yield
-    finally:
-        callbacks.remove(mode_callback())
 
 
 def _mode_in(optimizer: object) -> Mode | None:

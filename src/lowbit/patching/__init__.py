@@ -68,10 +68,9 @@ class Patch:
         self._said: set[str] = set()
         self._seen: set[type] = set()
         self._has_replaced = False
-        after = {module: partial(self.replace_classes, module) for module in self._libraries}
-        for_modes = {TRAINERS_MODULE: self._follow_trainers} if options.get("gradients") else {}
+        after = {x: partial(self.note_import, x) for x in watched_modules(libraries)}
         absent_ones = dict.fromkeys(provided_packages(libraries), self.make_up)
-        watcher = ImportWatcher({**after, **for_modes}, absent_ones)
+        watcher = ImportWatcher(after, absent_ones)
         with self._undoing as undoing:  # if this fails, nothing stays patched
             _active.append(self)
             undoing.callback(_active.remove, self)
@@ -101,12 +100,19 @@ class Patch:
         sys.modules.update(modules)
         for name in (package.__name__, *modules):
             self._undoing.callback(sys.modules.pop, name, None)
-        self.replace_classes(LIBRARIES[absent.NAME].module)
+        self.note_import(LIBRARIES[absent.NAME].module)
 
-    def replace_classes(self, module: str) -> None:
-        """Those that the module has by now. Other modules of its library may have them too."""
+    def note_import(self, module: str) -> None:
+        """Patch what a watched module has defined by now. It may be called again for the rest."""
         if self not in _active:  # the module was found under the patch, and loaded lazily
             return
+        if module in self._libraries:
+            self._replace_classes(module)
+        elif self._options.get("gradients"):
+            self._undoing.enter_context(callback_in_every_trainer())
+
+    def _replace_classes(self, module: str) -> None:
+        """Other modules of its library may have them too."""
         library = self._libraries[module]
         inside = f"{library.package or module}."
         for name, replacement in library.replacements.items():
@@ -116,10 +122,6 @@ class Patch:
             stand_in = stand_in_for(original, partial(self._build, f"{module}.{name}", replacement))
             modules = [x for key, x in list(sys.modules.items()) if f"{key}.".startswith(inside)]
             self._undoing.enter_context(swap(name, original, stand_in, filter(None, modules)))
-
-    def _follow_trainers(self) -> None:
-        if self in _active:
-            self._undoing.enter_context(callback_in_every_trainer())
 
     def _build(
         self, label: str, replacement: Replacement, arguments: dict[str, Any]
@@ -167,6 +169,11 @@ class Patch:
         if message not in self._said and is_first_rank():
             self._said.add(message)
             print(f"lowbit: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def watched_modules(libraries: tuple[str, ...]) -> list[str]:
+    """Those whose import a patch of these libraries acts on."""
+    return [*modules_of(libraries), TRAINERS_MODULE]
 
 
 @uncompiled

@@ -43,7 +43,7 @@ class Options(TypedDict, total=False):
             takes the fastest that works on each device.
         offload: True keeps the state of parameters on a GPU in pinned host memory.
         gradients: "quantized" starts `quantize_gradients`, and "backward" starts
-            `step_in_backward`. The default, None, leaves gradients in `.grad`.
+            `step_in_backward`. The default, None, leaves gradients as they are.
     """
 
     bits: int

@@ -53,7 +53,7 @@ class _WaitingPatch:
     def _catch_up(self, module: str) -> None:
         """A library that has imported torch had not defined its classes when the patch began."""
         if self._patch:
-            self._patch.replace_classes(module)
+            self._patch.note_import(module)
 
     def _make_up(self, package: ModuleType) -> None:
         importlib.import_module("lowbit")
