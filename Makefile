@@ -5,7 +5,8 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist wor
 
 # These start several ranks, whole training frameworks or the benchmarks.
 SLOW := tests/checkpoint/test_resharding.py tests/cli/test_convert_folders.py tests/distributed \
-	tests/engine/test_pipelining.py tests/integrations tests/patching/test_run.py \
+	tests/gradients/test_pipelining.py tests/gradients/test_under_ddp.py \
+	tests/gradients/test_under_fsdp.py tests/integrations tests/patching/test_run.py \
 	tests/state/test_packed_shards.py tests/state/test_sharded_references.py \
 	tests/state/test_sharding.py tests/test_benchmarks.py tests/weights/test_replicas.py
 # These compile Triton kernels by the dozen, or take many thousands of steps.

@@ -31,7 +31,7 @@ TESTS = {
     "broken-gradients": (AGREEMENT, "-k", "broken and auto8"),
     "launches": ("tests/backends/test_triton.py", "-k", "adamw and auto8 or uploads"),
     "streams-waiting-and-memory": ("tests/backends/test_gpu.py",),
-    "grad-scaler": ("tests/engine/test_grad_scaler.py",),
+    "grad-scaler": ("tests/gradients/test_grad_scaler.py",),
     "offload": ("tests/backends/test_offload.py", "-k", "adamw and auto8 or residuals"),
     "past-2-to-the-31": ("tests/backends/test_huge.py",),
 }

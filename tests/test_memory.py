@@ -10,6 +10,7 @@ from table import NATIVE, OPTIMIZERS, needs_llvm, over, train, weights
 from torch import nn
 
 import lowbit
+from lowbit.gradients.tensor import holder_of
 from lowbit.memory import state_bytes, tensors_in
 
 RECIPES = {
@@ -52,10 +53,16 @@ def network():
     return model
 
 
+def held_by(grad):
+    """Of a gradient mode's tensor, all that is in memory but a spent gradient's norm."""
+    if not (holder := holder_of(grad)):
+        return grad
+    return [x for name, x in vars(holder).items() if name not in ("like", "_norm")]
+
+
 def allocated(model, optimizer):
     sum(param.sum() for param in model.parameters()).backward()
-    sums = [x.tensors for x in getattr(optimizer.step_engine.mode, "sums", {}).values()]
-    gradients = sum(x.nbytes for x in tensors_in([sums, [p.grad for p in model.parameters()]]))
+    gradients = sum(x.nbytes for x in tensors_in([held_by(p.grad) for p in model.parameters()]))
     optimizer.step()
     return (
         sum(x.nbytes for x in tensors_in(list(model.parameters()))),

@@ -28,6 +28,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import lowbit
+from lowbit.gradients.tensor import holder_of
 from lowbit.memory import state_bytes
 
 pytestmark = ranks.on_the_cpu
@@ -211,7 +212,7 @@ def _modes():
         handle = mode and mode(optimizer)
         for _ in range(3):
             model(torch.randn(2, 4, 256)[torch.distributed.get_rank()]).square().mean().backward()
-            assert all((param.grad is None) == bool(handle) for param in params_of(optimizer))
+            assert all(bool(holder_of(param.grad)) == bool(handle) for param in params_of(optimizer))
             optimizer.step(), optimizer.zero_grad()
         return whole(params_of(optimizer))
 

@@ -47,13 +47,13 @@ class StepInBackward(Mode):
         """Step the parameters whose gradient no hook has seen, and clear all gradients."""
         _refuse_own_limit(view)
         self.begin_step(view)
-        is_discarded = False
+        late = {"used" for spent in self._spent.values() if spent.is_used}
         for param, spent in self._spent.items():
-            is_discarded |= param.grad is None or spent.is_zeroed
+            if param.grad is None or spent.is_zeroed:
+                late.add("discarded")
             # A program may have put something that it made from the spent gradient in its place.
             if not (param.grad is None or holder_of(param.grad) or spent.is_used):
                 self._refuse_second_gradient(view, param)
-        for param in self._spent:
             param.grad = None
         used, self._spent, self._hyperparameters = self._hyperparameters, {}, []
         for before, now in zip(used, _hyperparameters(view), strict=False):
@@ -66,8 +66,8 @@ class StepInBackward(Mode):
         for param in todo.params:
             param.grad = None
         self._late_uses.check_arrived_factors()
-        if is_discarded:
-            self._late_uses.warn("discarded")
+        for kind in sorted(late):
+            self._late_uses.warn(kind)
         return results
 
     def release(self, param: Tensor) -> None:
@@ -76,7 +76,9 @@ class StepInBackward(Mode):
 
     def _refuse_second_gradient(self, view: OptimizerView, param: Tensor) -> NoReturn:
         which = view.describe(self.listings[param][0].param_index)
-        if self._spent[param].is_zeroed or (is_in_backward() and not holder_of(param.grad)):
+        spent, is_replaced = self._spent[param], not holder_of(param.grad)
+        spent.is_used, param.grad = False, gradient_for(param, spent)  # so that `step()` goes on
+        if spent.is_zeroed or (is_replaced and is_in_backward()):
             raise RuntimeError(
                 f"{which} has stepped in an earlier backward pass, which zero_grad() cannot undo, "
                 "even if that pass ended in an exception. To go on with the weights as they are, "

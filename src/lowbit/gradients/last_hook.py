@@ -1,16 +1,20 @@
 """A post-accumulate hook that runs after all others, even those that are registered later.
 
-A gradient mode rounds or spends the gradient, so every hook that reduces it must come first.
+A gradient mode rounds or spends the gradient, so every hook that reduces it must finish first.
 transformers' tensor parallelism, for one, registers its hooks only at the first forward pass.
 """
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch.utils.hooks import RemovableHandle
+
+from lowbit.sharding.dtensors import has_ranks
+from lowbit.state.torch_private import TorchDispatchMode, wait_for_collective, written_arguments
 
 Hook: TypeAlias = Callable[[torch.Tensor], None]
 
@@ -23,10 +27,23 @@ class _Hooks(OrderedDict[int, Hook]):
     last_id: int | None = None
 
     def __setitem__(self, hook_id: int, hook: Hook) -> None:
-        super().__setitem__(hook_id, hook)
+        super().__setitem__(hook_id, partial(_run_to_its_end, hook))
         if self.last_id is not None and self.last_id in self:
             # Autograd reads the plain dict underneath, which `move_to_end` does not reorder.
             super().__setitem__(self.last_id, self.pop(self.last_id))
+
+    def values(self) -> Any:
+        """A copy, because FSDP2 loops over them while a mode's hook may remove itself."""
+        return list(super().values())
+
+
+class _WaitingForCollectives(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_collective = func.namespace == "c10d" and "recv" not in func.__name__
+        if is_collective and written_arguments(func, args, {}):
+            wait_for_collective(result)
+        return result
 
 
 def register_last_hook(param: torch.Tensor, hook: Hook) -> RemovableHandle:
@@ -39,7 +56,15 @@ def register_last_hook(param: torch.Tensor, hook: Hook) -> RemovableHandle:
         param._post_accumulate_grad_hooks = hooks
     handle: RemovableHandle = param.register_post_accumulate_grad_hook(hook)
     hooks.last_id = handle.id
+    OrderedDict.__setitem__(hooks, handle.id, hook)
     return handle
+
+
+def _run_to_its_end(hook: Hook, param: torch.Tensor) -> None:
+    """It may start an asynchronous `all_reduce` of the gradient that the last hook will read."""
+    hooks: Any = param._post_accumulate_grad_hooks
+    with _WaitingForCollectives() if has_ranks() and hooks.last_id in hooks else nullcontext():
+        return hook(param)
 
 
 def _run_all(hooks: Mapping[int, Hook], param: torch.Tensor) -> None:

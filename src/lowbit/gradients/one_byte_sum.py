@@ -95,7 +95,7 @@ class OneByteSum(Holder):
         self.factor, self._writes = None, self._writes + 1
 
     def scale(self, factor: Factor) -> None:
-        self.factor = self.factor_or_1 * (factor if isinstance(factor, float) else factor.float())
+        self.factor = self.factor_or_1 * factor  # a new tensor, since the caller's may change
 
     def zero(self) -> None:
         torch._foreach_zero_(list(self.tensors.values()))

@@ -10,6 +10,7 @@ from lowbit.backends.staging import Queue, has_own_memory
 from lowbit.engine.params_to_step import Factor
 from lowbit.gradients.tensor import Holder, Source
 from lowbit.sharding.dtensors import has_ranks
+from lowbit.state.storage import full_precision
 from lowbit.state.torch_private import is_in_backward
 
 _aten = torch.ops.aten
@@ -65,18 +66,23 @@ class SpentGradient(Holder):
 
     def __init__(self, gradient: Tensor, late_uses: LateUses) -> None:
         super().__init__(gradient)
-        self._norm: Tensor = torch.linalg.vector_norm(gradient.to_dense())
+        # In fp16 it could overflow. For bf16, a CPU would first make a wide copy.
+        is_wide_enough = gradient.is_cpu and gradient.dtype is torch.bfloat16
+        dtype = None if is_wide_enough else full_precision(gradient.dtype)
+        self._norm: Tensor = torch.linalg.vector_norm(gradient.to_dense(), dtype=dtype)
         self._late_uses = late_uses
         self.is_zeroed = self.is_used = False
 
     def check(self, operation: Any) -> None:
-        if "c10d" in operation.namespace:
+        # A DTensor's `full_tensor` only reads, as for a log.
+        if "c10d" in operation.namespace and "all_gather_into_tensor" not in operation.__name__:
             _refuse("a collective on .grad, such as all_reduce", "averaged")
         if "unscale" in operation.__name__:
             _refuse("a GradScaler", "unscaled")
         if operation in _INTO_BUCKETS and has_ranks() and is_in_backward():
             _refuse("DistributedDataParallel", "averaged")
-        self._note_use()
+        self.is_used = True
+        self._late_uses.warn("used")
 
     def values(self) -> Tensor:
         return torch.zeros_like(self.like, device=self.device)
@@ -85,8 +91,8 @@ class SpentGradient(Holder):
         """`check` has warned."""
 
     def add(self, values: Tensor, alpha: float) -> None:
-        if not is_in_backward():  # where the mode's hook is about to refuse this second gradient
-            self._note_use()
+        """The mode's hook refuses a second gradient. If none runs, `step()` warns."""
+        self.is_used = True
 
     def scale(self, factor: Factor) -> None:
         self._late_uses.note_factor(factor)
@@ -96,10 +102,6 @@ class SpentGradient(Holder):
 
     def norm(self) -> Tensor:
         return self._norm
-
-    def _note_use(self) -> None:
-        self.is_used = True
-        self._late_uses.warn("used")
 
 
 def _refuse(conflict: str, done_later: str) -> None:

@@ -30,14 +30,14 @@ class QuantizeGradients(Mode):
 
     def __init__(self, engine: Engine, current_view: Callable[[], OptimizerView]) -> None:
         self._last_backward_id = -1
-        #: The parameters whose gradients backward has added to a larger buffer of the program's.
+        #: The parameters whose `.grad` the program had put in a larger buffer before backward.
         self._in_buffers: set[Tensor] = set()
         super().__init__(engine, current_view)
 
     def take(self, engine: Engine, view: OptimizerView, param: Tensor) -> None:
-        if _is_in_buffer(param.grad):
-            self._in_buffers.add(param)
-        elif not holder_of(param.grad):
+        if not self._has_new_gradients:
+            self._in_buffers = {x for x in self.hooks if _is_in_buffer(x.grad)}
+        if _needs_sum(param.grad):
             self._start_sum(view, param, is_shared=False)
         if dtensors.has_ranks() and backward_id() not in (-1, self._last_backward_id):
             self._last_backward_id = backward_id()
@@ -50,7 +50,7 @@ class QuantizeGradients(Mode):
         It must be rounded as it is on those, or the replicas would drift apart.
         """
         for param in self.hooks:
-            if not (param.grad is None or holder_of(param.grad) or _is_in_buffer(param.grad)):
+            if _needs_sum(param.grad):
                 self._start_sum(view, param, is_shared=True)
 
     @torch.no_grad()
@@ -94,6 +94,13 @@ class QuantizeGradients(Mode):
             param.grad = dtensors.placed_like(
                 dtensors.local(param.grad).clone(), param, param.shape
             )
+
+
+def _needs_sum(grad: Tensor | None) -> bool:
+    """A sum would lose the graph of `create_graph=True`, and DDP needs a sparse gradient as such."""
+    if grad is None or holder_of(grad) or _is_in_buffer(grad):
+        return False
+    return not (grad.requires_grad or (grad.is_sparse and dtensors.has_ranks()))
 
 
 def _is_in_buffer(grad: Tensor | None) -> bool:

@@ -21,7 +21,9 @@ from lowbit.backends.tensors import has_memory
 from lowbit.engine.params_to_step import Factor
 from lowbit.engine.uncompiled import uncompiled
 from lowbit.sharding import dtensors
-from lowbit.state.torch_private import is_in_backward, tree_map, tree_map_only, written_arguments
+from lowbit.state import torch_private
+from lowbit.state.storage import full_precision
+from lowbit.state.torch_private import is_in_backward, tree_map, tree_map_only
 
 _aten = torch.ops.aten
 _View: TypeAlias = Callable[[Any], Any]
@@ -103,10 +105,7 @@ class GradientTensor(Tensor):
     views: tuple[_View, ...]
 
     def __new__(cls, holder: Holder, views: tuple[_View, ...] = ()) -> GradientTensor:
-        like = _through(views, holder.like)
-        tensor = Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), dtype=like.dtype, device=holder.device
-        )
+        tensor = torch_private.without_memory(cls, _through(views, holder.like), holder.device)
         tensor.holder, tensor.views = holder, views
         return tensor
 
@@ -151,6 +150,9 @@ class GradientTensor(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"{type(self.holder).__name__}({self.clone()!r})"
 
+    def __format__(self, spec: str) -> str:
+        return format(self.clone(), spec)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.clone().__reduce_ex__(protocol)
 
@@ -176,21 +178,18 @@ def _through(views: tuple[_View, ...], whole: Tensor) -> Tensor:
 @uncompiled
 def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     shortcut = _SHORTCUTS.get(func.overloadpacket)
-    if (
-        shortcut
-        and isinstance(args[0], GradientTensor)
-        and not args[0].views
-        and "out" not in kwargs
-    ):
+    if shortcut and holder_of(args[0]) and "out" not in kwargs:
         result = shortcut(args[0], *args[1:], **kwargs)
         if result is not NotImplemented:
             return result
     if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
         return result
-    if func.is_view:
+    if func.is_view or func.overloadpacket in _UNDECLARED_VIEWS:
         return _view(func, args, kwargs)
     if torch.Tag.inplace_view in func.tags:
         raise RuntimeError(f"in a gradient mode, {func} cannot reshape .grad; assign a new tensor")
+    if func.name() == "c10d::recv_":  # its handle can be waited for only once, by the caller
+        raise RuntimeError("in a gradient mode, receive into a plain tensor and copy that to .grad")
     if "foreach" in func.__name__ and (len(args[0]) > 1 or func.overloadpacket in _FOR_ONE):
         return _one_by_one(func, args, kwargs)
     return _on_values(func, args, kwargs)
@@ -199,7 +198,8 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     tensor, *rest = args
     views = tensor.views
-    if func.overloadpacket not in (_aten.detach, _aten.alias):
+    is_same_view = func is _aten.view.default and tuple(rest[0]) == tensor.shape  # as in `to_local`
+    if not (is_same_view or func.overloadpacket in (_aten.detach, _aten.alias)):
         views += (lambda whole: func(whole, *rest, **kwargs),)
     with torch.inference_mode(tensor.is_inference()):  # a view is of its base's kind
         if isinstance(found := _through(views, tensor.holder.like), Tensor):
@@ -235,27 +235,18 @@ def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     plain_args, plain_kwargs = tree_map_only(GradientTensor, values_of, (args, kwargs))
     result = func(*plain_args, **plain_kwargs)
-    written = written_arguments(func, args, kwargs)
+    written = torch_private.written_arguments(func, args, kwargs)
     holders = dict.fromkeys(x.holder for x in written if isinstance(x, GradientTensor))
     is_collective = "c10d" in func.namespace
     if holders and is_collective:
-        _wait_for(result)
+        torch_private.wait_for_collective(result)
     for holder in holders:
         values, old = shown[holder], exact[holder]
-        if values.dtype != old.dtype and not is_collective:  # what is untouched keeps its precision
-            values = torch.where(values == old.to(values.dtype), old, values)
+        if values.dtype != old.dtype and not is_collective:
+            # What is untouched keeps its precision. A zero may be a mask's, and has to be exact.
+            values = torch.where((values == old.to(values.dtype)) & (values != 0), old, values)
         holder.assign(values, "ranks" if is_collective else "operation")
     return tree_map(lambda x: tensor_behind.get(id(x), x), result) if holders else result
-
-
-def _wait_for(result: Any) -> None:
-    """A collective may still be writing when it returns, and its values are about to be read."""
-    handle = result[-1] if isinstance(result, tuple) else result
-    if isinstance(handle, torch.ScriptObject):
-        if work := torch.distributed.Work.unbox(handle):
-            work.wait()
-    else:
-        tree_map_only(Tensor, torch.ops._c10d_functional.wait_tensor, result)
 
 
 def _as_factor(tensor: GradientTensor, value: object) -> Factor | None:
@@ -266,7 +257,8 @@ def _as_factor(tensor: GradientTensor, value: object) -> Factor | None:
         return None
     if value.is_cpu:
         return float(value)
-    return value if value.device == tensor.device and not value.dim() else None
+    is_usable = value.device == tensor.device and not value.dim()
+    return value.to(full_precision(tensor.dtype).to_real()) if is_usable else None
 
 
 def _multiply(tensor: GradientTensor, other: object) -> Any:
@@ -280,7 +272,7 @@ def _divide(tensor: GradientTensor, other: object, rounding_mode: str | None = N
     divisor = _as_factor(tensor, other)
     if divisor is None or rounding_mode or (isinstance(divisor, float) and not divisor):
         return NotImplemented
-    tensor.holder.scale(1 / (divisor if isinstance(divisor, float) else divisor.float()))
+    tensor.holder.scale(1 / divisor)
     return tensor
 
 
@@ -312,11 +304,12 @@ def _zero(tensor: GradientTensor) -> Tensor:
 def _norm(
     tensor: GradientTensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Any:
-    if ord != 2 or dim or keepdim:
+    if ord != 2 or (dim and len(dim) < tensor.dim()) or keepdim:
         return NotImplemented
     return tensor.holder.norm().to((dtype or tensor.dtype).to_real(), copy=True)
 
 
+_UNDECLARED_VIEWS = (_aten.unsafe_split, _aten.unsafe_split_with_sizes, _aten._unsafe_view)
 #: For whole gradients. Each returns NotImplemented for what it leaves to the general way.
 _SHORTCUTS: dict[Any, Callable[..., Any]] = {
     _aten.mul_: _multiply,

@@ -5,13 +5,16 @@ ours. torch.compile needs `return_and_correct_aliasing` to tell which wrapper te
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import register_pytree_node, tree_leaves, tree_map, tree_map_only
 
+_Wrapper = TypeVar("_Wrapper", bound=torch.Tensor)
+
 __all__ = [
+    "TorchDispatchMode",
     "at_end_of_backward",
     "backward_id",
     "is_in_backward",
@@ -21,6 +24,8 @@ __all__ = [
     "tree_leaves",
     "tree_map",
     "tree_map_only",
+    "wait_for_collective",
+    "without_memory",
     "written_arguments",
 ]
 
@@ -29,6 +34,27 @@ def shares_its_memory(tensor: torch.Tensor) -> bool:
     """Is any other tensor on the same storage? This one and the storage's own object make two."""
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) > 2
+
+
+def without_memory(kind: type[_Wrapper], like: torch.Tensor, device: torch.device) -> _Wrapper:
+    """A tensor laid out as that one. C++ code that asks for its address gets an error, not null."""
+    layout = like.shape, like.stride(), like.storage_offset()
+    tensor: _Wrapper = torch.Tensor._make_wrapper_subclass(
+        kind, *layout, dtype=like.dtype, device=device, storage_size=0
+    )
+    torch._C._set_conj(tensor, like.is_conj())
+    torch._C._set_neg(tensor, like.is_neg())
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def wait_for_collective(result: Any) -> None:
+    """A collective's operation may still be writing when it returns this."""
+    handle = result[-1] if isinstance(result, tuple) else result
+    if not isinstance(handle, torch.ScriptObject):
+        tree_map_only(torch.Tensor, torch.ops._c10d_functional.wait_tensor, result)
+    elif work := torch.distributed.Work.unbox(handle):
+        work.wait()
 
 
 def written_arguments(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

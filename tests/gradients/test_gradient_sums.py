@@ -21,6 +21,7 @@ from torch import nn
 
 import lowbit
 from lowbit import quantize_gradients
+from lowbit.gradients.tensor import holder_of
 
 
 def summed(grads, backend="auto", **options):
@@ -76,10 +77,9 @@ def test_the_sums_take_a_byte_each_and_are_cleared(setup):
     [param] = weights((16, 512), dtype=torch.bfloat16)
     optimizer = setup.ours([param])
     quantize_gradients(optimizer)
-    sums = optimizer.step_engine.mode.sums
     for clear in (optimizer.step, optimizer.zero_grad):
         param.sum().backward()
-        assert sum(x.nbytes for x in sums[param].tensors.values()) < 1.03 * param.numel()
+        assert sum(x.nbytes for x in holder_of(param.grad).tensors.values()) < 1.03 * param.numel()
         clear()
         before = snapshot(optimizer)
         optimizer.step()
@@ -101,23 +101,23 @@ def test_a_modules_zero_grad_discards_its_own_sums_alone(setup):
 
 
 def test_the_option_gradients_starts_ends_and_outlasts_a_copy_but_is_never_saved():
-    def leaves_a_gradient(optimizer):
+    def gets_a_plain_gradient(optimizer):
         [param] = params_of(optimizer)
         optimizer.zero_grad()
         param.sum().backward()
-        is_left = param.grad is not None
+        is_plain = not holder_of(param.grad)
         optimizer.step()
-        return is_left
+        return is_plain
 
     optimizer = lowbit.SGD([torch.nn.Parameter(torch.zeros(3))], lr=1.0, gradients="backward")
-    assert not leaves_a_gradient(optimizer)
+    assert not gets_a_plain_gradient(optimizer)
     assert "gradients" not in optimizer.state_dict()["param_groups"][0]
     copied = copy.deepcopy(optimizer)  # which follows the option from its first step on
-    assert [leaves_a_gradient(copied) for _ in range(2)] == [True, False]
+    assert [gets_a_plain_gradient(copied) for _ in range(2)] == [True, False]
     for wanted in ("quantized", None, "backward"):
         optimizer.defaults["gradients"] = wanted
-        leaves_a_gradient(optimizer)
-        assert leaves_a_gradient(optimizer) == (wanted is None)
+        gets_a_plain_gradient(optimizer)
+        assert gets_a_plain_gradient(optimizer) == (wanted is None)
     assert params_of(optimizer)[0].tolist() == [-7.0] * 3
     with pytest.raises(ValueError, match="gradients must be one of None, 'quantized'"):
         lowbit.SGD(weights((3,)), gradients="8bit")

@@ -3,19 +3,18 @@
 import copy
 import gc
 import weakref
+from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 from table import (
-    DEVICE,
     TWO_BITS,
     assert_identical,
     error,
     feed,
     lacking,
-    needs_llvm,
     over,
     params_of,
     snapshot,
@@ -27,6 +26,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lowbit
 from lowbit import quantize_gradients, step_in_backward
+from lowbit.gradients.tensor import holder_of
 
 modes = pytest.mark.parametrize("mode", [step_in_backward, quantize_gradients])
 
@@ -64,7 +64,7 @@ def test_stepping_in_backward_is_bit_identical(setup, dtype):
         for net, optimizer, schedule in zip(nets, optimizers, schedules, strict=True):
             optimizer.zero_grad()
             net(tokens).backward()
-            freed = all(param.grad is None for param in net.parameters())
+            freed = all(param.grad is None or holder_of(param.grad) for param in net.parameters())
             assert freed == (net is nets[0] and step < 3)
             optimizer.step()
             schedule.step()
@@ -141,7 +141,7 @@ def test_capturing_backward_in_a_cuda_graph_raises(mode):
 
 
 @modes
-def test_a_cuda_graph_that_was_captured_before_the_mode_raises(mode, monkeypatch):
+def test_a_cuda_graph_that_was_captured_before_the_mode_warns(mode, monkeypatch):
     class EmulatedGraph:
         """Like a real one, it writes to the memory that `.grad` had at the capture."""
 
@@ -152,13 +152,14 @@ def test_a_cuda_graph_that_was_captured_before_the_mode_raises(mode, monkeypatch
         def replay(self):
             self.gradient.fill_(1)
 
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", EmulatedGraph)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     param = nn.Parameter(torch.zeros(4))
     optimizer, graph = lowbit.SGD([param], lr=1.0), EmulatedGraph()
     with mode(optimizer):
         graph.replay(), optimizer.step()
         graph.replay()
-        with pytest.raises(RuntimeError, match="cannot work with a backward pass in a CUDA graph"):
+        with pytest.warns(UserWarning, match="cannot work with a backward pass in a CUDA graph"):
             optimizer.step()
     with mode(optimizer):  # It now begins with no gradients, so no graph can be writing to them.
         optimizer.step()
@@ -172,12 +173,30 @@ def test_a_second_gradient_raises(cause):
     step_in_backward(optimizer)
     if cause != "reentrant":
         net(batch()).backward()
-        optimizer.zero_grad()
     if cause == "by hand":
         net.table.weight.grad = torch.ones(80, 64)
     with pytest.raises(RuntimeError, match=r"parameter '(layer|table).*second gradient"):
         optimizer.step() if cause == "by hand" else net(batch()).backward()
     assert all(state["step"] == 1 for state in optimizer.state.values())
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_retry_after_an_exception_in_backward_names_the_cause_and_a_way_on(set_to_none):
+    first, last = (nn.Parameter(torch.zeros(4)) for _ in range(2))
+    optimizer = lowbit.SGD([first, last], lr=1.0, gradients="backward")
+
+    def backward():
+        (first.clone() + last).sum().backward()
+
+    with first.register_hook(mock.Mock(side_effect=MemoryError)), pytest.raises(MemoryError):
+        backward()
+    optimizer.zero_grad(set_to_none)
+    with pytest.raises(RuntimeError, match=r"zero_grad\(\) cannot undo.*exception.*call step"):
+        backward()
+    with nullcontext() if set_to_none else pytest.warns(UserWarning, match="discards nothing"):
+        optimizer.step()
+    backward(), optimizer.step()
+    assert (first[0], last[0]) == (-1, -2)
 
 
 @pytest.mark.parametrize("lr", [float, torch.tensor])
@@ -205,55 +224,6 @@ def test_what_cannot_step_in_backward_raises():
 
 
 @modes
-def test_a_grad_scaler_raises_before_any_change(mode):
-    [param] = weights((16, 512))
-    optimizer, idle = lowbit.AdamW([param]), torch.amp.GradScaler(DEVICE, enabled=False)
-    mode(optimizer)
-    before, scaler = snapshot(optimizer), torch.amp.GradScaler(DEVICE)
-    with pytest.raises(RuntimeError, match="cannot work with a GradScaler"):
-        scaler.scale(param.sum()).backward()
-    assert_identical(snapshot(optimizer), before)
-    del scaler
-    idle.scale(param.sum()).backward()
-    idle.step(optimizer)
-    assert optimizer.state[param]["step"] == 1
-
-
-@modes
-def test_a_grad_scaler_that_is_first_used_later_raises_too(mode):
-    [param] = weights((4,))
-    optimizer, scaler = lowbit.SGD([param]), torch.amp.GradScaler(DEVICE)
-    mode(optimizer)
-    param.sum().backward()
-    optimizer.step()
-    before = snapshot(optimizer)
-    with pytest.raises(RuntimeError, match="cannot work with a GradScaler"):
-        scaler.scale(param.sum()).backward()
-    assert_identical(snapshot(optimizer), before)
-    del scaler
-
-
-@needs_llvm
-@modes
-@pytest.mark.parametrize("steps_before", [None, 0, 1])
-def test_ddp_raises_whenever_it_is_wrapped(mode, steps_before, one_rank):
-    net = nn.Linear(64, 64)
-    optimizer = lowbit.AdamW(net.parameters())
-
-    def iteration(model):
-        model(torch.ones(64)).sum().backward()
-        optimizer.step()
-
-    if steps_before is not None:
-        mode(optimizer)
-    if steps_before:
-        iteration(net)
-    wrapped = nn.parallel.DistributedDataParallel(net)
-    with pytest.raises(RuntimeError, match="cannot work with DistributedDataParallel"):
-        mode(optimizer) if steps_before is None else iteration(wrapped)
-
-
-@modes
 def test_one_mode_at_a_time_and_only_on_our_optimizers(mode):
     [param] = weights((4,))
     first, second = lowbit.AdamW([param]), lowbit.AdamW([param])
@@ -269,7 +239,7 @@ def test_one_mode_at_a_time_and_only_on_our_optimizers(mode):
     mode(first)
     handle.remove()  # a second time, which must not end the new mode
     param.sum().backward()
-    assert param.grad is None
+    assert holder_of(param.grad)
 
 
 @modes
@@ -298,6 +268,63 @@ def test_added_and_unfrozen_parameters_and_loaded_groups_are_followed(mode):
         optimizer.param_groups[0]["lr"] = 2.0
     assert [param[0].item() for param in params] == [-3, -3, -2]
     assert all(param.grad is None for param in params)
+
+
+@modes
+@pytest.mark.parametrize("popped", [0, 1])
+def test_a_group_that_is_popped_between_steps_gets_ordinary_gradients(mode, popped):
+    params = [nn.Parameter(torch.zeros(4)) for _ in range(2)]
+    optimizer = lowbit.SGD([{"params": param} for param in params], lr=1.0)
+    mode(optimizer)
+    for step in range(3):
+        sum(params).sum().backward()
+        optimizer.step()
+        if not step:
+            optimizer.param_groups.pop(popped)
+    assert (params[popped][0], params[1 - popped][0]) == (-1, -3)
+    assert type(params[popped].grad) is torch.Tensor
+    assert params[popped].grad.tolist() == [2] * 4
+
+
+@modes
+def test_a_step_with_no_gradients_changes_nothing(mode):
+    [param] = weights((16, 512))
+    optimizer = lowbit.AdamW([param], max_grad_norm=1.0 if mode is quantize_gradients else None)
+    mode(optimizer)
+    for _ in range(2):
+        before = snapshot(optimizer)
+        optimizer.step()
+        assert_identical(snapshot(optimizer), before)
+        param.sum().backward()
+        optimizer.step()
+    assert optimizer.state[param]["step"] == 2
+
+
+@modes
+@pytest.mark.filterwarnings("ignore:step_in_backward has stepped")
+def test_gradients_and_the_model_are_freed_without_the_garbage_collector(mode):
+    def use_and_drop():
+        net = nn.Linear(128, 64)
+        optimizer = lowbit.AdamW(net.parameters())
+        mode(optimizer)
+        net.weight.register_post_accumulate_grad_hook(lambda _: None)
+        for steps in (True, False):
+            net(torch.ones(128)).sum().backward()
+            nn.utils.clip_grad_norm_(net.parameters(), 1.0)
+            net.weight.grad[:3].clamp_(-1, 1)
+            holder = weakref.ref(holder_of(net.weight.grad))
+            if steps:
+                optimizer.step()
+                assert holder() is None
+        return [holder, *map(weakref.ref, (net, net.weight, optimizer))]
+
+    with suppress(AssertionError):  # a first use imports modules, whose frames hold on to ours
+        use_and_drop()
+    gc.disable()
+    try:
+        assert [ref() for ref in use_and_drop()] == [None] * 4
+    finally:
+        gc.enable()
 
 
 @modes

@@ -1,10 +1,11 @@
 """`fused=True` with fp16 gradients under a GradScaler, which only such an optimizer may have."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
-from table import DEVICE, error, needs_llvm, weights
+from table import DEVICE, error, feed, needs_llvm, weights
 
 import lowbit
 
@@ -17,7 +18,8 @@ SIZE, SCALE = 1e-9, 2.0**30
 def scaled_step(optimizer, scaler, params, gradients):
     scale = scaler.scale(torch.ones(()))
     for param, gradient in zip(params, gradients, strict=True):
-        param.grad = (gradient * scale).to(param.dtype)
+        param.grad = None
+        feed(param, gradient * scale)
     scaler.step(optimizer)
     scaler.update()
 
@@ -30,6 +32,8 @@ def scaled_step(optimizer, scaler, params, gradients):
         ("SGD", {"lr": 1e6, "momentum": 0.9}, {}),
         ("SGD", {"lr": 1e6}, {"max_grad_norm": 10 * SIZE}),
         ("SGD", {"lr": 1e6}, {"backend": "triton"}),
+        ("SGD", {"lr": 1e6}, {"gradients": "quantized"}),
+        ("SGD", {"lr": 1e6}, {"gradients": "quantized", "max_grad_norm": 10 * SIZE}),
     ],
     ids=str,
 )
@@ -54,12 +58,15 @@ def test_the_steps_are_those_of_fp32_on_the_true_gradients(name, arguments, opti
             for truth, gradient in zip(truths, gradients, strict=True):
                 truth.grad = gradient * factor
             theirs.step()
+    has_sums = "gradients" in options
     for param, truth, start in zip(params, truths, starts, strict=True):
-        assert error(ours.master_weight(param), truth, start) < 2e-3
+        assert error(ours.master_weight(param), truth, start) < (0.03 if has_sums else 2e-3)
     assert scaler.get_scale() == SCALE / 4
     assert ours.state_dict()["state"][0]["step"] == 3
-    torch.testing.assert_close(params[1].grad, gradients[1], rtol=1e-6, atol=0)
-    assert ours.grad_norm == (pytest.approx(norm.item(), rel=1e-3) if limit else None)
+    if not has_sums:
+        torch.testing.assert_close(params[1].grad, gradients[1], rtol=1e-6, atol=0)
+    true_norm = pytest.approx(norm.item(), rel=5e-3 if has_sums else 1e-3)
+    assert ours.grad_norm == (true_norm if limit else None)
 
 
 class Wrapper:
@@ -70,9 +77,29 @@ class Wrapper:
         return getattr(self.optimizer, name)
 
 
-@pytest.mark.parametrize(("fused", "wrap"), [(None, lambda x: x), (True, Wrapper)])
-def test_the_scaler_refuses_where_its_scale_would_not_reach_the_step(fused, wrap):
+def test_without_fused_the_scaler_refuses_fp16_gradients_as_it_does_for_torch():
     params = weights((3,), dtype=torch.float16)
-    optimizer, scaler = lowbit.AdamW(params, fused=fused), torch.amp.GradScaler(DEVICE)
     with pytest.raises(ValueError, match="unscale FP16"):
-        scaled_step(wrap(optimizer), scaler, params, [torch.zeros(3)])
+        scaled_step(lowbit.AdamW(params), torch.amp.GradScaler(DEVICE), params, [torch.zeros(3)])
+
+
+def test_a_scale_that_is_left_on_a_wrapper_raises_before_any_change():
+    params = weights((3,), dtype=torch.float16)
+    optimizer, scaler = lowbit.AdamW(params, fused=True), torch.amp.GradScaler(DEVICE)
+    with pytest.raises(RuntimeError, match="left its scale on a wrapper"):
+        scaled_step(Wrapper(optimizer), scaler, params, [torch.zeros(3)])
+    assert not optimizer.state
+
+
+def test_a_step_that_fails_leaves_no_stale_scale():
+    param = torch.nn.Parameter(torch.zeros(3, dtype=torch.float16))
+    optimizer = lowbit.SGD([param], lr=1.0, fused=True)
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=8.0)
+    with (
+        mock.patch.object(optimizer, "current_view", side_effect=EOFError),
+        pytest.raises(EOFError),
+    ):
+        scaled_step(optimizer, scaler, [param], [torch.ones(3)])
+    scaler.update()
+    scaled_step(optimizer, scaler, [param], [torch.ones(3)])
+    assert param.tolist() == [-1] * 3

@@ -6,6 +6,7 @@ from table import assert_identical, snapshot
 from torch import nn
 
 import lowbit
+from lowbit.gradients.tensor import holder_of
 
 MODES = {"quantized": lowbit.quantize_gradients, "backward": lowbit.step_in_backward}
 modes = pytest.mark.parametrize("mode", MODES)
@@ -43,7 +44,7 @@ def test_the_new_one_takes_over_and_the_old_one_raises(old_mode, mode, has_handl
         old_handle.remove()  # which must not end the new mode
     for expected in (-11, -21):
         params[0].sum().backward()
-        assert params[0].grad is None
+        assert holder_of(params[0].grad)
         before = snapshot(old)
         with pytest.raises(RuntimeError, match=f"another optimizer's {MODES[mode].__name__}"):
             old.step()
@@ -90,7 +91,7 @@ def test_optimizers_that_share_only_frozen_parameters_both_go_on(mode):
     frozen.requires_grad_(False)
     both = [lowbit.SGD([x, frozen], lr=1.0, gradients=mode) for x in params]
     sum(params).sum().backward()
-    assert [param.grad for param in params] == [None, None]
+    assert all(holder_of(param.grad) for param in params)
     for optimizer in both:
         optimizer.step()
     assert places(params) == [-1, -1]
@@ -112,7 +113,7 @@ def test_an_optimizer_that_is_refused_takes_nothing_over():
     with pytest.raises(RuntimeError, match="cannot work with Prodigy"):
         lowbit.Prodigy(params, gradients="backward")
     iterate(params)
-    assert params[0].grad is None
+    assert holder_of(params[0].grad)
     old.step()
     assert places(params) == [-1]
 
@@ -128,7 +129,7 @@ def test_the_old_one_can_come_back_as_its_error_says(mode, way_back):
         MODES[mode](old)
     iterate(params, old)
     iterate(params)
-    assert params[0].grad is None
+    assert holder_of(params[0].grad)
     old.step()
     assert places(params) == [-2]
 
