@@ -15,6 +15,8 @@ import lowbit
 from lowbit.gradients.tensor import holder_of
 
 SHAPE = (32, 256)
+#: One rounding is 1.8% off for normal values, and 3.6% with heavy tails or beside a NaN.
+FEW_ROUNDINGS = 0.05
 
 
 def assign_data(param, values):
@@ -91,7 +93,7 @@ class Pair:
 def test_a_write_reaches_the_step(name):
     pair = Pair()
     pair.apply(WRITES[name])
-    assert pair.error_of_step() < 0.035
+    assert pair.error_of_step() < FEW_ROUNDINGS
 
 
 @pytest.mark.parametrize("name", READS)
@@ -127,7 +129,7 @@ def test_random_operations_between_micro_batches_follow_plain_gradients(dtype, r
 def test_conjugate_views_of_a_complex_sum_are_conjugated(write):
     pair = Pair(torch.complex64)
     pair.apply(write)
-    assert pair.error_of_step() < 0.035
+    assert pair.error_of_step() < FEW_ROUNDINGS
 
 
 def test_a_mask_leaves_exact_zeros_where_fp16_cannot_show_the_sum():
@@ -154,7 +156,7 @@ def test_a_module_can_be_converted_between_micro_batches(move):
     pair = Pair()
     pair.apply(lambda param, _: move(nn.ParameterList([param])))
     pair.apply(feed)
-    assert pair.error_of_step() < 0.035
+    assert pair.error_of_step() < FEW_ROUNDINGS
 
 
 def test_a_channels_last_gradient_keeps_its_strides():
@@ -163,7 +165,7 @@ def test_a_channels_last_gradient_keeps_its_strides():
     pair.apply(feed)
     assert pair.ours.grad.stride() == pair.plain.grad.stride() != (288, 9, 3, 1)
     pair.apply(lambda param, _: param.grad.permute(0, 2, 3, 1).view(-1)[:999].zero_())
-    assert pair.error_of_step() < 0.035
+    assert pair.error_of_step() < FEW_ROUNDINGS
 
 
 def test_gradients_in_the_programs_own_buffer_stay_there_and_are_cleared():
@@ -196,7 +198,7 @@ def test_a_compiled_model_adds_to_the_sums():
     for _ in range(2):
         pair.apply(lambda param, x: loss(param, x).backward())
     assert holder_of(pair.ours.grad)
-    assert pair.error_of_step() < 0.035
+    assert pair.error_of_step() < FEW_ROUNDINGS
 
 
 @pytest.mark.parametrize(

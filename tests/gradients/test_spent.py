@@ -1,6 +1,7 @@
 """What a program finds in `.grad` when stepping in backward. Any warning not expected fails."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import lowbit
+from lowbit.gradients import spent
+from lowbit.gradients.tensor import holder_of
 
 
 def stepping(dtype=torch.float32):
@@ -69,6 +72,19 @@ def test_a_late_use_warns_once_and_changes_no_weight(name):
         train()
     assert len(caught) == 1
     assert param.unique().tolist() == [-2]
+
+
+def test_a_factor_on_a_gpu_is_read_only_once_it_has_arrived(monkeypatch):
+    """The GPU's queue is emulated."""
+    (param, optimizer), event = stepping(), mock.Mock(query=lambda: False)
+    monkeypatch.setattr(spent, "has_own_memory", lambda device: True)
+    monkeypatch.setattr(spent, "Queue", lambda *_, **__: mock.Mock(mark=lambda: event))
+    param.sum().backward()
+    holder_of(param.grad).scale(torch.tensor(0.5))
+    optimizer.step()
+    event.query = lambda: True
+    with pytest.warns(UserWarning, match="clipping or scaling"):
+        optimizer.step()
 
 
 def test_its_values_read_as_zeros():

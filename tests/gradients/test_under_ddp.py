@@ -106,8 +106,18 @@ def _ddp_with_more():
     optimizer.step()
     assert table.weight[:3, 0].tolist() == [-0.5, -0.5, 0]
 
+    lowbit.quantize_weights(net := Net(torch.bfloat16))
+    model = DistributedDataParallel(net, find_unused_parameters=True)
+    optimizer = lowbit.AdamW(net.parameters(), factored=True, gradients="quantized")
+    for step in range(3):
+        model(step, uses_all=step % 2 == dist.get_rank()).backward()
+        nn.utils.clip_grad_norm_(net.parameters(), 0.1)
+        optimizer.step()
+    assert_same_on_all_ranks(torch.empty(x.shape).copy_(x) for x in net.parameters())
+    assert [state["step"] for state in optimizer.state.values()] == [3] * 4
 
-def test_ddp_with_sums_takes_compression_a_scaler_and_sparse_gradients():
+
+def test_ddp_with_sums_takes_compression_a_scaler_sparse_gradients_and_8_bit_weights():
     ranks.run(2, _ddp_with_more)
 
 

@@ -87,6 +87,12 @@ CLIPS = [
 ]
 
 
+def unscale(params):
+    scaler = torch.amp.GradScaler("cpu", init_scale=3.0)
+    scaler.scale(torch.ones(()))
+    scaler.unscale_(torch.optim.SGD(params))
+
+
 def _sums():
     for clip in CLIPS:
         assert_sums_follow_torch(under_fsdp, clip)
@@ -101,9 +107,10 @@ def _sums():
     dist.all_gather_object(everyones, [x.detach() for x in own])
     assert_identical(*everyones)
     assert_sums_follow_torch(tensor_parallel, CLIPS[0])
+    assert_sums_follow_torch(under_fsdp, unscale)
 
 
-def test_sums_accumulate_and_are_clipped_under_fsdp_and_tensor_parallelism():
+def test_sums_accumulate_and_are_clipped_and_unscaled_under_fsdp_and_tensor_parallelism():
     ranks.run(2, _sums)
 
 

@@ -212,7 +212,7 @@ def _modes():
         handle = mode and mode(optimizer)
         for _ in range(3):
             model(torch.randn(2, 4, 256)[torch.distributed.get_rank()]).square().mean().backward()
-            assert all(bool(holder_of(param.grad)) == bool(handle) for param in params_of(optimizer))
+            assert all(bool(holder_of(x.grad)) == bool(handle) for x in params_of(optimizer))
             optimizer.step(), optimizer.zero_grad()
         return whole(params_of(optimizer))
 

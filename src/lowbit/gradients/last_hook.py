@@ -14,7 +14,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from lowbit.sharding.dtensors import has_ranks
-from lowbit.state.torch_private import TorchDispatchMode, wait_for_collective, written_arguments
+from lowbit.state.torch_private import TorchDispatchMode, wait_for_collective
 
 Hook: TypeAlias = Callable[[torch.Tensor], None]
 
@@ -27,7 +27,7 @@ class _Hooks(OrderedDict[int, Hook]):
     last_id: int | None = None
 
     def __setitem__(self, hook_id: int, hook: Hook) -> None:
-        super().__setitem__(hook_id, partial(_run_to_its_end, hook))
+        super().__setitem__(hook_id, partial(_run_to_their_end, {hook_id: hook}))
         if self.last_id is not None and self.last_id in self:
             # Autograd reads the plain dict underneath, which `move_to_end` does not reorder.
             super().__setitem__(self.last_id, self.pop(self.last_id))
@@ -40,8 +40,7 @@ class _Hooks(OrderedDict[int, Hook]):
 class _WaitingForCollectives(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        is_collective = func.namespace == "c10d" and "recv" not in func.__name__
-        if is_collective and written_arguments(func, args, {}):
+        if func.namespace == "c10d" and not func.__name__.startswith(("send", "recv")):
             wait_for_collective(result)
         return result
 
@@ -52,21 +51,18 @@ def register_last_hook(param: torch.Tensor, hook: Hook) -> RemovableHandle:
     if not isinstance(hooks, _Hooks):
         earlier, hooks = hooks, _Hooks()
         if earlier:  # their handles remove them from that dict, so it has to stay in use
-            hooks[_EARLIER_HOOKS_ID] = partial(_run_all, earlier)
+            hooks[_EARLIER_HOOKS_ID] = partial(_run_to_their_end, earlier)
         param._post_accumulate_grad_hooks = hooks
     handle: RemovableHandle = param.register_post_accumulate_grad_hook(hook)
     hooks.last_id = handle.id
-    OrderedDict.__setitem__(hooks, handle.id, hook)
+    OrderedDict.__setitem__(hooks, handle.id, hook)  # without the wrapper that the others get
     return handle
 
 
-def _run_to_its_end(hook: Hook, param: torch.Tensor) -> None:
-    """It may start an asynchronous `all_reduce` of the gradient that the last hook will read."""
-    hooks: Any = param._post_accumulate_grad_hooks
-    with _WaitingForCollectives() if has_ranks() and hooks.last_id in hooks else nullcontext():
-        return hook(param)
-
-
-def _run_all(hooks: Mapping[int, Hook], param: torch.Tensor) -> None:
-    for hook in list(hooks.values()):  # a hook may remove itself
-        hook(param)
+def _run_to_their_end(hooks: Mapping[int, Hook], param: torch.Tensor) -> None:
+    """One may start an asynchronous `all_reduce` of the gradient that the last hook will read."""
+    own: Any = param._post_accumulate_grad_hooks
+    waiting: Any = _WaitingForCollectives if has_ranks() and own.last_id in own else nullcontext
+    with waiting():
+        for hook in list(hooks.values()):  # a hook may remove itself
+            hook(param)

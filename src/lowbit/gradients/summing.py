@@ -91,13 +91,12 @@ class QuantizeGradients(Mode):
 
     def release(self, param: Tensor) -> None:
         if holder_of(param.grad):
-            param.grad = dtensors.placed_like(
-                dtensors.local(param.grad).clone(), param, param.shape
-            )
+            plain = dtensors.local(param.grad).clone()
+            param.grad = dtensors.placed_like(plain, param, param.shape)
 
 
 def _needs_sum(grad: Tensor | None) -> bool:
-    """A sum would lose the graph of `create_graph=True`, and DDP needs a sparse gradient as such."""
+    """A sum would lose the graph of `create_graph=True`, and DDP needs sparse gradients."""
     if grad is None or holder_of(grad) or _is_in_buffer(grad):
         return False
     return not (grad.requires_grad or (grad.is_sparse and dtensors.has_ranks()))

@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import reduce
 from operator import itemgetter
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -23,7 +23,6 @@ from lowbit.engine.uncompiled import uncompiled
 from lowbit.sharding import dtensors
 from lowbit.state import torch_private
 from lowbit.state.storage import full_precision
-from lowbit.state.torch_private import is_in_backward, tree_map, tree_map_only
 
 _aten = torch.ops.aten
 _View: TypeAlias = Callable[[Any], Any]
@@ -33,6 +32,8 @@ Source: TypeAlias = Literal["operation", "copy", "ranks"]
 
 class Holder(ABC):
     """What holds this rank's part of a gradient, or stands for it.
+
+    One whose `values` are only a copy overrides all the methods that write.
 
     Attributes:
         like: a tensor on the meta device, with the gradient's shape, strides and dtype.
@@ -46,22 +47,21 @@ class Holder(ABC):
     def values(self) -> Tensor:
         """They may be more precise than `like` says. Writing to them calls for `assign`."""
 
-    @abstractmethod
-    def assign(self, values: Tensor, source: Source) -> None: ...
+    def assign(self, values: Tensor, source: Source) -> None:
+        self.values().copy_(values)
 
-    @abstractmethod
     def add(self, values: Tensor, alpha: float) -> None:
         """Add alpha times a plain tensor that has its shape and dtype."""
+        self.values().add_(values, alpha=alpha)
 
-    @abstractmethod
-    def scale(self, factor: Factor) -> None: ...
+    def scale(self, factor: Factor) -> None:
+        self.values().mul_(factor)
 
-    @abstractmethod
-    def zero(self) -> None: ...
+    def zero(self) -> None:
+        self.values().zero_()
 
-    @abstractmethod
     def norm(self) -> Tensor:
-        """The L2 norm."""
+        return cast(Tensor, torch.linalg.vector_norm(self.values()))
 
     def check(self, operation: Any) -> None:  # noqa: B027
         """Raise or warn, if that operation cannot do what its caller expects."""
@@ -77,22 +77,6 @@ class FloatSum(Holder):
     def values(self) -> Tensor:
         return self._values
 
-    def assign(self, values: Tensor, source: Source) -> None:
-        self._values.copy_(values)
-
-    def add(self, values: Tensor, alpha: float) -> None:
-        self._values.add_(values, alpha=alpha)
-
-    def scale(self, factor: Factor) -> None:
-        self._values.mul_(factor)
-
-    def zero(self) -> None:
-        self._values.zero_()
-
-    def norm(self) -> Tensor:
-        norm: Tensor = torch.linalg.vector_norm(self._values)
-        return norm
-
 
 class GradientTensor(Tensor):
     """A gradient whose values are in its `holder`.
@@ -105,7 +89,14 @@ class GradientTensor(Tensor):
     views: tuple[_View, ...]
 
     def __new__(cls, holder: Holder, views: tuple[_View, ...] = ()) -> GradientTensor:
-        tensor = torch_private.without_memory(cls, _through(views, holder.like), holder.device)
+        like = _through(views, holder.like)
+        layout = like.shape, like.stride(), like.storage_offset()
+        # A storage that claimed any bytes would crash code that copies it, as `share_memory` does.
+        tensor = Tensor._make_wrapper_subclass(
+            cls, *layout, dtype=like.dtype, device=holder.device, storage_size=0
+        )
+        torch._C._set_conj(tensor, like.is_conj())
+        torch._C._set_neg(tensor, like.is_neg())
         tensor.holder, tensor.views = holder, views
         return tensor
 
@@ -177,18 +168,17 @@ def _through(views: tuple[_View, ...], whole: Tensor) -> Tensor:
 
 @uncompiled
 def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    shortcut = _SHORTCUTS.get(func.overloadpacket)
-    if shortcut and holder_of(args[0]) and "out" not in kwargs:
-        result = shortcut(args[0], *args[1:], **kwargs)
-        if result is not NotImplemented:
-            return result
+    is_on_whole = holder_of(args[0]) and "out" not in kwargs
+    shortcut = _SHORTCUTS.get(func.overloadpacket) if is_on_whole else None
+    if shortcut and (result := shortcut(*args, **kwargs)) is not NotImplemented:
+        return result
     if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
         return result
     if func.is_view or func.overloadpacket in _UNDECLARED_VIEWS:
         return _view(func, args, kwargs)
     if torch.Tag.inplace_view in func.tags:
         raise RuntimeError(f"in a gradient mode, {func} cannot reshape .grad; assign a new tensor")
-    if func.name() == "c10d::recv_":  # its handle can be waited for only once, by the caller
+    if func.name() == "c10d::recv_":  # waiting for it here could keep this rank from sending
         raise RuntimeError("in a gradient mode, receive into a plain tensor and copy that to .grad")
     if "foreach" in func.__name__ and (len(args[0]) > 1 or func.overloadpacket in _FOR_ONE):
         return _one_by_one(func, args, kwargs)
@@ -220,6 +210,7 @@ def _one_by_one(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run it on the decoded gradients, and hand back to their holders what it has written."""
     exact: dict[Holder, Tensor] = {}
     shown: dict[Holder, Tensor] = {}  # views of one gradient share these
     tensor_behind: dict[int, Tensor] = {}
@@ -233,7 +224,9 @@ def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensor_behind[id(values := _through(tensor.views, shown[holder]))] = tensor
         return values
 
-    plain_args, plain_kwargs = tree_map_only(GradientTensor, values_of, (args, kwargs))
+    plain_args, plain_kwargs = torch_private.tree_map_only(
+        GradientTensor, values_of, (args, kwargs)
+    )
     result = func(*plain_args, **plain_kwargs)
     written = torch_private.written_arguments(func, args, kwargs)
     holders = dict.fromkeys(x.holder for x in written if isinstance(x, GradientTensor))
@@ -246,7 +239,7 @@ def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             # What is untouched keeps its precision. A zero may be a mask's, and has to be exact.
             values = torch.where((values == old.to(values.dtype)) & (values != 0), old, values)
         holder.assign(values, "ranks" if is_collective else "operation")
-    return tree_map(lambda x: tensor_behind.get(id(x), x), result) if holders else result
+    return torch_private.tree_map(lambda x: tensor_behind.get(id(x), x) if holders else x, result)
 
 
 def _as_factor(tensor: GradientTensor, value: object) -> Factor | None:
@@ -292,7 +285,7 @@ def _copy(tensor: GradientTensor, source: Tensor, non_blocking: bool = False) ->
     """In backward, it is DDP that copies a gradient in."""
     tensor.holder.check(_aten.copy_.default)
     values = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(source)
-    tensor.holder.assign(values, "ranks" if is_in_backward() else "copy")
+    tensor.holder.assign(values, "ranks" if torch_private.is_in_backward() else "copy")
     return tensor
 
 

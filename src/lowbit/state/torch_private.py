@@ -5,13 +5,11 @@ ours. torch.compile needs `return_and_correct_aliasing` to tell which wrapper te
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import register_pytree_node, tree_leaves, tree_map, tree_map_only
-
-_Wrapper = TypeVar("_Wrapper", bound=torch.Tensor)
 
 __all__ = [
     "TorchDispatchMode",
@@ -25,7 +23,6 @@ __all__ = [
     "tree_map",
     "tree_map_only",
     "wait_for_collective",
-    "without_memory",
     "written_arguments",
 ]
 
@@ -34,18 +31,6 @@ def shares_its_memory(tensor: torch.Tensor) -> bool:
     """Is any other tensor on the same storage? This one and the storage's own object make two."""
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) > 2
-
-
-def without_memory(kind: type[_Wrapper], like: torch.Tensor, device: torch.device) -> _Wrapper:
-    """A tensor laid out as that one. C++ code that asks for its address gets an error, not null."""
-    layout = like.shape, like.stride(), like.storage_offset()
-    tensor: _Wrapper = torch.Tensor._make_wrapper_subclass(
-        kind, *layout, dtype=like.dtype, device=device, storage_size=0
-    )
-    torch._C._set_conj(tensor, like.is_conj())
-    torch._C._set_neg(tensor, like.is_neg())
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
-    return tensor
 
 
 def wait_for_collective(result: Any) -> None:
