@@ -3,7 +3,7 @@
 import copy
 import gc
 import weakref
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
@@ -318,8 +318,7 @@ def test_gradients_and_the_model_are_freed_without_the_garbage_collector(mode):
                 assert holder() is None
         return [holder, *map(weakref.ref, (net, net.weight, optimizer))]
 
-    with suppress(AssertionError):  # a first use imports modules, whose frames hold on to ours
-        use_and_drop()
+    use_and_drop()  # so that what only a first use does, such as importing, is left out
     gc.disable()
     try:
         assert [ref() for ref in use_and_drop()] == [None] * 4
