@@ -8,10 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import register_pytree_node, tree_leaves, tree_map, tree_map_only
 
 __all__ = [
+    "TorchDispatchMode",
     "at_end_of_backward",
     "backward_id",
     "is_in_backward",
@@ -21,6 +22,7 @@ __all__ = [
     "tree_leaves",
     "tree_map",
     "tree_map_only",
+    "wait_for_collective",
     "written_arguments",
 ]
 
@@ -29,6 +31,15 @@ def shares_its_memory(tensor: torch.Tensor) -> bool:
     """Is any other tensor on the same storage? This one and the storage's own object make two."""
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) > 2
+
+
+def wait_for_collective(result: Any) -> None:
+    """A collective's operation may still be writing when it returns this."""
+    handle = result[-1] if isinstance(result, tuple) else result
+    if not isinstance(handle, torch.ScriptObject):
+        tree_map_only(torch.Tensor, torch.ops._c10d_functional.wait_tensor, result)
+    elif work := torch.distributed.Work.unbox(handle):
+        work.wait()
 
 
 def written_arguments(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
