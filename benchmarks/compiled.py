@@ -23,10 +23,9 @@ from triton.compiler import ASTSource
 from lowbit.backends.triton.program import Program
 from lowbit.backends.variants import Variant
 from lowbit.engine.tracing import Operands, gradient_storage, trace_of
-from lowbit.optim.adam_rule import AdamRule
+from lowbit.optim.adam import AdamRule, FactoredRule
 from lowbit.optim.ademamix import AdEMAMixRule
 from lowbit.optim.came import CAMERule
-from lowbit.optim.factored import FactoredRule
 from lowbit.optim.lamb import LAMBRule
 from lowbit.optim.rmsprop import RMSpropRule
 from lowbit.optim.sgd import SGDRule

@@ -30,7 +30,7 @@ from turns import Turns
 import lowbit
 from lowbit.cli.timing import seconds
 from lowbit.formats.int8_weight import INT8_WEIGHT, SCALES
-from lowbit.optim.adam_rule import AdamRule
+from lowbit.optim.adam import AdamRule
 
 
 @dataclass(frozen=True)

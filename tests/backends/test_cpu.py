@@ -27,7 +27,7 @@ from table import (
 
 import lowbit
 from lowbit.engine.plan import Planner
-from lowbit.optim.adam_rule import AdamRule
+from lowbit.optim.adam import AdamRule
 from lowbit.state.options import DEFAULTS, Precision
 
 pytestmark = needs_llvm

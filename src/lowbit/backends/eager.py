@@ -1,6 +1,6 @@
 """The `torch` back end: a graph as ordinary tensor operations, one bounded piece at a time."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial, reduce
 from typing import NamedTuple, TypeAlias
 
@@ -73,6 +73,15 @@ OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
     "block_min": lambda x: x.amin(-1, keepdim=True),
     "block_sum": lambda x: x.sum(-1, keepdim=True, dtype=x.dtype),
 }
+
+
+def evaluate(node: Expr, leaves: Mapping[Expr, torch.Tensor]) -> torch.Tensor:
+    """The value of a short expression of floats, in which tensors stand for the leaves."""
+    if node.op == "const":
+        return next(iter(leaves.values())).new_full((), node.detail)
+    if node in leaves:
+        return leaves[node]
+    return OPERATIONS[node.op](*(evaluate(arg, leaves) for arg in node.args))
 
 
 class Window(NamedTuple):

@@ -17,6 +17,7 @@ from torch import Tensor
 from lowbit.engine.batch import Batch
 from lowbit.engine.plan import NORM, TOTALS, PhaseName
 from lowbit.engine.rule import MATRIX
+from lowbit.engine.scalars import updated
 from lowbit.engine.work import Work
 from lowbit.formats.weights import WEIGHT
 from lowbit.sharding import dtensors, matrices
@@ -86,9 +87,9 @@ def _add_scalars_from_totals(works: Sequence[Work], totals: Mapping[str, float])
     algorithm, groups = works[0].todo.view.algorithm, works[0].todo.groups
     more = [algorithm.scalars_from_totals(group, totals) for group in groups]
     for work in works:
-        inputs = work.inputs
+        inputs, needed = work.inputs, work.plan.needed_scalars
         group_of_set = dict(zip(inputs.scalar_set_of_job, work.todo.group_indices, strict=True))
-        sets = [{**x, **more[group_of_set[i]]} for i, x in enumerate(inputs.scalar_sets)]
+        sets = [updated(x, more[group_of_set[i]], needed) for i, x in enumerate(inputs.scalar_sets)]
         work.inputs = inputs._replace(scalar_sets=sets)
 
 
@@ -164,5 +165,6 @@ def _add_matrices(works: Sequence[Work], parts: Sequence[Tensor]) -> None:
     for work, part in zip(works, parts, strict=True):
         rule: Any = work.plan.rule
         [scalars] = work.inputs.scalar_sets
-        scalars = {**scalars, **rule.scalars_for_shape(*work.plan.shard.whole[-2:], scalars)}
+        more = rule.scalars_for_shape(*work.plan.shard.whole[-2:], scalars)
+        scalars = updated(scalars, more, work.plan.trace.scalars)
         work.inputs = work.inputs._replace(scalar_sets=[scalars]).with_tensors({MATRIX: [part]})

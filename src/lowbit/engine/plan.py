@@ -90,7 +90,7 @@ class Plan(NamedTuple):
     state_device: torch.device
     specs: tuple[TensorSpec, ...]  # of this rank's part of the state
     has_int8_weight: bool
-    #: Those that the optimizer must give. A `MatrixRule` adds its own for the update.
+    #: Those to work out before any phase. A `MatrixRule` adds those of its update later.
     needed_scalars: frozenset[str]
     #: Does its rule need scratch memory for every element? It then steps by itself, so
     #: that only one tensor's scratch memory is needed at a time.
@@ -147,7 +147,9 @@ def _new_plan(settings: Settings, param: torch.Tensor, gradient: torch.dtype | E
         return kernel
 
     graphs = _phase_graphs(rule, trace, operands, settings.clips)
-    needed = graphs[MATRIX].scalars if MATRIX in graphs else trace.scalars
+    needed = {name for graph in graphs.values() for name in graph.scalars}
+    if MATRIX not in graphs:
+        needed |= trace.scalars
     return Plan(
         update_kernel=build(trace.update),
         phase_kernels={name: build(graph) for name, graph in graphs.items()},

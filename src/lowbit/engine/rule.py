@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import keyword
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
@@ -10,7 +11,17 @@ import torch
 
 from lowbit.backends.jobs import Scalars
 from lowbit.formats.base import Per, Slot
-from lowbit.ir.expr import Buffer, Expr, const, fma, load, reduction_of_matrix, scalar, where
+from lowbit.ir.expr import (
+    Buffer,
+    Expr,
+    Formula,
+    const,
+    fma,
+    load,
+    reduction_of_matrix,
+    scalar,
+    where,
+)
 from lowbit.state.storage import Storage
 
 #: The scalar behind `State.is_new`.
@@ -19,14 +30,29 @@ IS_NEW = "a slot is new"
 MATRIX = "matrix"
 
 
+class Hyperparameters:
+    """The numbers that the optimizer's `scalars` gives, as attributes: `h.lr`, `h.step`.
+
+    Arithmetic on these alone is left out of the kernel, and done on the host in float64.
+    """
+
+    def __getattr__(self, name: str) -> Expr:
+        if name.startswith("_") or not name.isidentifier() or keyword.iskeyword(name):
+            raise AttributeError(f"{name!r} cannot be a hyperparameter's name; use scalar()")
+        return scalar(Formula(name))
+
+
 class State(dict[str, Expr]):
     """The value of each slot, by name. A slot starts at zero.
 
     Attributes:
+        hyper: the hyperparameters, such as `hyper.lr`, `hyper.beta1` and `hyper.step`.
         eps: the scalar "eps", to add to the root of a squared slot before dividing by it.
         is_new: a condition that holds in the step in which a slot starts.
         old_weight: the weight before this step, for `Rule.compensate`.
     """
+
+    hyper = Hyperparameters()
 
     def __init__(self, storage: Storage, old_weight: Expr) -> None:
         super().__init__(storage.decode())
@@ -63,7 +89,7 @@ class Rule(ABC):
     """An update, one element at a time. It is traced once, and runs as a fused kernel.
 
     Rules of one class with equal attributes share their kernels. So attributes are the switches
-    that change the arithmetic; numbers come in at run time, through `scalar`.
+    that change the arithmetic; numbers come in at run time, through `state.hyper`.
     """
 
     @property
@@ -140,7 +166,7 @@ class MatrixRule(Rule):
 
     @abstractmethod
     def scalars_for_shape(self, rows: int, columns: int, scalars: Scalars) -> Scalars:
-        """Further scalars for `update`."""
+        """Further hyperparameters for `update`."""
 
     @property
     def transformed(self) -> Expr:
@@ -179,12 +205,24 @@ def _reduced(x: Expr, detail: Mean) -> Expr:
 
 def with_decay(grad: Expr, weight: Expr) -> Expr:
     """grad + weight_decay * weight. With no decay, an infinite weight (a mask) adds no NaN."""
-    decay = scalar("weight_decay")
+    decay = State.hyper.weight_decay
     return where(decay.equals(0.0), grad, fma(weight, decay, grad))
+
+
+def ema(average: Expr, new: Expr, beta: Expr) -> Expr:
+    """The next value of an exponential moving average: beta * average + (1 - beta) * new."""
+    return fma(1 - beta, new, beta * average)
+
+
+def ema_of_squares(average: Expr, new: Expr, beta: Expr) -> Expr:
+    """The `ema` of new**2. It scales before it squares, as torch does, and so overflows later."""
+    return fma((1 - beta) * new, new, beta * average)
 
 
 def lerp(start: Expr, end: Expr, share: Expr) -> Expr:
     """start + share * (end - start), from the nearer end, so it rounds as `torch.lerp` does."""
+    if isinstance(getattr(share, "detail", None), Formula):  # torch takes 1 from a rounded share
+        share = scalar(str(share.detail))
     early = share < 0.5
     return fma(where(early, share, share - 1.0), end - start, where(early, start, end))
 

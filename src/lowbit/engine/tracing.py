@@ -121,7 +121,7 @@ def trace_of(rule: Rule, operands: Operands, rounding: str) -> Trace:
         update=Graph(stores, size, operands.buffers, operands.samples(), estimable),
         inputs=tuple(splitter.inputs.values()),
         small_slots={name: state[name] for name in small},
-        scalars=frozenset(node.detail for node in nodes if node.op == "scalar"),
+        scalars=frozenset(str(node.detail) for node in nodes if node.op == "scalar"),
         uses_rows_or_columns=uses_rows,
         feedback=momentum,
         has_small_values=bool(splitter.inputs or small),

@@ -12,6 +12,8 @@ Levels mix freely and broadcast. Kinds never mix without an explicit conversion.
 
 from __future__ import annotations
 
+import ast
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -28,6 +30,28 @@ REDUCTIONS = {"block_max": -(2**31), "block_min": 2**31 - 1, "block_sum": 0}
 
 #: The block size that makes a whole tensor one block, across its rows.
 WHOLE_TENSOR = 2**62
+
+
+#: How a `Formula` writes each operation. `engine.scalars` has the functions.
+_IN_PYTHON = {
+    **{"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}", "neg": "-{}"},
+    **{"lt": "{} < {}", "le": "{} <= {}", "eq": "{} == {}", "and": "{} & {}", "or": "{} | {}"},
+    **{"min": "_min({}, {})", "max": "_max({}, {})", "abs": "_abs({})", "fma": "{} * {} + {}"},
+    **{"pow": "_pow({}, {})", "sqrt": "_pow({}, 0.5)", "where": "_where({}, {}, {})"},
+}
+
+
+class Formula(str):
+    """The name of a scalar that is Python source in hyperparameters, such as "1 - beta1".
+
+    Arithmetic on such scalars and constants gives another one, and no node for the kernel.
+
+    >>> (1 - scalar(Formula("lr")) * scalar(Formula("weight_decay"))).detail
+    Formula('1 - lr * weight_decay')
+    """
+
+    def __repr__(self) -> str:
+        return f"Formula({str(self)!r})"
 
 
 class Level(IntEnum):
@@ -102,6 +126,8 @@ class Expr:
     __rmul__ = _operator("mul", "float", "int", swap=True)
     __truediv__ = _operator("div", "float")
     __rtruediv__ = _operator("div", "float", swap=True)
+    __pow__ = _operator("pow", "float")  # of hyperparameters only
+    __rpow__ = _operator("pow", "float", swap=True)
     __and__ = _operator("and", "int", "bool")
     __or__ = _operator("or", "int", "bool")
     __xor__ = _operator("xor", "int", "bool")
@@ -175,7 +201,35 @@ def _apply(
     op: str, operands: Sequence[Operand], kinds: Sequence[Kind], result: Kind | None = None
 ) -> Expr:
     args = _unify(op, operands, kinds)
-    return _node(op, args, result or args[0].kind, max(x.level for x in args))
+    return _operation(op, args, result or args[0].kind)
+
+
+def _operation(op: str, args: tuple[Expr, ...], kind: Kind) -> Expr:
+    """Its node, or a scalar if it depends on hyperparameters alone."""
+    if kind == "float" and (source := _source(op, args)) and _has_formula(args):
+        return scalar(Formula(ast.unparse(ast.parse(source))))  # with no needless brackets
+    if op == "pow":
+        raise TypeError("** is for numbers and state.hyper; write x * x or x.sqrt() for others")
+    return _node(op, args, kind, max(x.level for x in args))
+
+
+def _has_formula(args: Sequence[Expr]) -> bool:
+    return any(isinstance(x.detail, Formula) for x in in_order(args))
+
+
+def _source(op: str, args: Sequence[Expr]) -> str | None:
+    """The operation in Python, unless it needs something that only a kernel has."""
+    parts: list[str | None] = []
+    for x in args:
+        if x.op == "const" and x.kind == "float":
+            number = repr(x.detail) if math.isfinite(x.detail) else f"_float('{x.detail}')"
+            parts.append(number.removesuffix(".0") if x.detail else number)
+        elif x.kind == "bool":
+            parts.append(_source(x.op, x.args))
+        else:
+            parts.append(x.detail if isinstance(x.detail, Formula) else None)
+    is_known = op in _IN_PYTHON and all(parts)
+    return _IN_PYTHON[op].format(*(f"({part})" for part in parts)) if is_known else None
 
 
 def const(value: float) -> Expr:
@@ -234,7 +288,7 @@ def where(condition: Expr, a: Operand, b: Operand) -> Expr:
     if not isinstance(condition, Expr) or condition.kind != "bool":
         raise TypeError("where takes a comparison first")
     args = (condition, *_unify("where", (a, b), ("float", "int")))
-    return _node("where", args, args[1].kind, max(x.level for x in args))
+    return _operation("where", args, args[1].kind)
 
 
 def lookup(table: Sequence[float], position: Expr) -> Expr:
@@ -311,7 +365,7 @@ class Graph:
         self.buffers: tuple[Buffer, ...] = tuple(dict.fromkeys([*buffers, *loaded, *stores]))
         self.samples = {b: x for b, x in (samples or {}).items() if b in loaded}
         self.written = tuple(buffer.name for buffer in self.buffers if buffer in stores)
-        self.scalars: tuple[str, ...] = tuple(n.detail for n in self.nodes if n.op == "scalar")
+        self.scalars = tuple(str(node.detail) for node in self.nodes if node.op == "scalar")
         self.draws_noise = any(node.op == "key" for node in self.nodes)
         self.packed_widths = sorted({b.packed_bits for b in self.buffers if b.packed_bits})
         self.has_matrices = any(buffer.per for buffer in self.buffers)

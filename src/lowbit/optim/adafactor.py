@@ -9,18 +9,17 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowbit.backends.jobs import Scalars
 from lowbit.engine.rule import Rule, State, lerp, mean, rms
+from lowbit.engine.scalars import Number
 from lowbit.formats.base import Per, Slot
-from lowbit.ir.expr import Expr, fma, maximum, scalar
+from lowbit.ir.expr import Expr, fma, maximum, minimum
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import (
-    at_most,
     check_count,
+    check_non_negative,
     check_range,
     check_real,
-    check_sizes,
-    numbers_of,
+    named_arguments,
 )
 from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options
@@ -54,7 +53,8 @@ class AdafactorRule(Rule):
         )
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
-        eps, share = self.own_eps or scalar(EPS), scalar("1 - beta2")
+        h = state.hyper
+        eps, share = self.own_eps or h.eps, h.step**h.beta2_decay
         if self.is_for_matrices:
             for slot in _OF_MATRICES:
                 state[slot.name] = lerp(state[slot.name], mean(grad * grad, slot.per), share)
@@ -64,9 +64,9 @@ class AdafactorRule(Rule):
             state["variance"] = lerp(state["variance"], grad * grad, share)
             root = state["variance"].sqrt()
         direction = grad / maximum(eps, root)
-        size = maximum(scalar("least rms"), rms(weight)) * scalar("relative step")
-        size = size / maximum(1.0, rms(direction) / scalar("d"))
-        return fma(-size, direction, weight * scalar("1 - lr * weight_decay"))
+        size = maximum(h.eps2, rms(weight)) * minimum(h.lr, h.step**-0.5)
+        size = size / maximum(1.0, rms(direction) / h.d)
+        return fma(-size, direction, weight * (1 - h.lr * h.weight_decay))
 
 
 class Adafactor(Optimizer):
@@ -96,22 +96,13 @@ class Adafactor(Optimizer):
         maximize: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        hyperparameters = {
-            "lr": lr,
-            "beta2_decay": beta2_decay,
-            "eps": eps,
-            "d": d,
-            "weight_decay": weight_decay,
-            "foreach": foreach,
-            "maximize": maximize,
-        }
-        super().__init__(params, hyperparameters, options)
+        super().__init__(params, named_arguments(locals()), options)
 
     def check(self, group: Group) -> None:
         check_count(group, "eps", 2)
         check_range("eps[0]", 0 if group["eps"][0] is None else group["eps"][0])
         check_range("eps[1]", group["eps"][1])
-        check_sizes(group, "weight_decay", "d")
+        check_non_negative(group, "weight_decay", "d")
         check_range("beta2_decay", group["beta2_decay"], signed=True)
         if group["beta2_decay"] > 0:
             raise ValueError(f"beta2_decay must be at most 0, not {group['beta2_decay']!r}")
@@ -125,13 +116,5 @@ class Adafactor(Optimizer):
         has_none = group["eps"][0] is None
         return AdafactorRule(own_eps=torch.finfo(torch.float32).eps if has_none else 0.0)
 
-    def scalars(self, group: Group, step: int) -> Scalars:
-        lr, decay, d, power = numbers_of(group, "lr", "weight_decay", "d", "beta2_decay").values()
-        return {
-            "1 - beta2": step**power,
-            "relative step": at_most(lr, step**-0.5),
-            "1 - lr * weight_decay": 1 - lr * decay,
-            "least rms": float(group["eps"][1]),
-            "d": d,
-            EPS: float(group["eps"][0] or 0),
-        }
+    def scalars(self, group: Group, step: int) -> dict[str, Number]:
+        return super().scalars(group, step) | {EPS: float(group["eps"][0] or 0)}

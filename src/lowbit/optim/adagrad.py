@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowbit.backends.jobs import Scalars
 from lowbit.engine.rule import Rule, State, with_decay
 from lowbit.formats.base import Slot
-from lowbit.ir.expr import Expr, fma, scalar, where
+from lowbit.ir.expr import Expr, fma, where
 from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import check_sizes, is_used, numbers_of
+from lowbit.optim.hyperparameters import check_non_negative, is_used, named_arguments
 from lowbit.state import forms, live
 from lowbit.state.keys import RESIDUAL_KEYS
 from lowbit.state.optimizer_view import Group
@@ -33,12 +32,14 @@ class AdagradRule(Rule):
     slots = (Slot("sum", signed=False, squared=True),)
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
+        h = state.hyper
         if self.decays:
             grad = with_decay(grad, weight)
         if self.has_start:
-            state["sum"] += where(state.is_new, scalar("initial_accumulator_value"), 0.0)
+            state["sum"] += where(state.is_new, h.initial_accumulator_value, 0.0)
         state["sum"] = fma(grad, grad, state["sum"])
-        return fma(-scalar("step_size"), grad / (state["sum"].sqrt() + state.eps), weight)
+        step_size = h.lr / (1 + (h.step - 1) * h.lr_decay)
+        return fma(-step_size, grad / (state["sum"].sqrt() + state.eps), weight)
 
 
 class Adagrad(Optimizer):
@@ -69,18 +70,7 @@ class Adagrad(Optimizer):
         fused: bool | None = None,
         **options: Unpack[Options],
     ) -> None:
-        hyperparameters = {
-            "lr": lr,
-            "lr_decay": lr_decay,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "initial_accumulator_value": initial_accumulator_value,
-            "foreach": foreach,
-            "maximize": maximize,
-            "differentiable": differentiable,
-            "fused": fused,
-        }
-        super().__init__(params, hyperparameters, options)
+        super().__init__(params, named_arguments(locals()), options)
 
     def share_memory(self) -> None:
         """Start the sums now, in memory that child processes share, as torch's Adagrad does.
@@ -106,14 +96,9 @@ class Adagrad(Optimizer):
                 self.state[param][key].share_memory_()
 
     def check(self, group: Group) -> None:
-        check_sizes(group, "lr_decay", "weight_decay", "initial_accumulator_value", "eps")
+        check_non_negative(group, "lr_decay", "weight_decay", "initial_accumulator_value", "eps")
 
     def rule(self, group: Group) -> Rule:
         return AdagradRule(
             is_used(group["weight_decay"]), is_used(group["initial_accumulator_value"])
         )
-
-    def scalars(self, group: Group, step: int) -> Scalars:
-        lr, lr_decay = numbers_of(group, "lr", "lr_decay").values()
-        scalars = numbers_of(group, "weight_decay", "initial_accumulator_value", "eps")
-        return scalars | {"step_size": lr / (1 + (step - 1) * lr_decay)}

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowbit.backends.jobs import Scalars
 from lowbit.engine.rule import Rule, State, lerp
+from lowbit.engine.scalars import Number, as_float
 from lowbit.formats.base import Slot
-from lowbit.ir.expr import Expr, fma, scalar
-from lowbit.optim.adam_rule import AdamRule
+from lowbit.ir.expr import Expr, fma
+from lowbit.optim.adam import MOMENTS, AdamRule, check_moments, with_corrections
 from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import check_sizes, number_of
-from lowbit.optim.moments import MOMENTS, check_moments, moment_scalars
+from lowbit.optim.hyperparameters import check_non_negative, named_arguments
 from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options
 
@@ -32,11 +31,11 @@ class AdEMAMixRule(AdamRule):
         return _SLOTS
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
-        weight = super().update(weight, grad, state)
+        h, weight = state.hyper, super().update(weight, grad, state)
         # fp32 holds 1 - beta3 to seven digits, and beta3 would give that only three.
-        slow = state["exp_avg_slow"] = lerp(state["exp_avg_slow"], grad, scalar("1 - beta3"))
+        slow = state["exp_avg_slow"] = lerp(state["exp_avg_slow"], grad, 1 - h.beta3)
         ratio = slow / (state["exp_avg_sq"].sqrt() + state.eps)
-        return fma(-(scalar("lr") * scalar("root_bias") * scalar("alpha")), ratio, weight)
+        return fma(-h.lr * h.root_bias * h.alpha, ratio, weight)
 
 
 class AdEMAMix(Optimizer):
@@ -66,13 +65,11 @@ class AdEMAMix(Optimizer):
         weight_decay: float = 0.01,
         **options: Unpack[Options],
     ) -> None:
-        hyperparameters = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        slow = {"alpha": alpha, "t_alpha": t_alpha, "t_beta3": t_beta3}
-        super().__init__(params, hyperparameters | slow, options)
+        super().__init__(params, named_arguments(locals()), options)
 
     def check(self, group: Group) -> None:
         check_moments(group, betas=3)
-        check_sizes(
+        check_non_negative(
             group, "alpha", *(key for key in ("t_alpha", "t_beta3") if group[key] is not None)
         )
         if group["bits"] == 2:
@@ -86,14 +83,16 @@ class AdEMAMix(Optimizer):
     def rule(self, group: Group) -> Rule:
         return AdEMAMixRule()
 
-    def scalars(self, group: Group, step: int) -> Scalars:
-        beta3 = number_of(group["betas"][2])
+    def scalars(self, group: Group, step: int) -> dict[str, Number]:
+        """They have alpha and beta3 as far as those have risen."""
+        beta1, beta2, beta3 = group["betas"]
         if (done := _done(step, group["t_beta3"])) < 1:
-            first, last = (-1 / math.log(b) if b else 0.0 for b in map(float, group["betas"][::2]))
+            first, last = (-1 / math.log(b) if b else 0.0 for b in map(float, (beta1, beta3)))
             life = min(first + done * (last - first), last)
             beta3 = math.exp(-1 / life) if life else 0.0
-        alpha = number_of(group["alpha"]) * _done(step, group["t_alpha"])
-        return moment_scalars(group, step) | {"alpha": alpha, "1 - beta3": 1 - beta3}
+        alpha = as_float(group["alpha"]) * _done(step, group["t_alpha"])
+        risen = group | {"alpha": alpha, "betas": (beta1, beta2, beta3)}
+        return with_corrections(super().scalars(risen, step), group)
 
 
 def _done(step: int, warm_up: int | None) -> float:

@@ -22,6 +22,7 @@ from lowbit.engine.engine import Engine
 from lowbit.engine.params_to_step import ParamsToStep
 from lowbit.engine.plan import NORM, TOTALS
 from lowbit.engine.rule import Rule
+from lowbit.engine.scalars import Number, hyperparameters_of
 from lowbit.engine.uncompiled import uncompiled
 from lowbit.formats import SCHEMES, register
 from lowbit.formats.base import Per, Slot
@@ -29,6 +30,7 @@ from lowbit.frameworks import accelerate, grad_scaler, lightning, zero
 from lowbit.gradients.mode import check_no_rival, mode_of, modes
 from lowbit.gradients.option import follow_option
 from lowbit.optim.hyperparameters import check_range
+from lowbit.optim.released_scalars import released_scalars, wants_released_scalars
 from lowbit.sharding.fsdp1 import check_not_fsdp1
 from lowbit.state import master, options
 from lowbit.state.dense import dense_state
@@ -53,7 +55,7 @@ _RESERVED = (*BOOKKEEPING, "weight", "grad")
 class Optimizer(torch.optim.Optimizer):
     """A `torch.optim.Optimizer` that runs a `Rule` on low-bit state.
 
-    A subclass gives `slots`, `rule` and `scalars`, and perhaps `check`.
+    A subclass gives `slots` and `rule`, and perhaps `scalars` and `check`.
 
     It needs nothing but `defaults`, `param_groups` and `state`, and looks at each tensor
     afresh at every step, so frameworks may copy it, swap its parameters or write its state.
@@ -112,9 +114,16 @@ class Optimizer(torch.optim.Optimizer):
         """The group's rule. It is asked for at every step."""
         raise NotImplementedError
 
-    def scalars(self, group: Group, step: int) -> Scalars:
-        """The value of each `scalar` of the rule, at step number `step`, which starts at 1."""
-        raise NotImplementedError
+    def scalars(self, group: Group, step: int) -> dict[str, Number]:
+        """The numbers that the rule reads, at step number `step`, which starts at 1.
+
+        They are the group's own, "beta1" and so on from its "betas", and "step". Override this to
+        add what a rule cannot work out. A rule reads one as `state.hyper.name` or `scalar(name)`.
+        """
+        found = hyperparameters_of(group, step)
+        if wants_released_scalars(type(self), Optimizer):
+            found |= released_scalars(found)
+        return found
 
     def check(self, group: Group) -> None:
         """Raise ValueError for a bad value of anything but `lr` and lowbit's own options."""

@@ -8,21 +8,20 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowbit.backends.jobs import Scalars
 from lowbit.engine.rule import Rule, State, rms
+from lowbit.engine.scalars import Number
 from lowbit.formats.base import Slot
-from lowbit.ir.expr import Expr, fma, scalar
+from lowbit.ir.expr import Expr, fma
 from lowbit.optim import factors
 from lowbit.optim.base import Optimizer
 from lowbit.optim.factors import MOMENTUM, OF_MATRICES, OF_VECTORS, WEIGHT_RMS
 from lowbit.optim.hyperparameters import (
     check_betas,
-    check_pair_of_sizes,
+    check_non_negative,
+    check_non_negative_pair,
     check_positive,
     check_real,
-    check_sizes,
-    number_of,
-    numbers_of,
+    named_arguments,
     warn_of_long_memory,
 )
 from lowbit.state.optimizer_view import Group
@@ -48,14 +47,15 @@ class CAMERule(Rule):
         return CAMERule(param.dim() > 1)
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
+        h = state.hyper
         state[WEIGHT_RMS.name] = rms(weight)  # the reference keeps it, and programs log it
         direction = factors.clipped_direction(grad, state, self.is_for_matrices)
-        move = momentum = factors.average_in(state, MOMENTUM, direction, "beta1")
+        move = momentum = factors.average_in(state, MOMENTUM, direction, h.beta1)
         if self.is_for_matrices:
             residual = direction - momentum
-            squares = fma(residual, residual, scalar("added to residuals"))
-            move = momentum * factors.inverse_root(state, _INSTABILITY, squares, "beta3")
-        return fma(-scalar("lr"), move, weight * scalar("1 - lr * weight_decay"))
+            squares = fma(residual, residual, h.eps2)
+            move = momentum * factors.inverse_root(state, _INSTABILITY, squares, h.beta3)
+        return fma(-h.lr, move, weight * (1 - h.lr * h.weight_decay))
 
 
 class CAME(Optimizer):
@@ -81,20 +81,13 @@ class CAME(Optimizer):
         weight_decay: float = 0.0,
         **options: Unpack[Options],
     ) -> None:
-        hyperparameters = {
-            "lr": lr,
-            "eps": eps,
-            "clip_threshold": clip_threshold,
-            "betas": betas,
-            "weight_decay": weight_decay,
-        }
-        super().__init__(params, hyperparameters, options)
+        super().__init__(params, named_arguments(locals()), options)
 
     def check(self, group: Group) -> None:
         check_betas(group, 3)
-        check_pair_of_sizes(group, "eps")
+        check_non_negative_pair(group, "eps")
         check_positive(group, "clip_threshold")
-        check_sizes(group, "weight_decay")
+        check_non_negative(group, "weight_decay")
         warn_of_long_memory(group, "betas[0]", group["betas"][0])
 
     def check_parameter_suits(self, param: Tensor, group: Group) -> None:
@@ -103,13 +96,5 @@ class CAME(Optimizer):
     def rule(self, group: Group) -> Rule:
         return CAMERule()
 
-    def scalars(self, group: Group, step: int) -> Scalars:
-        found = numbers_of(group, "lr", "weight_decay", "clip_threshold")
-        for i, beta in enumerate(map(number_of, group["betas"]), 1):
-            found |= {f"beta{i}": beta, f"1 - beta{i}": 1 - beta}
-        return found | {
-            "1 - lr * weight_decay": 1 - found["lr"] * found["weight_decay"],
-            "added to squares": float(group["eps"][0]),
-            "added to residuals": float(group["eps"][1]),
-            EPS: 0.0,
-        }
+    def scalars(self, group: Group, step: int) -> dict[str, Number]:
+        return super().scalars(group, step) | {EPS: 0.0}

@@ -1,8 +1,8 @@
 """The factored second moment that CAME has in common with transformers' Adafactor."""
 
-from lowbit.engine.rule import State, mean, rms
+from lowbit.engine.rule import State, ema, mean, rms
 from lowbit.formats.base import Per, Slot
-from lowbit.ir.expr import Expr, fma, maximum, scalar
+from lowbit.ir.expr import Expr, fma, maximum
 
 
 def factor_slots(name: str) -> tuple[Slot, ...]:
@@ -18,13 +18,12 @@ OF_MATRICES = factor_slots("exp_avg_sq")
 OF_VECTORS = (Slot("exp_avg_sq", signed=False, squared=True),)
 
 
-def average_in(state: State, slot: Slot, new: Expr, beta: str) -> Expr:
-    """Update a moving average with the scalars of that name and "1 - " that name."""
-    state[slot.name] = fma(scalar(f"1 - {beta}"), new, scalar(beta) * state[slot.name])
+def average_in(state: State, slot: Slot, new: Expr, beta: Expr) -> Expr:
+    state[slot.name] = ema(state[slot.name], new, beta)
     return state[slot.name]
 
 
-def inverse_root(state: State, slots: tuple[Slot, ...], squares: Expr, beta: str) -> Expr:
+def inverse_root(state: State, slots: tuple[Slot, ...], squares: Expr, beta: Expr) -> Expr:
     """Update the factors of the squares' average, and return 1 / sqrt of their product."""
     rows, columns = (average_in(state, x, mean(squares, x.per), beta) for x in slots)
     # The mean over a row can be 1e-30 and that of all rows huge, so their roots are divided.
@@ -33,9 +32,10 @@ def inverse_root(state: State, slots: tuple[Slot, ...], squares: Expr, beta: str
 
 def clipped_direction(grad: Expr, state: State, is_matrix: bool) -> Expr:
     """The gradient over the root of its second moment, with an RMS of at most the threshold."""
-    squares = fma(grad, grad, scalar("added to squares"))
+    h = state.hyper
+    squares = fma(grad, grad, h.eps1)
     if is_matrix:
-        direction = grad * inverse_root(state, OF_MATRICES, squares, "beta2")
+        direction = grad * inverse_root(state, OF_MATRICES, squares, h.beta2)
     else:
-        direction = grad / average_in(state, OF_VECTORS[0], squares, "beta2").sqrt()
-    return direction * (1.0 / maximum(1.0, rms(direction) / scalar("clip_threshold")))
+        direction = grad / average_in(state, OF_VECTORS[0], squares, h.beta2).sqrt()
+    return direction * (1.0 / maximum(1.0, rms(direction) / h.clip_threshold))

@@ -1,15 +1,15 @@
-"""Checking and reading a group's hyperparameters."""
+"""Collecting and checking a group's hyperparameters."""
 
 import math
 import warnings
-from typing import Any, TypeAlias
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
 from lowbit.backends.tensors import is_readable
+from lowbit.engine.scalars import Number
 from lowbit.state.optimizer_view import Group
-
-Number: TypeAlias = float | torch.Tensor
 
 
 def check_range(name: str, value: Any, below: float = math.inf, signed: bool = False) -> None:
@@ -23,7 +23,7 @@ def check_range(name: str, value: Any, below: float = math.inf, signed: bool = F
         raise ValueError(f"{name} must be a number{limits}, not {value!r}")
 
 
-def check_sizes(group: Group, *keys: str) -> None:
+def check_non_negative(group: Group, *keys: str) -> None:
     for key in keys:
         check_range(key, group[key])
 
@@ -49,7 +49,7 @@ def check_betas(group: Group, count: int) -> None:
         check_range(f"betas[{i}]", beta, below=1)
 
 
-def check_pair_of_sizes(group: Group, key: str) -> None:
+def check_non_negative_pair(group: Group, key: str) -> None:
     check_count(group, key, 2)
     for i, value in enumerate(group[key]):
         check_range(f"{key}[{i}]", value)
@@ -70,23 +70,12 @@ def warn_of_long_memory(group: Group, name: str, decay: Number) -> None:
         )
 
 
-def number_of(value: Number) -> Number:
-    """A hyperparameter as a float, unless reading it would mean waiting for a device."""
-    if type(value) is float:  # asking whether it is a tensor takes longer
-        return value
-    if isinstance(value, torch.Tensor):
-        return value.item() if value.is_cpu else value.detach()
-    return float(value)
-
-
-def at_most(value: Number, limit: float) -> Number:
-    return value.clamp(max=limit) if isinstance(value, torch.Tensor) else min(value, limit)
-
-
 def is_used(value: Number) -> bool:
     """Can it be other than zero? A kernel that leaves out its term is faster."""
     return isinstance(value, torch.Tensor) or value != 0
 
 
-def numbers_of(group: Group, *keys: str) -> dict[str, Number]:
-    return {key: number_of(group[key]) for key in keys}
+def named_arguments(variables: Mapping[str, Any]) -> Group:
+    """A constructor's hyperparameters, from its `locals()` before it has added to those."""
+    others = ("self", "params", "options")
+    return {k: x for k, x in variables.items() if k not in others and not k.startswith("_")}

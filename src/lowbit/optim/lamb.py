@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowbit.backends.jobs import Scalars
 from lowbit.engine.rule import Rule, State, rms, with_decay
-from lowbit.ir.expr import Expr, fma, scalar, where
+from lowbit.engine.scalars import Number
+from lowbit.ir.expr import Expr, fma, where
+from lowbit.optim.adam import MOMENTS, check_moments, update_moments, with_corrections
 from lowbit.optim.base import Optimizer
-from lowbit.optim.moments import MOMENTS, check_moments, moment_scalars, update_moments
+from lowbit.optim.hyperparameters import named_arguments
 from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options
 
@@ -30,17 +31,17 @@ class LAMBRule(Rule):
 
     def compensate(self, weight: Expr, lost: Mapping[str, Expr], state: State) -> Expr:
         step_size = _step_size(state.old_weight, _direction(state.old_weight, state))
-        return fma(-(step_size * scalar("later_steps")), lost["exp_avg"], weight)
+        return fma(-(step_size * state.hyper.later_steps), lost["exp_avg"], weight)
 
 
 def _direction(weight: Expr, state: State) -> Expr:
     ratio = state["exp_avg"] / (state["exp_avg_sq"].sqrt() + state.eps)
-    return with_decay(scalar("correction") * ratio, weight)
+    return with_decay(state.hyper.correction * ratio, weight)
 
 
 def _step_size(weight: Expr, direction: Expr) -> Expr:
     w, u = rms(weight), rms(direction)
-    return scalar("lr") * where(w.equals(0.0) | u.equals(0.0), 1.0, w / u)
+    return State.hyper.lr * where(w.equals(0.0) | u.equals(0.0), 1.0, w / u)
 
 
 class LAMB(Optimizer):
@@ -63,8 +64,7 @@ class LAMB(Optimizer):
         weight_decay: float = 0.01,
         **options: Unpack[Options],
     ) -> None:
-        hyperparameters = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, hyperparameters, options)
+        super().__init__(params, named_arguments(locals()), options)
 
     def check(self, group: Group) -> None:
         check_moments(group)
@@ -76,5 +76,5 @@ class LAMB(Optimizer):
     def rule(self, group: Group) -> Rule:
         return LAMBRule()
 
-    def scalars(self, group: Group, step: int) -> Scalars:
-        return moment_scalars(group, step)
+    def scalars(self, group: Group, step: int) -> dict[str, Number]:
+        return with_corrections(super().scalars(group, step), group)

@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowbit.backends.jobs import Scalars
 from lowbit.engine.rule import Momentum, Rule, State, rms, with_decay
 from lowbit.formats.base import Slot
-from lowbit.ir.expr import Expr, fma, scalar, where
+from lowbit.ir.expr import Expr, fma, where
 from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import check_sizes, numbers_of, warn_of_long_memory
+from lowbit.optim.hyperparameters import (
+    check_non_negative,
+    named_arguments,
+    warn_of_long_memory,
+)
 from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options
 
@@ -38,14 +41,13 @@ class LARSRule(Rule):
         return buffer if self.has_momentum else None
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
-        w, g = rms(weight), rms(grad)
-        momentum = scalar("momentum")
-        trust = scalar("trust_coefficient") * w / fma(scalar("weight_decay"), w, g)
+        h, w, g = state.hyper, rms(weight), rms(grad)
+        trust = h.trust_coefficient * w / fma(h.weight_decay, w, g)
         trust = where(w.equals(0.0) | g.equals(0.0), 1.0, trust)
-        move = scalar("lr") * trust * with_decay(grad, weight)
+        move = h.lr * trust * with_decay(grad, weight)
         if self.has_momentum:
-            buffer = state["momentum_buffer"] = fma(momentum, state["momentum_buffer"], move)
-            move = fma(momentum, buffer, move) if self.nesterov else buffer
+            buffer = state["momentum_buffer"] = fma(h.momentum, state["momentum_buffer"], move)
+            move = fma(h.momentum, buffer, move) if self.nesterov else buffer
         return weight - move
 
 
@@ -72,25 +74,15 @@ class LARS(Optimizer):
         nesterov: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        hyperparameters = {
-            "lr": lr,
-            "momentum": momentum,
-            "weight_decay": weight_decay,
-            "trust_coefficient": trust_coefficient,
-            "nesterov": nesterov,
-        }
-        super().__init__(params, hyperparameters, options)
+        super().__init__(params, named_arguments(locals()), options)
 
     def check(self, group: Group) -> None:
-        check_sizes(group, "momentum", "weight_decay", "trust_coefficient")
+        check_non_negative(group, "momentum", "weight_decay", "trust_coefficient")
         warn_of_long_memory(group, "momentum", group["momentum"])
 
     def rule(self, group: Group) -> Rule:
         moving = bool(group["momentum"] != 0)
         return LARSRule(moving, moving and bool(group["nesterov"]))
-
-    def scalars(self, group: Group, step: int) -> Scalars:
-        return numbers_of(group, "lr", "momentum", "weight_decay", "trust_coefficient")
 
     def dense_state_has_step(self, group: Group) -> bool:
         return False

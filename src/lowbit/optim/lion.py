@@ -7,16 +7,14 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowbit.backends.jobs import Scalars
-from lowbit.engine.rule import Rule, State, sign
+from lowbit.engine.rule import Rule, State, ema, sign
 from lowbit.formats.base import Slot
-from lowbit.ir.expr import Expr, fma, scalar
+from lowbit.ir.expr import Expr, fma
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import (
     check_betas,
-    check_sizes,
-    number_of,
-    numbers_of,
+    check_non_negative,
+    named_arguments,
     warn_of_long_memory,
 )
 from lowbit.state.optimizer_view import Group
@@ -30,10 +28,10 @@ class LionRule(Rule):
     slots = (Slot("exp_avg"),)
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
-        m = state["exp_avg"]
-        direction = sign(fma(scalar("1 - beta1"), grad, scalar("beta1") * m))
-        state["exp_avg"] = fma(scalar("1 - beta2"), grad, scalar("beta2") * m)
-        return fma(-scalar("lr"), direction, weight * scalar("1 - lr * weight_decay"))
+        h = state.hyper
+        direction = sign(ema(state["exp_avg"], grad, h.beta1))
+        state["exp_avg"] = ema(state["exp_avg"], grad, h.beta2)
+        return fma(-h.lr, direction, weight * (1 - h.lr * h.weight_decay))
 
 
 class Lion(Optimizer):
@@ -56,21 +54,15 @@ class Lion(Optimizer):
         weight_decay: float = 0,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay}, options)
+        super().__init__(params, named_arguments(locals()), options)
 
     def check(self, group: Group) -> None:
         check_betas(group, 2)
-        check_sizes(group, "weight_decay")
+        check_non_negative(group, "weight_decay")
         warn_of_long_memory(group, "betas[1]", group["betas"][1])
 
     def rule(self, group: Group) -> Rule:
         return LionRule()
-
-    def scalars(self, group: Group, step: int) -> Scalars:
-        lr, decay = numbers_of(group, "lr", "weight_decay").values()
-        beta1, beta2 = map(number_of, group["betas"])
-        betas = {"beta1": beta1, "beta2": beta2, "1 - beta1": 1 - beta1, "1 - beta2": 1 - beta2}
-        return betas | {"lr": lr, "1 - lr * weight_decay": 1 - lr * decay}
 
     def dense_state_has_step(self, group: Group) -> bool:
         return False

@@ -13,13 +13,18 @@ from torch.optim.optimizer import ParamsT
 
 from lowbit.backends.jobs import Scalars
 from lowbit.engine.rule import MatrixRule, Rule, State, lerp
+from lowbit.engine.scalars import Number
 from lowbit.formats.base import Slot
-from lowbit.ir.expr import Expr, fma, scalar
+from lowbit.ir.expr import Expr, fma
 from lowbit.optim import muon_groups, table_rows
-from lowbit.optim.adam_rule import AdamRule
+from lowbit.optim.adam import MOMENTS, AdamRule, check_moments, with_corrections
 from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import check_range, check_sizes, numbers_of, warn_of_long_memory
-from lowbit.optim.moments import MOMENTS, check_moments, moment_scalars
+from lowbit.optim.hyperparameters import (
+    check_non_negative,
+    check_range,
+    named_arguments,
+    warn_of_long_memory,
+)
 from lowbit.optim.muon_groups import uses_muon
 from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options, choice
@@ -40,7 +45,7 @@ class MuonRule(MatrixRule):
 
     def matrix(self, weight: Expr, grad: Expr, state: State) -> Expr:
         buffer = _update_momentum(grad, state)
-        return lerp(grad, buffer, scalar("momentum")) if self.nesterov else buffer
+        return lerp(grad, buffer, state.hyper.momentum) if self.nesterov else buffer
 
     def transform(self, matrix: Tensor, scalars: Scalars) -> Tensor:
         return _orthogonalise(matrix, scalars)
@@ -50,16 +55,17 @@ class MuonRule(MatrixRule):
         gain = (
             0.2 * max(rows, columns) ** 0.5 if self.match_adamw else max(1, rows / columns) ** 0.5
         )
-        return {"step_size": scalars["lr"] * gain}
+        return {"gain": gain}
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
+        h = state.hyper
         _update_momentum(grad, state)
-        decayed = weight * scalar("1 - lr * weight_decay")
-        return fma(-scalar("step_size"), self.transformed, decayed)
+        decayed = weight * (1 - h.lr * h.weight_decay)
+        return fma(-h.lr * h.gain, self.transformed, decayed)
 
 
 def _update_momentum(grad: Expr, state: State) -> Expr:
-    state["momentum_buffer"] = lerp(state["momentum_buffer"], grad, scalar("1 - momentum"))
+    state["momentum_buffer"] = lerp(state["momentum_buffer"], grad, 1 - state.hyper.momentum)
     return state["momentum_buffer"]
 
 
@@ -71,7 +77,7 @@ def _orthogonalise(matrix: Tensor, scalars: Scalars) -> Tensor:
     a, b, c = (float(scalars[name]) for name in _NEWTON_SCHULZ)
     tall = matrix.shape[0] > matrix.shape[1]
     x = matrix.T if tall else matrix  # so that the Gram matrix is the smaller one
-    x = x.div_(x.norm().clamp(min=float(scalars["least_norm"])))
+    x = x.div_(x.norm().clamp(min=float(scalars["eps"])))
     for _ in range(int(scalars["ns_steps"])):
         gram = torch.mm(x, x.T, out=x.new_empty(0))  # autocast leaves `out` forms alone
         gram = torch.addmm(gram, gram, gram, beta=b, alpha=c, out=x.new_empty(0))
@@ -124,16 +130,8 @@ class Muon(Optimizer):
         adamw: Mapping[str, Any] | None = None,
         **options: Unpack[Options],
     ) -> None:
-        hyperparameters = {
-            "lr": lr,
-            "weight_decay": weight_decay,
-            "momentum": momentum,
-            "nesterov": nesterov,
-            "ns_coefficients": ns_coefficients,
-            "eps": eps,
-            "ns_steps": ns_steps,
-            "adjust_lr_fn": adjust_lr_fn,
-        }
+        hyperparameters = named_arguments(locals())
+        del hyperparameters["adamw"]
         self._adamw = None if adamw is None else muon_groups.checked_settings(adamw)
         super().__init__(params, hyperparameters, options)
         muon_groups.warn_of_doubtful_split(self.param_groups, self._adamw is not None)
@@ -191,7 +189,7 @@ class Muon(Optimizer):
             if group.get("amsgrad") or "betas" not in group:
                 raise ValueError("a group with use_muon=False needs 'betas', and has no 'amsgrad'")
             return check_moments(group)
-        check_sizes(group, "weight_decay", "momentum", "eps")
+        check_non_negative(group, "weight_decay", "momentum", "eps")
         warn_of_long_memory(group, "momentum", group["momentum"])
         choice(group, "adjust_lr_fn", (None, "original", "match_rms_adamw"))
         if type(group["ns_steps"]) is not int or not 0 <= group["ns_steps"] < 100:
@@ -207,19 +205,11 @@ class Muon(Optimizer):
             return AdamRule()
         return MuonRule(bool(group["nesterov"]), group["adjust_lr_fn"] == "match_rms_adamw")
 
-    def scalars(self, group: Group, step: int) -> Scalars:
+    def scalars(self, group: Group, step: int) -> dict[str, Number]:
+        scalars = super().scalars(muon_groups.with_cycled_beta1(group), step)
         if not uses_muon(group):
-            return moment_scalars(muon_groups.with_cycled_beta1(group), step)
-        lr, decay, momentum = numbers_of(group, "lr", "weight_decay", "momentum").values()
-        return {
-            "lr": lr,
-            "1 - lr * weight_decay": 1 - lr * decay,
-            "momentum": momentum,
-            "1 - momentum": 1 - momentum,
-            "least_norm": group["eps"],
-            "ns_steps": group["ns_steps"],
-            **dict(zip(_NEWTON_SCHULZ, group["ns_coefficients"], strict=True)),
-        }
+            return with_corrections(scalars, group)
+        return scalars | dict(zip(_NEWTON_SCHULZ, group["ns_coefficients"], strict=True))
 
     def slots_for(self, group: Group) -> tuple[Slot, ...]:
         return self.rule(group).slots

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from lowbit.frameworks import zero
-from lowbit.optim.moments import check_moments
+from lowbit.optim.adam import check_moments
 from lowbit.state import options
 from lowbit.state.optimizer_view import Group
 

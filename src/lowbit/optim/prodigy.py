@@ -1,31 +1,137 @@
-"""Prodigy (Mishchenko and Defazio, arXiv 2306.06101). `prodigy_rule` has its kernel."""
+"""Prodigy (Mishchenko and Defazio, arXiv 2306.06101)."""
 
 from __future__ import annotations
 
 import math
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lowbit.backends.jobs import Scalars
-from lowbit.engine.rule import Rule
+from lowbit.engine.rule import Rule, State, TotalsRule, ema, ema_of_squares, with_decay
+from lowbit.engine.scalars import Number
+from lowbit.formats.base import FineSlot, Slot
+from lowbit.formats.floats import SIGN
+from lowbit.ir.expr import Expr, element_index, fma, where, wrap
+from lowbit.optim.adam import MOMENTS, check_moments, later_steps
 from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import check_positive, check_range, check_sizes
-from lowbit.optim.moments import check_moments, later_steps
-from lowbit.optim.prodigy_rule import SLOTS, ProdigyRule, ProdigyTranslation
-from lowbit.sharding.dtensors import is_dtensor
+from lowbit.optim.hyperparameters import (
+    check_non_negative,
+    check_positive,
+    check_range,
+    named_arguments,
+)
+from lowbit.sharding import dtensors
 from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options
 from lowbit.state.storage import EPS
+from lowbit.state.translation import Subject, Translation
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 #: As in the reference, the first group's values of these hold for all groups.
 _SHARED = ("betas", "beta3", "use_bias_correction", "d_coef", "growth_rate", "decouple")
+_MOMENTUM, _SQUARES = MOMENTS
+_SUM = Slot("s", over=_SQUARES.name, slow=True)
+# A sum of the steps would be more exact, but would miss what other code does to the weights. A
+# step that a clamp or a norm limit has undone would count as progress, and d would run away.
+_START = FineSlot("p0", accumulates=False)
+SLOTS = (_MOMENTUM, _SUM, _START, _SQUARES)
+
+
+@dataclass(frozen=True)
+class ProdigyRule(TotalsRule):
+    has_momentum: bool
+    decoupled: bool
+    slice_p: int
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return SLOTS if self.has_momentum else SLOTS[1:]
+
+    def totals(self, weight: Expr, grad: Expr, state: State) -> Mapping[str, Expr]:
+        h, grad = state.hyper, self._in_slice(self._with_decay(grad, weight))
+        offset = _start(weight, state) - weight
+        progress = where(grad.equals(0.0), 0.0, grad * offset)  # a mask's offset is NaN
+        return {
+            "numerator": h.is_active * h.d / h.d0 * h.step_size * progress,
+            "denominator": h.is_active * abs(_new_sum(grad, state)),
+        }
+
+    def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
+        h, grad = state.hyper, self._with_decay(grad, weight)
+        state[_SUM.name] = _new_sum(self._in_slice(grad), state)
+        v = state[_SQUARES.name] = ema_of_squares(state[_SQUARES.name], h.d * grad, h.beta2)
+        if self.has_momentum:
+            m = state[_MOMENTUM.name] = ema(state[_MOMENTUM.name], h.d * grad, h.beta1)
+        else:
+            m = h.is_active * h.new_d * grad
+        direction = m / (v.sqrt() + state.eps)
+        if self.decoupled:
+            direction = with_decay(direction, weight)
+        state[_START.name] = _start(weight, state)
+        return weight - h.moves * h.step_size * direction
+
+    def compensate(self, weight: Expr, lost: Mapping[str, Expr], state: State) -> Expr:
+        h = state.hyper
+        return weight - h.moves * h.step_size * h.later_steps * lost[_MOMENTUM.name]
+
+    def _with_decay(self, grad: Expr, weight: Expr) -> Expr:
+        return grad if self.decoupled else with_decay(grad, weight)
+
+    def _in_slice(self, x: Expr) -> Expr:
+        """Zero but for every `slice_p`th element."""
+        if self.slice_p == 1:
+            return x
+        # Times the inverse of an odd number modulo 2**32, its multiples become the smallest ints.
+        index, even = element_index(), self.slice_p & -self.slice_p
+        odd = self.slice_p // even
+        is_multiple = (index * pow(odd, -1, 2**32)) ^ SIGN <= wrap((2**32 - 1) // odd ^ SIGN)
+        return where(is_multiple & (index & (even - 1)).equals(0), x, 0.0)
+
+
+def _start(weight: Expr, state: State) -> Expr:
+    return where(state.is_new, weight, state[_START.name])
+
+
+def _new_sum(grad: Expr, state: State) -> Expr:
+    h = state.hyper
+    gain = h.is_active * h.d / h.d0 * where(h.safeguard_warmup > 0, h.d, h.step_size)
+    return fma(gain, grad, h.beta3 * state[_SUM.name])
+
+
+class ProdigyTranslation(Translation):
+    """The reference flattens and slices `s` and `p0`, and keeps a `p0` of zeros as one 0."""
+
+    def from_saved(self, state: Mapping[Any, Any], subject: Subject) -> Mapping[Any, Any]:
+        shape, every, found = subject.param.shape, subject.group["slice_p"], dict(state)
+        sliced = (len(range(0, shape.numel(), every)),)
+        for name in (_SUM.name, _START.name):
+            saved = state.get(name)
+            if isinstance(saved, Tensor) and not dtensors.is_dtensor(saved):
+                is_zeros = name == _START.name and not saved.dim() and not saved.any()
+                if is_zeros or saved.shape == sliced:
+                    found[name] = _spread(saved, shape, every)
+        return found
+
+    def to_saved(self, state: dict[Any, Any], subject: Subject) -> dict[Any, Any]:
+        """A DTensor cannot be flattened where it lies, so it keeps its shape."""
+        if dtensors.is_dtensor(subject.param):
+            return state
+        every = subject.group["slice_p"]
+        return state | {x.name: state[x.name].flatten()[::every].clone() for x in (_SUM, _START)}
+
+
+def _spread(values: Tensor, shape: torch.Size, every: int) -> Tensor:
+    whole = values.new_zeros(shape)
+    whole.view(-1)[::every] = values
+    return whole
 
 
 class Prodigy(Optimizer):
@@ -64,27 +170,13 @@ class Prodigy(Optimizer):
         slice_p: int = 1,
         **options: Unpack[Options],
     ) -> None:
+        hyperparameters = named_arguments(locals())
         if fsdp_in_use:
             message = (
                 "fsdp_in_use has no effect: the sums are over all shards of any DTensor. Leave it "
                 "out"
             )
             warnings.warn(message, stacklevel=2)
-        hyperparameters = {
-            "lr": lr,
-            "betas": betas,
-            "beta3": beta3,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "decouple": decouple,
-            "use_bias_correction": use_bias_correction,
-            "safeguard_warmup": safeguard_warmup,
-            "d0": d0,
-            "d_coef": d_coef,
-            "growth_rate": growth_rate,
-            "fsdp_in_use": fsdp_in_use,
-            "slice_p": slice_p,
-        }
         progress = {"d": d0, "d_max": d0, "d_hat": d0, "d_numerator": 0.0, "d_denom": 0.0, "k": 0}
         super().__init__(params, hyperparameters | progress, options)
 
@@ -107,7 +199,7 @@ class Prodigy(Optimizer):
     def check(self, group: Group) -> None:
         check_moments(group)
         check_positive(group, "eps", "d0", "d", "d_max")
-        check_sizes(group, "d_coef", "k")
+        check_non_negative(group, "d_coef", "k")
         check_range("beta3", group["beta3"] or 0, below=1)
         if group["growth_rate"] != math.inf:
             check_positive(group, "growth_rate")
@@ -115,7 +207,7 @@ class Prodigy(Optimizer):
             raise ValueError(f"slice_p must be an int of at least 1, not {group['slice_p']!r}")
 
     def check_parameter_suits(self, param: Tensor, group: Group) -> None:
-        if group["slice_p"] > 1 and (is_dtensor(param) or param.is_complex()):
+        if group["slice_p"] > 1 and (dtensors.is_dtensor(param) or param.is_complex()):
             raise ValueError(
                 "slice_p is only for real parameters that are not sharded. It saves no memory "
                 "here, so leave it at 1"
@@ -134,36 +226,29 @@ class Prodigy(Optimizer):
         first = groups[0] if any(group is x for x in groups) else group
         return ProdigyRule(bool(first["betas"][0] > 0), bool(first["decouple"]), group["slice_p"])
 
-    def scalars(self, group: Group, step: int) -> Scalars:
-        """A group at lr 0 keeps its state as it is."""
-        first, is_active = self.param_groups[0], float(float(group["lr"]) > 0)
-        betas = map(float, (*first["betas"], _beta3(first)))
-        beta1, beta2, beta3 = (beta if is_active else 1.0 for beta in betas)
-        d, step_size = float(first["d"]), self._step_size()
-        gain = is_active * d / group["d0"]
-        return {
-            "d": d,
-            "new d": d,
-            "beta1": beta1,
-            "beta2": beta2,
-            "beta3": beta3,
-            "1 - beta1": 1 - beta1,
-            "1 - beta2": 1 - beta2,
-            "weight_decay": float(group["weight_decay"]),
-            "step size": step_size,
+    def scalars(self, group: Group, step: int) -> dict[str, Number]:
+        """A group at lr 0 is not active, and keeps its state as it is."""
+        first, is_active = self.param_groups[0], float(group["lr"]) > 0
+        now = {
+            "betas": (*first["betas"], _beta3(first)) if is_active else (1.0, 1.0, 1.0),
+            "beta3": None,  # it is among the betas
+            "d": first["d"],
+            "new_d": first["d"],
+            "step_size": self._step_size(),
             "later_steps": later_steps(group, float(first["betas"][0])),
-            "is active": is_active,
-            "gain of numerator": gain * step_size,
-            "gain of s": gain * (d if group["safeguard_warmup"] else step_size),
+            "is_active": is_active,
+            "moves": True,
+            "safeguard_warmup": bool(group["safeguard_warmup"]),
             EPS: float(group["d"]) * float(group["eps"]),
         }
+        return super().scalars(group | now, step)
 
     def scalars_from_totals(self, group: Group, totals: Mapping[str, float]) -> Scalars:
         """Until there has been a gradient at an lr above 0, no weight moves."""
         if not totals["denominator"]:
-            return {"step size": 0.0}
+            return {"moves": 0.0}
         d = self._after_step(totals)["d"]
-        return {"new d": d, EPS: d * float(group["eps"])}
+        return {"new_d": d, EPS: d * float(group["eps"])}
 
     def advance_groups(self, totals: Mapping[str, float]) -> None:
         if totals.get("denominator"):

@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowbit.backends.jobs import Scalars
-from lowbit.engine.rule import Momentum, Rule, State, lerp, with_decay
+from lowbit.engine.rule import Momentum, Rule, State, ema_of_squares, lerp, with_decay
 from lowbit.formats.base import MeanSlot, Slot
-from lowbit.ir.expr import Expr, fma, scalar
+from lowbit.ir.expr import Expr, fma
 from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import check_sizes, numbers_of, warn_of_long_memory
+from lowbit.optim.hyperparameters import (
+    check_non_negative,
+    named_arguments,
+    warn_of_long_memory,
+)
 from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options
 
@@ -38,24 +41,22 @@ class RMSpropRule(Rule):
 
     @property
     def momentum(self) -> Momentum | None:
-        size = (1.0 / (1.0 - scalar("momentum") * scalar("momentum"))).sqrt()
+        size = (1 - State.hyper.momentum**2) ** -0.5
         return (
             Momentum("momentum_buffer", "momentum", usual_size=size) if self.has_momentum else None
         )
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
-        grad, share = with_decay(grad, weight), scalar("1 - alpha")
-        square = state["square_avg"] = fma(
-            share * grad, grad, scalar("alpha") * state["square_avg"]
-        )
+        h, grad = state.hyper, with_decay(grad, weight)
+        square = state["square_avg"] = ema_of_squares(state["square_avg"], grad, h.alpha)
         if self.centered:
-            mean = state["grad_avg"] = lerp(state["grad_avg"], grad, share)
+            mean = state["grad_avg"] = lerp(state["grad_avg"], grad, 1 - h.alpha)
             square = abs(square - mean * mean)  # only fp32's own rounding can make it negative
         direction = grad / (square.sqrt() + state.eps)
         if self.has_momentum:
-            direction = fma(scalar("momentum"), state["momentum_buffer"], direction)
+            direction = fma(h.momentum, state["momentum_buffer"], direction)
             state["momentum_buffer"] = direction
-        return fma(-scalar("lr"), direction, weight)
+        return fma(-h.lr, direction, weight)
 
 
 class RMSprop(Optimizer):
@@ -87,29 +88,13 @@ class RMSprop(Optimizer):
         differentiable: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        hyperparameters = {
-            "lr": lr,
-            "momentum": momentum,
-            "alpha": alpha,
-            "eps": eps,
-            "centered": centered,
-            "weight_decay": weight_decay,
-            "capturable": capturable,
-            "foreach": foreach,
-            "maximize": maximize,
-            "differentiable": differentiable,
-        }
-        super().__init__(params, hyperparameters, options)
+        super().__init__(params, named_arguments(locals()), options)
 
     def check(self, group: Group) -> None:
-        check_sizes(group, "alpha", "eps", "momentum", "weight_decay")
+        check_non_negative(group, "alpha", "eps", "momentum", "weight_decay")
         if group["alpha"] > 1:
             raise ValueError(f"alpha must be a number from 0 to 1, not {group['alpha']!r}")
         warn_of_long_memory(group, "momentum", group["momentum"])
 
     def rule(self, group: Group) -> Rule:
         return RMSpropRule(bool(group["momentum"] > 0), bool(group["centered"]))
-
-    def scalars(self, group: Group, step: int) -> Scalars:
-        scalars = numbers_of(group, "lr", "alpha", "eps", "momentum", "weight_decay")
-        return scalars | {"1 - alpha": 1 - scalars["alpha"]}

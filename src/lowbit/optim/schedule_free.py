@@ -11,17 +11,22 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowbit.backends.jobs import Scalars
 from lowbit.backends.signals import signals_held_back
 from lowbit.engine.checks import check_parameter
-from lowbit.engine.rule import Rule, State, with_decay
+from lowbit.engine.rule import Rule, State, ema_of_squares, with_decay
+from lowbit.engine.scalars import Number
 from lowbit.engine.sums import widest_float
 from lowbit.formats.base import FineSlot, Slot, WeightCopySlot
-from lowbit.ir.expr import Expr, fma, scalar, where
+from lowbit.ir.expr import Expr, fma, where
 from lowbit.ir.layout import real_view
+from lowbit.optim.adam import MOMENTS
 from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import check_betas, check_range, check_sizes
-from lowbit.optim.moments import MOMENTS, update_second_moment
+from lowbit.optim.hyperparameters import (
+    check_betas,
+    check_non_negative,
+    check_range,
+    named_arguments,
+)
 from lowbit.state import live, master
 from lowbit.state.entry import Entry
 from lowbit.state.int8.tensor import Int8Weight
@@ -50,16 +55,16 @@ class ScheduleFreeRule(Rule):
         return ScheduleFreeRule(is_quantized)
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
-        ratio = grad / (update_second_moment(grad, state).sqrt() + state.eps)
-        move = scalar("lr") * with_decay(scalar("root_bias") * ratio, weight)
-        share, beta1 = scalar("share"), scalar("beta1")
+        h = state.hyper
+        v = state[_SQUARES.name] = ema_of_squares(state[_SQUARES.name], grad, h.beta2)
+        move = h.lr * with_decay(h.root_bias * (grad / (v.sqrt() + state.eps)), weight)
         if self.keeps_offset:
             offset = state[_OFFSET.name]
-            state[_OFFSET.name] = (1.0 - share) * fma(-beta1, move, offset)
+            state[_OFFSET.name] = (1 - h.share) * fma(-h.beta1, move, offset)
         else:
             z = where(state.is_new, weight, state[_Z.name])
             offset, state[_Z.name] = where(z.equals(weight), 0.0, z - weight), z - move
-        return weight - fma(-share, offset, (1.0 - beta1 * (1.0 - share)) * move)
+        return weight - fma(-h.share, offset, (1 - h.beta1 * (1 - h.share)) * move)
 
 
 class _OffsetTranslation(Translation):
@@ -113,16 +118,7 @@ class AdamWScheduleFree(Optimizer):
         foreach: bool | None = True,
         **options: Unpack[Options],
     ) -> None:
-        hyperparameters = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "warmup_steps": warmup_steps,
-            "r": r,
-            "weight_lr_power": weight_lr_power,
-            "foreach": foreach,
-        }
+        hyperparameters = named_arguments(locals())
         progress = {"k": 0, "weight_sum": 0.0, "lr_max": -1.0, "scheduled_lr": 0.0}
         super().__init__(params, hyperparameters | progress | {"train_mode": False}, options)
 
@@ -163,7 +159,7 @@ class AdamWScheduleFree(Optimizer):
         check_betas(group, 2)
         if not group["betas"][0]:
             raise ValueError("betas[0] must be above 0, or the weights hold no average to evaluate")
-        check_sizes(group, "eps", "weight_decay", "warmup_steps", "k", "weight_sum")
+        check_non_negative(group, "eps", "weight_decay", "warmup_steps", "k", "weight_sum")
         for key in ("r", "weight_lr_power", "lr_max"):
             check_range(key, group[key], signed=True)
         choice(group, "train_mode", (False, True))
@@ -195,20 +191,12 @@ class AdamWScheduleFree(Optimizer):
     def rule(self, group: Group) -> Rule:
         return ScheduleFreeRule()
 
-    def scalars(self, group: Group, step: int) -> Scalars:
-        beta1, beta2 = map(float, group["betas"])
+    def scalars(self, group: Group, step: int) -> dict[str, Number]:
+        """They follow the group's own count of steps. `share` is this step's in the average."""
         progress, share = _after_step(group)
-        root_bias = (1 - beta2 ** progress["k"]) ** 0.5
-        return {
-            "lr": progress["scheduled_lr"],
-            "share": share,
-            "beta1": beta1,
-            "beta2": beta2,
-            "1 - beta2": 1 - beta2,
-            "weight_decay": float(group["weight_decay"]),
-            "root_bias": root_bias,
-            EPS: float(group["eps"]) * root_bias,
-        }
+        root_bias = (1 - float(group["betas"][1]) ** progress["k"]) ** 0.5
+        scheduled = {"lr": progress["scheduled_lr"], EPS: float(group["eps"]) * root_bias}
+        return super().scalars(group | scheduled, step) | {"share": share, "root_bias": root_bias}
 
     def advance_groups(self, totals: Mapping[str, float]) -> None:
         for group in self.param_groups:

@@ -8,17 +8,15 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowbit.backends.jobs import Scalars
 from lowbit.engine.rule import Momentum, Rule, State, with_decay
 from lowbit.formats.base import Slot
-from lowbit.ir.expr import Expr, fma, scalar, where
+from lowbit.ir.expr import Expr, fma, where
 from lowbit.optim.base import Optimizer
 from lowbit.optim.hyperparameters import (
+    check_non_negative,
     check_range,
-    check_sizes,
     is_used,
-    number_of,
-    numbers_of,
+    named_arguments,
     warn_of_long_memory,
 )
 from lowbit.state.optimizer_view import Group
@@ -46,16 +44,16 @@ class SGDRule(Rule):
         return buffer if self.has_momentum else None
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
-        return fma(-scalar("lr"), self.direction(weight, grad, state), weight)
+        return fma(-state.hyper.lr, self.direction(weight, grad, state), weight)
 
     def direction(self, weight: Expr, grad: Expr, state: State) -> Expr:
         direction = with_decay(grad, weight) if self.decays else grad
         if self.has_momentum:
-            momentum = scalar("momentum")
-            share = where(state.is_new, 1.0, scalar("1 - dampening"))
-            buffer = fma(share, direction, momentum * state["momentum_buffer"])
+            h = state.hyper
+            share = where(state.is_new, 1.0, 1 - h.dampening)
+            buffer = fma(share, direction, h.momentum * state["momentum_buffer"])
             state["momentum_buffer"] = buffer
-            direction = fma(momentum, buffer, direction) if self.nesterov else buffer
+            direction = fma(h.momentum, buffer, direction) if self.nesterov else buffer
         return direction
 
 
@@ -98,31 +96,16 @@ class SGD(Optimizer):
     ) -> None:
         if nesterov and (momentum <= 0 or dampening != 0):
             raise ValueError("nesterov=True needs a momentum above 0, and dampening=0")
-        hyperparameters = {
-            "lr": lr,
-            "momentum": momentum,
-            "dampening": dampening,
-            "weight_decay": weight_decay,
-            "nesterov": nesterov,
-            "maximize": maximize,
-            "foreach": foreach,
-            "differentiable": differentiable,
-            "fused": fused,
-        }
-        super().__init__(params, hyperparameters, options)
+        super().__init__(params, named_arguments(locals()), options)
 
     def check(self, group: Group) -> None:
-        check_sizes(group, "momentum", "weight_decay")
+        check_non_negative(group, "momentum", "weight_decay")
         warn_of_long_memory(group, "momentum", group["momentum"])
         check_range("dampening", group["dampening"], signed=True)
 
     def rule(self, group: Group) -> Rule:
         moving = bool(group["momentum"] != 0)
         return SGDRule(moving, moving and bool(group["nesterov"]), is_used(group["weight_decay"]))
-
-    def scalars(self, group: Group, step: int) -> Scalars:
-        scalars = numbers_of(group, "lr", "momentum", "weight_decay")
-        return scalars | {"1 - dampening": 1 - number_of(group["dampening"])}
 
     def dense_state_has_step(self, group: Group) -> bool:
         return False

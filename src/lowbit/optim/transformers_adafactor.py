@@ -9,22 +9,20 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowbit.backends.jobs import Scalars
 from lowbit.engine.rule import Momentum, Rule, State, rms
+from lowbit.engine.scalars import Number, as_float
 from lowbit.formats.base import Slot
-from lowbit.ir.expr import Expr, fma, maximum, scalar
+from lowbit.ir.expr import Expr, fma, maximum
 from lowbit.optim import factors
 from lowbit.optim.base import Optimizer
 from lowbit.optim.factors import MOMENTUM, OF_MATRICES, OF_VECTORS, WEIGHT_RMS
 from lowbit.optim.hyperparameters import (
-    Number,
-    check_pair_of_sizes,
+    check_non_negative,
+    check_non_negative_pair,
     check_positive,
     check_range,
     check_real,
-    check_sizes,
-    number_of,
-    numbers_of,
+    named_arguments,
     warn_of_long_memory,
 )
 from lowbit.state.optimizer_view import Group
@@ -54,13 +52,14 @@ class TransformersAdafactorRule(Rule):
         return replace(self, is_for_matrices=param.dim() > 1)
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
-        lr, state[WEIGHT_RMS.name] = scalar("lr"), rms(weight)
+        h = state.hyper
+        lr, state[WEIGHT_RMS.name] = h.lr, rms(weight)
         if self.scale_parameter:
-            lr = lr * maximum(scalar("least rms"), rms(weight))
+            lr = lr * maximum(h.eps2, rms(weight))
         move = factors.clipped_direction(grad, state, self.is_for_matrices) * lr
         if self.has_momentum:
-            move = factors.average_in(state, MOMENTUM, move, "beta1")
-        return fma(weight, 1.0 - scalar("weight_decay") * lr, -move)
+            move = factors.average_in(state, MOMENTUM, move, h.beta1)
+        return fma(weight, 1.0 - h.weight_decay * lr, -move)
 
 
 class Adafactor(Optimizer):
@@ -91,26 +90,15 @@ class Adafactor(Optimizer):
             raise ValueError("with relative_step=True, lr has no effect; give only one of them")
         if warmup_init and not relative_step:
             raise ValueError("warmup_init=True needs relative_step=True")
-        hyperparameters = {
-            "lr": lr,
-            "eps": eps,
-            "clip_threshold": clip_threshold,
-            "decay_rate": decay_rate,
-            "beta1": beta1,
-            "weight_decay": weight_decay,
-            "scale_parameter": scale_parameter,
-            "relative_step": relative_step,
-            "warmup_init": warmup_init,
-        }
-        super().__init__(params, hyperparameters, options)
+        super().__init__(params, named_arguments(locals()), options)
 
     def needs_lr(self, group: Group) -> bool:
         return not group["relative_step"]
 
     def check(self, group: Group) -> None:
-        check_pair_of_sizes(group, "eps")
+        check_non_negative_pair(group, "eps")
         check_positive(group, "clip_threshold")
-        check_sizes(group, "weight_decay")
+        check_non_negative(group, "weight_decay")
         check_range("decay_rate", group["decay_rate"], signed=True)
         if group["decay_rate"] > 0:
             raise ValueError(f"decay_rate must be at most 0, not {group['decay_rate']!r}")
@@ -124,18 +112,10 @@ class Adafactor(Optimizer):
     def rule(self, group: Group) -> Rule:
         return TransformersAdafactorRule(group["beta1"] is not None, bool(group["scale_parameter"]))
 
-    def scalars(self, group: Group, step: int) -> Scalars:
-        beta1, share = number_of(group["beta1"] or 0.0), step ** float(group["decay_rate"])
-        return numbers_of(group, "weight_decay", "clip_threshold") | {
-            "lr": _relative_step(group, step),
-            "beta1": beta1,
-            "1 - beta1": 1 - beta1,
-            "beta2": 1 - share,
-            "1 - beta2": share,
-            "added to squares": float(group["eps"][0]),
-            "least rms": float(group["eps"][1]),
-            EPS: 0.0,
-        }
+    def scalars(self, group: Group, step: int) -> dict[str, Number]:
+        scheduled = {"lr": _relative_step(group, step), "beta1": group["beta1"] or 0.0}
+        scheduled["beta2"] = 1 - step ** float(group["decay_rate"])
+        return super().scalars(group | scheduled, step) | {EPS: 0.0}
 
     @staticmethod
     def _get_lr(group: Group, state: Mapping[str, Any]) -> Number:
@@ -146,6 +126,6 @@ class Adafactor(Optimizer):
 
 def _relative_step(group: Group, step: int) -> Number:
     if not group["relative_step"]:
-        return number_of(group["lr"])
+        return as_float(group["lr"])
     size: float = min(1e-6 * step if group["warmup_init"] else 1e-2, step**-0.5)
     return size

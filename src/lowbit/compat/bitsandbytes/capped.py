@@ -10,14 +10,12 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowbit.backends.jobs import Scalars
 from lowbit.engine.rule import Rule, State, rms
 from lowbit.formats.base import Slot
-from lowbit.ir.expr import Expr, fma, scalar, where
-from lowbit.optim.adam import AdamW
-from lowbit.optim.adam_rule import AdamRule
+from lowbit.ir.expr import Expr, fma, where
+from lowbit.optim.adam import AdamRule, AdamW
 from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import check_sizes
+from lowbit.optim.hyperparameters import check_non_negative
 from lowbit.optim.sgd import SGD, SGDRule
 from lowbit.state.optimizer_view import Group
 
@@ -36,20 +34,21 @@ class CappedRule(Rule):
         return CappedRule(inner)
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
+        h = state.hyper
         decayed, direction = self._split(weight, grad, state)
-        most, size = scalar("max_unorm") * rms(weight), rms(direction)
-        return fma(-scalar("lr") * where(size > most, most / size, 1.0), direction, decayed)
+        most, size = h.max_unorm * rms(weight), rms(direction)
+        return fma(-h.lr * where(size > most, most / size, 1.0), direction, decayed)
 
     def _split(self, weight: Expr, grad: Expr, state: State) -> tuple[Expr, Expr]:
         if isinstance(self.inner, SGDRule):
             return weight, self.inner.direction(weight, grad, state)
         decayed, ratio = self.inner.split(weight, grad, state)
-        return decayed, scalar("correction") * ratio
+        return decayed, state.hyper.correction * ratio
 
 
 class _Capped(Optimizer):
     def __init__(self, params: ParamsT, max_unorm: float, **arguments: Any) -> None:
-        check_sizes({"max_unorm": max_unorm}, "max_unorm")
+        check_non_negative({"max_unorm": max_unorm}, "max_unorm")
         super().__init__(params, **arguments)
         self.defaults["max_unorm"] = max_unorm
         for group in self.param_groups:
@@ -57,15 +56,12 @@ class _Capped(Optimizer):
 
     def check(self, group: Group) -> None:
         super().check(group)
-        check_sizes({"max_unorm": 0} | group, "max_unorm")
+        check_non_negative({"max_unorm": 0} | group, "max_unorm")
 
     def rule(self, group: Group) -> Rule:
         inner = super().rule(group)
         assert isinstance(inner, AdamRule | SGDRule)
         return CappedRule(inner) if group["max_unorm"] else inner
-
-    def scalars(self, group: Group, step: int) -> Scalars:
-        return {**super().scalars(group, step), "max_unorm": group["max_unorm"]}
 
 
 class CappedAdamW(_Capped, AdamW):
