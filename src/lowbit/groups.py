@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from lowbit.nn import PinnedEmbedding
-from lowbit.optim.table_rows import WithTableRows
+from lowbit.optim.muon_groups import WithTableRows
 from lowbit.state.options import DEFAULTS, check
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)

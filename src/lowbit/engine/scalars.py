@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from lowbit.backends.jobs import Scalars
+from lowbit.checkpoint import VERSION_KEY
 from lowbit.engine.params_to_step import ParamsToStep
 from lowbit.engine.plan import Plan
 from lowbit.engine.rule import IS_NEW
@@ -23,32 +24,39 @@ from lowbit.state.options import DEFAULTS
 
 Number: TypeAlias = float | Tensor
 
-_NOT_HYPERPARAMETERS = frozenset(
-    [*DEFAULTS, "params", "maximize", "foreach", "fused", "capturable", "differentiable"]
-)
+_SWITCHES = ("maximize", "foreach", "fused", "capturable", "differentiable")
 _NAMES_OF_ITEMS = {"betas": ("beta1", "beta2", "beta3"), "eps": ("eps1", "eps2")}
 
 
 def as_float(value: Number) -> Number:
     """A hyperparameter as a float, unless reading it would mean waiting for a device."""
-    if not isinstance(value, Tensor) or value.is_cpu:
-        return float(value.item() if isinstance(value, Tensor) else value)
+    if not isinstance(value, Tensor):
+        return float(value)
+    if value.is_cpu:
+        return float(value.item())
     return value.detach().to(torch.promote_types(value.dtype, torch.float32))
 
 
 def hyperparameters_of(group: Group, step: int) -> dict[str, Number]:
     """The group's numbers, those in its "betas" or in a pair of "eps", and the "step"."""
     found: dict[str, Number] = {}
-    for key in group.keys() - _NOT_HYPERPARAMETERS:
-        if type(value := group[key]) in (float, int, bool):  # other tests take longer
+    for key in _hyperparameter_keys(tuple(group)):
+        if (kind := type(value := group[key])) is float:  # other tests take longer
+            found[key] = value
+        elif kind is bool or kind is int:
             found[key] = float(value)
-        elif type(value) is not tuple and _is_one_number(value):
+        elif kind is not tuple and _is_one_number(value):
             found[key] = as_float(value)
         elif key in _NAMES_OF_ITEMS and hasattr(value, "__len__"):
             for name, x in zip(_NAMES_OF_ITEMS[key], value, strict=False):
                 found[name] = x if type(x) is float else as_float(0.0 if x is None else x)
     found["step"] = step
     return found
+
+
+@cache
+def _hyperparameter_keys(keys: tuple[str, ...]) -> list[str]:
+    return [key for key in keys if key not in (*DEFAULTS, *_SWITCHES, "params", VERSION_KEY)]
 
 
 def _is_one_number(value: Any) -> bool:
@@ -116,8 +124,10 @@ def _error_for_missing(optimizer: str, formulas: frozenset[str], given: Scalars)
 
 
 def smaller(a: Any, b: Any) -> Number:
-    a, b = (b, a) if isinstance(b, Tensor) else (a, b)
-    return a.clamp(max=b) if isinstance(a, Tensor) else float(min(b, a))
+    if type(a) is type(b) is float or not (isinstance(a, Tensor) or isinstance(b, Tensor)):
+        return float(a if a < b else b)
+    tensor, other = (a, b) if isinstance(a, Tensor) else (b, a)
+    return torch.clamp(tensor, max=other)
 
 
 def _power(a: Any, b: Any) -> Any:

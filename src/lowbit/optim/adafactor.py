@@ -3,30 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from lowbit.engine.rule import Rule, State, lerp, mean, rms
 from lowbit.engine.scalars import Number
 from lowbit.formats.base import Per, Slot
 from lowbit.ir.expr import Expr, fma, maximum, minimum
-from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import (
-    check_count,
-    check_non_negative,
-    check_range,
-    check_real,
-    named_arguments,
-)
+from lowbit.optim.base import Optimizer, named_arguments
+from lowbit.optim.hyperparameters import check_count, check_non_negative, check_range, check_real
 from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options
 from lowbit.state.storage import EPS
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 _OF_MATRICES = (
     Slot("row_var", signed=False, per=Per.ROW),

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from lowbit.engine.rule import Rule, State, with_decay
 from lowbit.formats.base import Slot
 from lowbit.ir.expr import Expr, fma, where
-from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import check_non_negative, is_used, named_arguments
+from lowbit.optim.base import Optimizer, named_arguments
+from lowbit.optim.hyperparameters import check_non_negative, is_used
 from lowbit.state import forms, live
 from lowbit.state.keys import RESIDUAL_KEYS
 from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options, Precision
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from lowbit.backends.eager import evaluate
 from lowbit.engine.rule import Momentum, Rule, State, ema, ema_of_squares, mean, with_decay
@@ -17,27 +18,18 @@ from lowbit.formats.base import Per, RatioSlot, Slot
 from lowbit.formats.ratio import Ratio
 from lowbit.ir.expr import Expr, clamp, const, fma, maximum, minimum, scalar, where
 from lowbit.ir.layout import Layout
-from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import (
-    check_betas,
-    check_non_negative,
-    named_arguments,
-    warn_of_long_memory,
-)
+from lowbit.optim.base import Optimizer, named_arguments
+from lowbit.optim.hyperparameters import check_betas, check_non_negative, warn_of_long_memory
 from lowbit.sharding import dtensors
 from lowbit.state.optimizer_view import Group
 from lowbit.state.options import FACTORED, Options, Precision, choice
 from lowbit.state.storage import EPS
 from lowbit.state.translation import Subject, Translation
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-
 MOMENTS = (Slot("exp_avg", over="exp_avg_sq"), Slot("exp_avg_sq", signed=False, squared=True))
+WITH_AMSGRAD = (*MOMENTS, Slot("max_exp_avg_sq", signed=False, squared=True, accumulates=False))
 # Compensation turns rounding errors into noise on the weight, of this many times their size.
 _MOST_LATER_STEPS = 10.0
-WITH_AMSGRAD = (*MOMENTS, Slot("max_exp_avg_sq", signed=False, squared=True, accumulates=False))
 
 
 @dataclass(frozen=True)
@@ -54,17 +46,15 @@ class AdamRule(Rule):
         return WITH_AMSGRAD if self.amsgrad else MOMENTS
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
-        h = state.hyper
-        decayed, ratio = self.split(weight, grad, state)
-        return fma(-h.lr * h.correction, ratio, decayed)
+        weight, ratio = self.split(weight, grad, state)
+        return fma(-state.hyper.lr * state.hyper.correction, ratio, weight)
 
     def split(self, weight: Expr, grad: Expr, state: State) -> tuple[Expr, Expr]:
         """The weight after its decay, and the direction before its bias correction."""
+        h = state.hyper
         if self.decoupled:
-            weight = weight * (1 - state.hyper.lr * state.hyper.weight_decay)
-        else:
-            grad = with_decay(grad, weight)
-        return weight, self.direction(grad, state)
+            return weight * (1 - h.lr * h.weight_decay), self.direction(grad, state)
+        return weight, self.direction(with_decay(grad, weight), state)
 
     def direction(self, grad: Expr, state: State) -> Expr:
         m, v = update_moments(grad, state)
@@ -160,9 +150,7 @@ class FactoredRule(AdamRule):
     It keeps m / (sqrt(v) + eps), since that has the same spread all over a block.
     """
 
-    @property
-    def slots(self) -> tuple[Slot, ...]:
-        return _FACTORED_SLOTS
+    slots = _FACTORED_SLOTS
 
     def for_parameter(self, param: Tensor, is_quantized: bool) -> Rule:
         """The last dimensions of a convolution are too short to gain anything."""
@@ -307,27 +295,24 @@ class Adam(Optimizer):
     def check(self, group: Group) -> None:
         check_moments(group)
         if FACTORED in group and choice(group, FACTORED, (False, True)):
-            _refuse_amsgrad(group)
+            Adam.rule(self, group)  # it refuses amsgrad
 
     def rule(self, group: Group) -> Rule:
-        if group.get(FACTORED):
-            _refuse_amsgrad(group)
-            return FactoredRule(bool(group["decoupled_weight_decay"]))
-        return AdamRule(bool(group["decoupled_weight_decay"]), bool(group["amsgrad"]))
+        decoupled = bool(group["decoupled_weight_decay"])
+        if not group.get(FACTORED):
+            return AdamRule(decoupled, bool(group["amsgrad"]))
+        if group["amsgrad"]:
+            raise ValueError(
+                "amsgrad needs a maximum for each element, which factored=True lacks; use only "
+                "one of them"
+            )
+        return FactoredRule(decoupled)
 
     def scalars(self, group: Group, step: int) -> dict[str, Number]:
         scalars = with_corrections(super().scalars(group, step), group)
         if group.get(FACTORED):
             scalars["last_eps"] = _eps_at(group, step - 1)
         return scalars
-
-
-def _refuse_amsgrad(group: Group) -> None:
-    if group["amsgrad"]:
-        raise ValueError(
-            "amsgrad needs a maximum for each element, which factored=True lacks; use only one of "
-            "them"
-        )
 
 
 class AdamW(Adam):

@@ -4,34 +4,28 @@ from __future__ import annotations
 
 import math
 import warnings
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from lowbit.engine.rule import Rule, State, lerp
 from lowbit.engine.scalars import Number, as_float
 from lowbit.formats.base import Slot
 from lowbit.ir.expr import Expr, fma
 from lowbit.optim.adam import MOMENTS, AdamRule, check_moments, with_corrections
-from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import check_non_negative, named_arguments
+from lowbit.optim.base import Optimizer, named_arguments
+from lowbit.optim.hyperparameters import check_non_negative
 from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-_SLOTS = (*MOMENTS, Slot("exp_avg_slow", over="exp_avg_sq", slow=True))
-
 
 class AdEMAMixRule(AdamRule):
-    @property
-    def slots(self) -> tuple[Slot, ...]:
-        return _SLOTS
+    slots = (*MOMENTS, Slot("exp_avg_slow", over="exp_avg_sq", slow=True))
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
-        h, weight = state.hyper, super().update(weight, grad, state)
+        h = state.hyper
+        weight = super().update(weight, grad, state)
         # fp32 holds 1 - beta3 to seven digits, and beta3 would give that only three.
         slow = state["exp_avg_slow"] = lerp(state["exp_avg_slow"], grad, 1 - h.beta3)
         ratio = slow / (state["exp_avg_sq"].sqrt() + state.eps)
@@ -50,7 +44,7 @@ class AdEMAMix(Optimizer):
     gets 8 bits.
     """
 
-    slots = _SLOTS
+    slots = AdEMAMixRule.slots
     name_in_bitsandbytes = "AdEMAMix"
 
     def __init__(

@@ -388,6 +388,12 @@ class Optimizer(torch.optim.Optimizer):
             self.step_engine.note_unpickled_state(self.current_view())
 
 
+def named_arguments(variables: Mapping[str, Any]) -> Group:
+    """A constructor's hyperparameters, from its `locals()` before it has added to those."""
+    others = ("self", "params", "options")
+    return {k: x for k, x in variables.items() if k not in others and not k.startswith("_")}
+
+
 def _check_slots(slots: tuple[Slot, ...]) -> None:
     names = [slot.name for slot in slots]
     for slot in slots:

@@ -3,35 +3,31 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from lowbit.engine.rule import Rule, State, rms
 from lowbit.engine.scalars import Number
 from lowbit.formats.base import Slot
 from lowbit.ir.expr import Expr, fma
-from lowbit.optim import factors
-from lowbit.optim.base import Optimizer
-from lowbit.optim.factors import MOMENTUM, OF_MATRICES, OF_VECTORS, WEIGHT_RMS
+from lowbit.optim import transformers_adafactor as adafactor
+from lowbit.optim.base import Optimizer, named_arguments
 from lowbit.optim.hyperparameters import (
     check_betas,
     check_non_negative,
     check_non_negative_pair,
     check_positive,
     check_real,
-    named_arguments,
     warn_of_long_memory,
 )
+from lowbit.optim.transformers_adafactor import MOMENTUM, OF_MATRICES, OF_VECTORS, WEIGHT_RMS
 from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options
 from lowbit.state.storage import EPS
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-_INSTABILITY = factors.factor_slots("exp_avg_res")
+_INSTABILITY = adafactor.factor_slots("exp_avg_res")
 
 
 @dataclass(frozen=True)
@@ -49,12 +45,12 @@ class CAMERule(Rule):
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
         h = state.hyper
         state[WEIGHT_RMS.name] = rms(weight)  # the reference keeps it, and programs log it
-        direction = factors.clipped_direction(grad, state, self.is_for_matrices)
-        move = momentum = factors.average_in(state, MOMENTUM, direction, h.beta1)
+        direction = adafactor.clipped_direction(grad, state, self.is_for_matrices)
+        move = momentum = adafactor.average_in(state, MOMENTUM, direction, h.beta1)
         if self.is_for_matrices:
             residual = direction - momentum
             squares = fma(residual, residual, h.eps2)
-            move = momentum * factors.inverse_root(state, _INSTABILITY, squares, h.beta3)
+            move = momentum * adafactor.inverse_root(state, _INSTABILITY, squares, h.beta3)
         return fma(-h.lr, move, weight * (1 - h.lr * h.weight_decay))
 
 

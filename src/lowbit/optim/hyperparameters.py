@@ -1,8 +1,7 @@
-"""Collecting and checking a group's hyperparameters."""
+"""Checks of a group's hyperparameters."""
 
 import math
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -73,9 +72,3 @@ def warn_of_long_memory(group: Group, name: str, decay: Number) -> None:
 def is_used(value: Number) -> bool:
     """Can it be other than zero? A kernel that leaves out its term is faster."""
     return isinstance(value, torch.Tensor) or value != 0
-
-
-def named_arguments(variables: Mapping[str, Any]) -> Group:
-    """A constructor's hyperparameters, from its `locals()` before it has added to those."""
-    others = ("self", "params", "options")
-    return {k: x for k, x in variables.items() if k not in others and not k.startswith("_")}

@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from lowbit.engine.rule import Rule, State, rms, with_decay
 from lowbit.engine.scalars import Number
 from lowbit.ir.expr import Expr, fma, where
 from lowbit.optim.adam import MOMENTS, check_moments, update_moments, with_corrections
-from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import named_arguments
+from lowbit.optim.base import Optimizer, named_arguments
 from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 class LAMBRule(Rule):

@@ -2,43 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from lowbit.engine.rule import Momentum, Rule, State, rms, with_decay
-from lowbit.formats.base import Slot
 from lowbit.ir.expr import Expr, fma, where
-from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import (
-    check_non_negative,
-    named_arguments,
-    warn_of_long_memory,
-)
+from lowbit.optim.base import Optimizer, named_arguments
+from lowbit.optim.hyperparameters import check_non_negative, warn_of_long_memory
+from lowbit.optim.sgd import SGD, SGDRule
 from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
-_SLOTS = (Slot("momentum_buffer"),)
-
-
-@dataclass(frozen=True)
-class LARSRule(Rule):
-    has_momentum: bool
-    nesterov: bool
-
-    @property
-    def slots(self) -> tuple[Slot, ...]:
-        return _SLOTS if self.has_momentum else ()
-
+class LARSRule(SGDRule):
     @property
     def momentum(self) -> Momentum | None:
-        buffer = Momentum("momentum_buffer", "momentum", holds_lr=True, is_nesterov=self.nesterov)
-        return buffer if self.has_momentum else None
+        buffer = super().momentum
+        return buffer and buffer._replace(holds_lr=True)
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
         h, w, g = state.hyper, rms(weight), rms(grad)
@@ -62,7 +43,7 @@ class LARS(Optimizer):
     As in the paper, lr goes into the momentum. It takes `lowbit.options.Options` too.
     """
 
-    slots = _SLOTS
+    slots = SGD.slots
 
     def __init__(
         self,

@@ -2,26 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from lowbit.engine.rule import Rule, State, ema, sign
 from lowbit.formats.base import Slot
 from lowbit.ir.expr import Expr, fma
-from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import (
-    check_betas,
-    check_non_negative,
-    named_arguments,
-    warn_of_long_memory,
-)
+from lowbit.optim.base import Optimizer, named_arguments
+from lowbit.optim.hyperparameters import check_betas, check_non_negative, warn_of_long_memory
 from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 class LionRule(Rule):

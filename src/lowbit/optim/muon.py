@@ -5,32 +5,30 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from lowbit.backends.jobs import Scalars
 from lowbit.engine.rule import MatrixRule, Rule, State, lerp
 from lowbit.engine.scalars import Number
 from lowbit.formats.base import Slot
 from lowbit.ir.expr import Expr, fma
-from lowbit.optim import muon_groups, table_rows
+from lowbit.optim import muon_groups
 from lowbit.optim.adam import MOMENTS, AdamRule, check_moments, with_corrections
-from lowbit.optim.base import Optimizer
+from lowbit.optim.base import Optimizer, named_arguments
 from lowbit.optim.hyperparameters import (
+    check_count,
     check_non_negative,
     check_range,
-    named_arguments,
     warn_of_long_memory,
 )
 from lowbit.optim.muon_groups import uses_muon
 from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options, choice
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 _NEWTON_SCHULZ = ("a", "b", "c")
 
@@ -48,7 +46,19 @@ class MuonRule(MatrixRule):
         return lerp(grad, buffer, state.hyper.momentum) if self.nesterov else buffer
 
     def transform(self, matrix: Tensor, scalars: Scalars) -> Tensor:
-        return _orthogonalise(matrix, scalars)
+        """Push every singular value s towards 1, by repeating s = a s + b s**3 + c s**5.
+
+        In bf16, any other order of operations would differ from torch's by about 1%.
+        """
+        a, b, c = (float(scalars[name]) for name in _NEWTON_SCHULZ)
+        tall = matrix.shape[0] > matrix.shape[1]
+        x = matrix.T if tall else matrix  # so that the Gram matrix is the smaller one
+        x = x.div_(x.norm().clamp(min=float(scalars["eps"])))
+        for _ in range(int(scalars["ns_steps"])):
+            gram = torch.mm(x, x.T, out=x.new_empty(0))  # autocast leaves `out` forms alone
+            gram = torch.addmm(gram, gram, gram, beta=b, alpha=c, out=x.new_empty(0))
+            x = torch.addmm(x, gram, x, beta=a, out=x.new_empty(0))
+        return (x.T if tall else x).contiguous()
 
     def scalars_for_shape(self, rows: int, columns: int, scalars: Scalars) -> Scalars:
         rows, columns = max(rows, 1), max(columns, 1)
@@ -67,22 +77,6 @@ class MuonRule(MatrixRule):
 def _update_momentum(grad: Expr, state: State) -> Expr:
     state["momentum_buffer"] = lerp(state["momentum_buffer"], grad, 1 - state.hyper.momentum)
     return state["momentum_buffer"]
-
-
-def _orthogonalise(matrix: Tensor, scalars: Scalars) -> Tensor:
-    """Push every singular value s towards 1, by repeating s = a s + b s**3 + c s**5.
-
-    In bf16, any other order of operations would differ from torch's by about 1%.
-    """
-    a, b, c = (float(scalars[name]) for name in _NEWTON_SCHULZ)
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix.T if tall else matrix  # so that the Gram matrix is the smaller one
-    x = x.div_(x.norm().clamp(min=float(scalars["eps"])))
-    for _ in range(int(scalars["ns_steps"])):
-        gram = torch.mm(x, x.T, out=x.new_empty(0))  # autocast leaves `out` forms alone
-        gram = torch.addmm(gram, gram, gram, beta=b, alpha=c, out=x.new_empty(0))
-        x = torch.addmm(x, gram, x, beta=a, out=x.new_empty(0))
-    return (x.T if tall else x).contiguous()
 
 
 class Muon(Optimizer):
@@ -141,8 +135,8 @@ class Muon(Optimizer):
         if not isinstance(param_group, dict):
             return super().add_param_group(param_group)
         parts = [param_group]
-        if is_row := table_rows.which_are_rows(param_group):
-            parts = table_rows.split(param_group, is_row, self._adamw_defaults["lr"])
+        if is_row := muon_groups.which_are_rows(param_group):
+            parts = muon_groups.split_off_rows(param_group, is_row, self._adamw_defaults["lr"])
         elif self._adamw is not None:
             parts = muon_groups.split(param_group, self._adamw_defaults["lr"])
         count = len(self.param_groups)
@@ -159,7 +153,7 @@ class Muon(Optimizer):
             self._moved_rows = {**self._moved_rows, len(self.param_groups) - 1: is_row}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        saved = table_rows.regrouped(state_dict, self.param_groups, self._moved_rows)
+        saved = muon_groups.regrouped(state_dict, self.param_groups, self._moved_rows)
         super().load_state_dict(saved)
         self.was_regrouped = saved is not state_dict
         self._overruled_beta1s = muon_groups.overruled_beta1s(self.param_groups)
@@ -194,10 +188,8 @@ class Muon(Optimizer):
         choice(group, "adjust_lr_fn", (None, "original", "match_rms_adamw"))
         if type(group["ns_steps"]) is not int or not 0 <= group["ns_steps"] < 100:
             raise ValueError(f"ns_steps must be an int from 0 to 99, not {group['ns_steps']!r}")
-        coefficients = group["ns_coefficients"]
-        if not hasattr(coefficients, "__len__") or len(coefficients) != 3:
-            raise ValueError(f"ns_coefficients must be 3 numbers, not {coefficients!r}")
-        for value in coefficients:
+        check_count(group, "ns_coefficients", 3)
+        for value in group["ns_coefficients"]:
             check_range("each of ns_coefficients", value, signed=True)
 
     def rule(self, group: Group) -> Rule:

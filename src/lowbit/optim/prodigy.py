@@ -6,11 +6,12 @@ import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from lowbit.backends.jobs import Scalars
 from lowbit.engine.rule import Rule, State, TotalsRule, ema, ema_of_squares, with_decay
@@ -19,21 +20,13 @@ from lowbit.formats.base import FineSlot, Slot
 from lowbit.formats.floats import SIGN
 from lowbit.ir.expr import Expr, element_index, fma, where, wrap
 from lowbit.optim.adam import MOMENTS, check_moments, later_steps
-from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import (
-    check_non_negative,
-    check_positive,
-    check_range,
-    named_arguments,
-)
+from lowbit.optim.base import Optimizer, named_arguments
+from lowbit.optim.hyperparameters import check_non_negative, check_positive, check_range
 from lowbit.sharding import dtensors
 from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options
 from lowbit.state.storage import EPS
 from lowbit.state.translation import Subject, Translation
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 #: As in the reference, the first group's values of these hold for all groups.
 _SHARED = ("betas", "beta3", "use_bias_correction", "d_coef", "growth_rate", "decouple")

@@ -3,25 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from lowbit.engine.rule import Momentum, Rule, State, ema_of_squares, lerp, with_decay
 from lowbit.formats.base import MeanSlot, Slot
 from lowbit.ir.expr import Expr, fma
-from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import (
-    check_non_negative,
-    named_arguments,
-    warn_of_long_memory,
-)
+from lowbit.optim.base import Optimizer, named_arguments
+from lowbit.optim.hyperparameters import check_non_negative, warn_of_long_memory
 from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 _SLOTS = (
     Slot("square_avg", signed=False, squared=True),

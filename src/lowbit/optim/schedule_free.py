@@ -5,11 +5,11 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from lowbit.backends.signals import signals_held_back
 from lowbit.engine.checks import check_parameter
@@ -20,13 +20,8 @@ from lowbit.formats.base import FineSlot, Slot, WeightCopySlot
 from lowbit.ir.expr import Expr, fma, where
 from lowbit.ir.layout import real_view
 from lowbit.optim.adam import MOMENTS
-from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import (
-    check_betas,
-    check_non_negative,
-    check_range,
-    named_arguments,
-)
+from lowbit.optim.base import Optimizer, named_arguments
+from lowbit.optim.hyperparameters import check_betas, check_non_negative, check_range
 from lowbit.state import live, master
 from lowbit.state.entry import Entry
 from lowbit.state.int8.tensor import Int8Weight
@@ -34,9 +29,6 @@ from lowbit.state.optimizer_view import Group, ListedParam, OptimizerView
 from lowbit.state.options import Options, choice
 from lowbit.state.storage import EPS
 from lowbit.state.translation import Subject, Translation
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 _Z, _OFFSET, _SQUARES = WeightCopySlot("z"), FineSlot("z_offset"), MOMENTS[1]
 _HALF = (torch.bfloat16, torch.float16)

@@ -3,27 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from lowbit.engine.rule import Momentum, Rule, State, with_decay
 from lowbit.formats.base import Slot
 from lowbit.ir.expr import Expr, fma, where
-from lowbit.optim.base import Optimizer
+from lowbit.optim.base import Optimizer, named_arguments
 from lowbit.optim.hyperparameters import (
     check_non_negative,
     check_range,
     is_used,
-    named_arguments,
     warn_of_long_memory,
 )
 from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 _SLOTS = (Slot("momentum_buffer"),)
 

@@ -1,36 +1,67 @@
-"""Adafactor as transformers has it. Users find it in `lowbit.compat.transformers`."""
+"""Adafactor as transformers has it, and as CAME builds on it. See `lowbit.compat.transformers`."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
-from lowbit.engine.rule import Momentum, Rule, State, rms
+from lowbit.engine.rule import Momentum, Rule, State, ema, mean, rms
 from lowbit.engine.scalars import Number, as_float
-from lowbit.formats.base import Slot
+from lowbit.formats.base import Per, Slot
 from lowbit.ir.expr import Expr, fma, maximum
-from lowbit.optim import factors
-from lowbit.optim.base import Optimizer
-from lowbit.optim.factors import MOMENTUM, OF_MATRICES, OF_VECTORS, WEIGHT_RMS
+from lowbit.optim.base import Optimizer, named_arguments
 from lowbit.optim.hyperparameters import (
     check_non_negative,
     check_non_negative_pair,
     check_positive,
     check_range,
     check_real,
-    named_arguments,
     warn_of_long_memory,
 )
 from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options
 from lowbit.state.storage import EPS
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+
+def factor_slots(name: str) -> tuple[Slot, ...]:
+    return (
+        Slot(f"{name}_row", signed=False, per=Per.ROW, keepdim=False),
+        Slot(f"{name}_col", signed=False, per=Per.COLUMN, keepdim=False),
+    )
+
+
+MOMENTUM = Slot("exp_avg")
+WEIGHT_RMS = Slot("RMS", signed=False, per=Per.TENSOR, keepdim=False)
+OF_MATRICES = factor_slots("exp_avg_sq")
+OF_VECTORS = (Slot("exp_avg_sq", signed=False, squared=True),)
+
+
+def average_in(state: State, slot: Slot, new: Expr, beta: Expr) -> Expr:
+    state[slot.name] = ema(state[slot.name], new, beta)
+    return state[slot.name]
+
+
+def inverse_root(state: State, slots: tuple[Slot, ...], squares: Expr, beta: Expr) -> Expr:
+    """Update the factors of the squares' average, and return 1 / sqrt of their product."""
+    rows, columns = (average_in(state, x, mean(squares, x.per), beta) for x in slots)
+    # The mean over a row can be 1e-30 and that of all rows huge, so their roots are divided.
+    return (mean(rows, Per.COLUMN).sqrt() / rows.sqrt()) * (1.0 / columns.sqrt())
+
+
+def clipped_direction(grad: Expr, state: State, is_matrix: bool) -> Expr:
+    """The gradient over the root of its second moment, with an RMS of at most the threshold."""
+    h = state.hyper
+    squares = fma(grad, grad, h.eps1)
+    if is_matrix:
+        direction = grad * inverse_root(state, OF_MATRICES, squares, h.beta2)
+    else:
+        direction = grad / average_in(state, OF_VECTORS[0], squares, h.beta2).sqrt()
+    return direction * (1.0 / maximum(1.0, rms(direction) / h.clip_threshold))
 
 
 @dataclass(frozen=True)
@@ -56,9 +87,9 @@ class TransformersAdafactorRule(Rule):
         lr, state[WEIGHT_RMS.name] = h.lr, rms(weight)
         if self.scale_parameter:
             lr = lr * maximum(h.eps2, rms(weight))
-        move = factors.clipped_direction(grad, state, self.is_for_matrices) * lr
+        move = clipped_direction(grad, state, self.is_for_matrices) * lr
         if self.has_momentum:
-            move = factors.average_in(state, MOMENTUM, move, h.beta1)
+            move = average_in(state, MOMENTUM, move, h.beta1)
         return fma(weight, 1.0 - h.weight_decay * lr, -move)
 
 
