@@ -2,16 +2,24 @@
 
 import torch
 
-from lowbit.extend import Optimizer, Rule, Slot, lerp, scalar
+from lowbit.extend import Optimizer, Rule, Slot, lerp, where
 
 
 class RAdamRule(Rule):
     slots = (Slot("exp_avg", over="exp_avg_sq"), Slot("exp_avg_sq", signed=False, squared=True))
 
     def update(self, weight, grad, state):
-        m = state["exp_avg"] = lerp(state["exp_avg"], grad, scalar("1 - beta1"))
-        v = state["exp_avg_sq"] = lerp(state["exp_avg_sq"], grad * grad, scalar("1 - beta2"))
-        return weight - scalar("plain") * m - scalar("adaptive") * (m / (v.sqrt() + state.eps))
+        h = state.hyper
+        m = state["exp_avg"] = lerp(state["exp_avg"], grad, 1 - h.beta1)
+        v = state["exp_avg_sq"] = lerp(state["exp_avg_sq"], grad * grad, 1 - h.beta2)
+        # These lines have only hyperparameters, so they run on the host, in float64.
+        size, bias = h.lr / (1 - h.beta1**h.step), 1 - h.beta2**h.step
+        limit = 2 / (1 - h.beta2) - 1
+        rho = limit - 2 * h.step * h.beta2**h.step / bias  # v counts once it has enough gradients
+        trust = (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho)
+        plain = where(rho > 5, 0.0, size)
+        adaptive = where(rho > 5, size * (trust * bias).sqrt(), 0.0)
+        return weight - plain * m - adaptive * (m / (v.sqrt() + state.eps))
 
 
 class RAdam(Optimizer):
@@ -22,15 +30,6 @@ class RAdam(Optimizer):
 
     def rule(self, group):
         return RAdamRule()
-
-    def scalars(self, group, step):
-        beta1, beta2 = group["betas"]
-        size, bias = group["lr"] / (1 - beta1**step), 1 - beta2**step
-        limit = 2 / (1 - beta2) - 1
-        rho = limit - 2 * step * beta2**step / bias  # v counts once it holds enough gradients
-        trust = (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho) if rho > 5 else 0
-        sizes = {"plain": size * (rho <= 5), "adaptive": size * (trust * bias) ** 0.5}
-        return {"1 - beta1": 1 - beta1, "1 - beta2": 1 - beta2, "eps": group["eps"], **sizes}
 
 
 if __name__ == "__main__":

@@ -5,10 +5,9 @@ compiled once. A value is a float, or a tensor if reading it would mean waiting 
 """
 
 import math
-from collections.abc import Collection
+import re
 from difflib import get_close_matches
-from functools import cache
-from types import CodeType
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import torch
@@ -25,6 +24,7 @@ from lowbit.state.options import DEFAULTS
 Number: TypeAlias = float | Tensor
 
 _SWITCHES = ("maximize", "foreach", "fused", "capturable", "differentiable")
+_PLAIN_NUMBERS = frozenset([float, int, bool])
 _NAMES_OF_ITEMS = {"betas": ("beta1", "beta2", "beta3"), "eps": ("eps1", "eps2")}
 
 
@@ -41,14 +41,13 @@ def hyperparameters_of(group: Group, step: int) -> dict[str, Number]:
     """The group's numbers, those in its "betas" or in a pair of "eps", and the "step"."""
     found: dict[str, Number] = {}
     for key in _hyperparameter_keys(tuple(group)):
-        if (kind := type(value := group[key])) is float:  # other tests take longer
+        value = group[key]
+        if type(value) in _PLAIN_NUMBERS:  # other tests take longer
             found[key] = value
-        elif kind is bool or kind is int:
-            found[key] = float(value)
-        elif kind is not tuple and _is_one_number(value):
+        elif type(value) is not tuple and _is_one_number(value):
             found[key] = as_float(value)
         elif key in _NAMES_OF_ITEMS and hasattr(value, "__len__"):
-            for name, x in zip(_NAMES_OF_ITEMS[key], value, strict=False):
+            for name, x in zip(_NAMES_OF_ITEMS[key], value):  # noqa: B905 (a keyword is slow)
                 found[name] = x if type(x) is float else as_float(0.0 if x is None else x)
     found["step"] = step
     return found
@@ -71,37 +70,49 @@ def scalars_for(
     if scalars is None:
         given = todo.view.algorithm.scalars(todo.groups[group_index], step)
         scalars = todo.known_scalars[key] = {**given, IS_NEW: float(has_new_slot)}
-    if formulas := plan.needed_scalars.difference(scalars):
-        try:
-            scalars.update(evaluated(formulas, scalars))
-        except (NameError, SyntaxError):
-            raise _error_for_missing(todo.view.name, formulas, scalars) from None
+    try:
+        return completed(scalars, plan.needed_scalars)
+    except KeyError as error:
+        name, known = error.args[0], sorted(filter(str.isidentifier, scalars))
+        hint = "".join(f" Did you mean {x!r}?" for x in get_close_matches(name, known, 1))
+        raise TypeError(
+            f"{todo.view.name}.scalars gives no {name!r}, which its rule uses; it gives {known}."
+            f"{hint} Put a number of that name in the group, or add it to super().scalars()"
+        ) from None
+
+
+def updated(scalars: Scalars, changes: Scalars, needed: frozenset[str]) -> Scalars:
+    """A copy with the changes, in which the needed formulas follow those."""
+    kept = {k: x for k, x in scalars.items() if names_in(k).isdisjoint(changes)}
+    return completed({**kept, **changes}, needed)
+
+
+def completed(scalars: dict[str, Number], needed: frozenset[str]) -> dict[str, Number]:
+    """The same dict, with the formulas that it lacked. Raises KeyError for an unknown name.
+
+    As in a kernel, 1 / 0 is infinite and the root of -1 is NaN.
+    """
+    try:
+        _compiled(needed)(scalars)
+    except (ArithmeticError, ValueError):  # Python's floats raise there, and tensors do not
+        double = partial(torch.tensor, dtype=torch.float64, device="cpu")
+        tensors = {k: x if isinstance(x, Tensor) else double(x) for k, x in scalars.items()}
+        _compiled(needed)(tensors)
+        scalars.update({name: as_float(tensors[name]) for name in needed.difference(scalars)})
     return scalars
 
 
-def updated(scalars: Scalars, changes: Scalars, needed: Collection[str]) -> Scalars:
-    """A copy with the changes, in which the needed formulas follow those."""
-    found = {k: x for k, x in scalars.items() if names_in(k).isdisjoint(changes)} | {**changes}
-    return found | evaluated(frozenset(needed).difference(found), found)
-
-
-def evaluated(formulas: frozenset[str], given: Scalars) -> dict[str, Number]:
-    """The value of each formula. As in a kernel, 1 / 0 is infinite and the root of -1 is NaN."""
-    try:
-        found: dict[str, Number] = eval(_compiled(formulas), _FUNCTIONS, given)
-    except (ArithmeticError, ValueError):  # Python's floats raise there, and tensors do not
-        tensors = {
-            k: x if isinstance(x, Tensor) else torch.tensor(x, dtype=torch.float64, device="cpu")
-            for k, x in given.items()
-            if any(k in names_in(formula) for formula in formulas)
-        }
-        found = {k: as_float(x) for k, x in eval(_compiled(formulas), _FUNCTIONS, tensors).items()}
-    return found
-
-
 @cache
-def _compiled(formulas: frozenset[str]) -> CodeType:
-    return compile("{" + ", ".join(f"{x!r}: {x}" for x in formulas) + "}", "<formulas>", "eval")
+def _compiled(needed: frozenset[str]) -> Any:
+    """A function of a dict `s`, with lines like `if "-lr" not in s: s["-lr"] = -s["lr"]`."""
+    lines, scope = ["def complete(s):", "    pass"], dict(_FUNCTIONS)
+    for formula in sorted(needed):
+        names = "|".join(map(re.escape, names_in(formula)))
+        is_name = formula in names_in(formula) or not names
+        value = f"s[{formula!r}]" if is_name else re.sub(rf"\b({names})\b", r"s['\1']", formula)
+        lines.append(f"    if {formula!r} not in s: s[{formula!r}] = {value}")
+    exec("\n".join(lines), scope)
+    return scope["complete"]
 
 
 @cache
@@ -111,16 +122,6 @@ def names_in(formula: str) -> frozenset[str]:
         return frozenset(compile(formula, "<formula>", "eval").co_names).difference(_FUNCTIONS)
     except SyntaxError:
         return frozenset([formula])
-
-
-def _error_for_missing(optimizer: str, formulas: frozenset[str], given: Scalars) -> TypeError:
-    name = min(name for formula in formulas for name in names_in(formula) if name not in given)
-    known = sorted(filter(str.isidentifier, given))
-    hint = "".join(f" Did you mean {x!r}?" for x in get_close_matches(name, known, 1))
-    return TypeError(
-        f"{optimizer}.scalars gives no {name!r}, which its rule uses; it gives {known}.{hint} Put "
-        "a number of that name in the group, or add it to what super().scalars() returns"
-    )
 
 
 def smaller(a: Any, b: Any) -> Number:
@@ -142,7 +143,6 @@ def _where(condition: Any, a: Number, b: Number) -> Number:
 
 #: All that a formula can call: see `lowbit.ir.expr`.
 _FUNCTIONS: dict[str, Any] = {
-    "__builtins__": {},
     "_abs": abs,
     "_float": float,
     "_min": smaller,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -77,6 +78,9 @@ class AdamRule(Rule):
             own, peak = (state[slot.name].sqrt() + state.eps for slot in WITH_AMSGRAD[1:])
             ratio = ratio * where(own < peak, own / peak, 1.0)
         return fma(-state.hyper.lr * state.hyper.later_steps, ratio, weight)
+
+
+_adam_rule = cache(AdamRule)  # each group is asked for its rule at every step
 
 
 def update_moments(grad: Expr, state: State) -> tuple[Expr, Expr]:
@@ -300,7 +304,7 @@ class Adam(Optimizer):
     def rule(self, group: Group) -> Rule:
         decoupled = bool(group["decoupled_weight_decay"])
         if not group.get(FACTORED):
-            return AdamRule(decoupled, bool(group["amsgrad"]))
+            return _adam_rule(decoupled, bool(group["amsgrad"]))
         if group["amsgrad"]:
             raise ValueError(
                 "amsgrad needs a maximum for each element, which factored=True lacks; use only "

@@ -121,7 +121,7 @@ class Optimizer(torch.optim.Optimizer):
         add what a rule cannot work out. A rule reads one as `state.hyper.name` or `scalar(name)`.
         """
         found = hyperparameters_of(group, step)
-        if wants_released_scalars(type(self), Optimizer):
+        if wants_released_scalars(type(self), Optimizer):  # type: ignore[arg-type]
             found |= released_scalars(found)
         return found
 

@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from lowbit.engine.scalars import Number, evaluated, names_in
+from lowbit.engine.scalars import Number, completed, names_in
 
 _SAME = ("beta1", "beta2", "beta3", "momentum", "dampening", "alpha", "lr * weight_decay")
 _FORMULAS = (
@@ -29,5 +29,5 @@ def _is_ours(definition: object) -> bool:
 
 def released_scalars(given: dict[str, Number]) -> dict[str, Number]:
     usable = {name: formula for name, formula in _FORMULAS if names_in(formula) <= given.keys()}
-    values = evaluated(frozenset(usable.values()), given)
+    values = completed(dict(given), frozenset(usable.values()))
     return {name: values[formula] for name, formula in usable.items()}
