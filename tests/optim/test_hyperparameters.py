@@ -149,6 +149,15 @@ def trained(kind, **arguments):
     return param.detach()
 
 
+def test_a_stray_key_in_a_group_does_not_replace_an_item_of_betas():
+    def with_stray_key(params):
+        optimizer = lowbit.AdamW(params)
+        optimizer.param_groups[0]["beta1"] = 0.0
+        return optimizer
+
+    assert torch.equal(trained(with_stray_key), trained(lowbit.AdamW))
+
+
 def test_a_subclass_that_scales_lr_in_scalars_leaves_the_decay_as_it_was():
     class Halved(lowbit.AdamW):
         def scalars(self, group, step):

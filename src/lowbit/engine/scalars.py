@@ -54,8 +54,11 @@ def hyperparameters_of(group: Group, step: int) -> dict[str, Number]:
 
 
 @cache
-def _hyperparameter_keys(keys: tuple[str, ...]) -> list[str]:
-    return [key for key in keys if key not in (*DEFAULTS, *_SWITCHES, "params", VERSION_KEY)]
+def _hyperparameter_keys(keys: tuple[Any, ...]) -> list[str]:
+    """The pairs come last, so that a stray "beta1" in a group does not replace theirs."""
+    others = (*DEFAULTS, *_SWITCHES, "params", VERSION_KEY)
+    own = (key for key in keys if isinstance(key, str) and key not in others)
+    return sorted(own, key=_NAMES_OF_ITEMS.__contains__)
 
 
 def _is_one_number(value: Any) -> bool:

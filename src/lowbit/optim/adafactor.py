@@ -1,7 +1,5 @@
 """Adafactor (Shazeer and Stern, arXiv 1804.04235), as torch has it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

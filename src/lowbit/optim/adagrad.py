@@ -1,7 +1,5 @@
 """Adagrad."""
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import dataclass
 

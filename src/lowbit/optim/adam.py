@@ -1,7 +1,5 @@
 """Adam and AdamW, whose two moments LAMB, AdEMAMix, Prodigy and Muon's other groups keep too."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass

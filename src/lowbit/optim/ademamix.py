@@ -1,7 +1,5 @@
 """AdEMAMix (Pagliardini et al., arXiv 2409.03137)."""
 
-from __future__ import annotations
-
 import math
 import warnings
 

@@ -1,7 +1,5 @@
 """CAME (Luo et al., arXiv 2307.02047)."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from torch import Tensor

@@ -1,7 +1,5 @@
 """LAMB (You et al., arXiv 1904.00962)."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from torch import Tensor

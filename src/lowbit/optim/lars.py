@@ -1,7 +1,5 @@
 """LARS (You et al., arXiv 1708.03888)."""
 
-from __future__ import annotations
-
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack

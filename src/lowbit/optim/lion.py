@@ -1,7 +1,5 @@
 """Lion (Chen et al., arXiv 2302.06675)."""
 
-from __future__ import annotations
-
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack

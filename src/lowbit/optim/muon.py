@@ -1,7 +1,5 @@
 """Muon (Jordan et al., 2024), with AdamW for the groups that are not its matrices."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -62,10 +60,9 @@ class MuonRule(MatrixRule):
 
     def scalars_for_shape(self, rows: int, columns: int, scalars: Scalars) -> Scalars:
         rows, columns = max(rows, 1), max(columns, 1)
-        gain = (
-            0.2 * max(rows, columns) ** 0.5 if self.match_adamw else max(1, rows / columns) ** 0.5
-        )
-        return {"gain": gain}
+        if self.match_adamw:
+            return {"gain": 0.2 * max(rows, columns) ** 0.5}
+        return {"gain": max(1, rows / columns) ** 0.5}
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
         h = state.hyper

@@ -1,7 +1,5 @@
 """Prodigy (Mishchenko and Defazio, arXiv 2306.06101)."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Mapping
@@ -224,7 +222,6 @@ class Prodigy(Optimizer):
         first, is_active = self.param_groups[0], float(group["lr"]) > 0
         now = {
             "betas": (*first["betas"], _beta3(first)) if is_active else (1.0, 1.0, 1.0),
-            "beta3": None,  # it is among the betas
             "d": first["d"],
             "new_d": first["d"],
             "step_size": self._step_size(),

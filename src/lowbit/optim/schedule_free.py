@@ -1,7 +1,5 @@
 """Schedule-free AdamW (Defazio et al., arXiv 2405.15682)."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass

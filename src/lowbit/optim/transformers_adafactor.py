@@ -1,7 +1,5 @@
 """Adafactor as transformers has it, and as CAME builds on it. See `lowbit.compat.transformers`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -144,9 +142,9 @@ class Adafactor(Optimizer):
         return TransformersAdafactorRule(group["beta1"] is not None, bool(group["scale_parameter"]))
 
     def scalars(self, group: Group, step: int) -> dict[str, Number]:
-        scheduled = {"lr": _relative_step(group, step), "beta1": group["beta1"] or 0.0}
-        scheduled["beta2"] = 1 - step ** float(group["decay_rate"])
-        return super().scalars(group | scheduled, step) | {EPS: 0.0}
+        beta1, beta2 = group["beta1"] or 0.0, 1 - step ** float(group["decay_rate"])
+        scheduled = group | {"lr": _relative_step(group, step), "betas": (beta1, beta2)}
+        return super().scalars(scheduled, step) | {EPS: 0.0}
 
     @staticmethod
     def _get_lr(group: Group, state: Mapping[str, Any]) -> Number:
