@@ -194,9 +194,10 @@ def _each_matrix_on_one_rank():
     sharded, single = (lowbit.Muon([{"params": x, "use_muon": True}]) for x in (parts, params))
     step_alike(sharded, single)
     assert_same_run(sharded, single)
-    with mock.patch.object(muon, "_orthogonalise", wraps=muon._orthogonalise) as orthogonalise:
+    real = muon.MuonRule.transform
+    with mock.patch.object(muon.MuonRule, "transform", autospec=True, side_effect=real) as spy:
         sharded.step()
-    torch.distributed.all_reduce(calls := torch.tensor(orthogonalise.call_count))
+    torch.distributed.all_reduce(calls := torch.tensor(spy.call_count))
     assert calls == sum(case[-1] for case in cases)
 
 
