@@ -14,6 +14,8 @@ from table import assert_identical, through_file
 from torch import nn
 
 import lowbit
+from lowbit.gradients.spent import SpentGradient
+from lowbit.gradients.tensor import holder_of
 from lowbit.state.int8.tensor import Int8Weight
 
 FROZEN = Path(__file__).parents[1] / "frozen" / "int8-weights"
@@ -56,7 +58,7 @@ def test_an_existing_optimizer_its_gradients_and_hooks_go_on():
         for _ in range(3):
             losses.append(loss := model(tokens()))
             loss.backward()
-            assert model.table.weight.grad is None
+            assert isinstance(holder_of(model.table.weight.grad), SpentGradient)
             optimizer.step()
         assert not torch.equal(model.table.weight, before)
     assert (len(calls), losses) == (9, sorted(losses, reverse=True))

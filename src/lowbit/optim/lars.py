@@ -1,51 +1,32 @@
 """LARS (You et al., arXiv 1708.03888)."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
-from lowbit.backends.jobs import Scalars
 from lowbit.engine.rule import Momentum, Rule, State, rms, with_decay
-from lowbit.formats.base import Slot
-from lowbit.ir.expr import Expr, fma, scalar, where
-from lowbit.optim.base import Optimizer
-from lowbit.optim.hyperparameters import check_sizes, numbers_of, warn_of_long_memory
+from lowbit.ir.expr import Expr, fma, where
+from lowbit.optim.base import Optimizer, named_arguments
+from lowbit.optim.hyperparameters import check_non_negative, warn_of_long_memory
+from lowbit.optim.sgd import SGD, SGDRule
 from lowbit.state.optimizer_view import Group
 from lowbit.state.options import Options
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
-_SLOTS = (Slot("momentum_buffer"),)
-
-
-@dataclass(frozen=True)
-class LARSRule(Rule):
-    has_momentum: bool
-    nesterov: bool
-
-    @property
-    def slots(self) -> tuple[Slot, ...]:
-        return _SLOTS if self.has_momentum else ()
-
+class LARSRule(SGDRule):
     @property
     def momentum(self) -> Momentum | None:
-        buffer = Momentum("momentum_buffer", "momentum", holds_lr=True, is_nesterov=self.nesterov)
-        return buffer if self.has_momentum else None
+        buffer = super().momentum
+        return buffer and buffer._replace(holds_lr=True)
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
-        w, g = rms(weight), rms(grad)
-        momentum = scalar("momentum")
-        trust = scalar("trust_coefficient") * w / fma(scalar("weight_decay"), w, g)
+        h, w, g = state.hyper, rms(weight), rms(grad)
+        trust = h.trust_coefficient * w / fma(h.weight_decay, w, g)
         trust = where(w.equals(0.0) | g.equals(0.0), 1.0, trust)
-        move = scalar("lr") * trust * with_decay(grad, weight)
+        move = h.lr * trust * with_decay(grad, weight)
         if self.has_momentum:
-            buffer = state["momentum_buffer"] = fma(momentum, state["momentum_buffer"], move)
-            move = fma(momentum, buffer, move) if self.nesterov else buffer
+            buffer = state["momentum_buffer"] = fma(h.momentum, state["momentum_buffer"], move)
+            move = fma(h.momentum, buffer, move) if self.nesterov else buffer
         return weight - move
 
 
@@ -60,7 +41,7 @@ class LARS(Optimizer):
     As in the paper, lr goes into the momentum. It takes `lowbit.options.Options` too.
     """
 
-    slots = _SLOTS
+    slots = SGD.slots
 
     def __init__(
         self,
@@ -72,25 +53,15 @@ class LARS(Optimizer):
         nesterov: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        hyperparameters = {
-            "lr": lr,
-            "momentum": momentum,
-            "weight_decay": weight_decay,
-            "trust_coefficient": trust_coefficient,
-            "nesterov": nesterov,
-        }
-        super().__init__(params, hyperparameters, options)
+        super().__init__(params, named_arguments(locals()), options)
 
     def check(self, group: Group) -> None:
-        check_sizes(group, "momentum", "weight_decay", "trust_coefficient")
+        check_non_negative(group, "momentum", "weight_decay", "trust_coefficient")
         warn_of_long_memory(group, "momentum", group["momentum"])
 
     def rule(self, group: Group) -> Rule:
         moving = bool(group["momentum"] != 0)
         return LARSRule(moving, moving and bool(group["nesterov"]))
-
-    def scalars(self, group: Group, step: int) -> Scalars:
-        return numbers_of(group, "lr", "momentum", "weight_decay", "trust_coefficient")
 
     def dense_state_has_step(self, group: Group) -> bool:
         return False
