@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import textwrap
 from pathlib import Path
 from unittest import mock
 
@@ -98,10 +97,9 @@ def test_the_example_runs(name, tmp_path, monkeypatch, one_rank):
 
 
 def test_the_architecture_shows_the_steps_own_code():
-    [shown] = re.findall(
-        r"```py\n(.*?)```", (ROOT / "docs/architecture.md").read_text("utf-8"), re.S
-    )
-    assert textwrap.indent(shown, "    ") in inspect.getsource(Engine)
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    [shown] = re.findall(r"```py\nclass Engine:\n(.*?)```", page, re.S)
+    assert shown in inspect.getsource(Engine)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

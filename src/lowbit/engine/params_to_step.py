@@ -69,8 +69,9 @@ class ParamsToStep(NamedTuple):
         if not dtensors.ORDINARY_TYPES.issuperset(map(type, params)):
             gradients = list(map(_local_gradient, repeat(view), indices, params, gradients))
         settings = view.algorithm.settings_of_each(params, groups)
-        _, group_indices = distinct(list(map(id, settings)))
-        groups = list(dict(zip(group_indices, settings, strict=True)).values())
+        ids = list(map(id, settings))
+        groups = list(dict(zip(ids, settings, strict=True)).values())
+        group_indices = distinct(ids)[1] if groups[1:] else [0] * len(ids)
         states = _states_of(view, params)
         return ParamsToStep(
             params, indices, group_indices, gradients, states, [], view, groups, limit, key, {}
