@@ -218,6 +218,13 @@ def memory_report(
     )
 
 
+def own_usage(optimizer: Optimizer) -> Usage:
+    """The first row of its report, for its trainable parameters alone."""
+    groups = {x.param: x.group for x in optimizer.current_view().members() if x.param.requires_grad}
+    each = [_usage(optimizer, param, group, None, False) for param, group in groups.items()]
+    return Usage(*map(sum, zip(Usage(0, 0, 0), *each, strict=True)))
+
+
 def dtype_of_recipe(name: str) -> torch.dtype:
     """That of the weights."""
     return _RECIPES[name].dtype

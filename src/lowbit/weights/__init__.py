@@ -39,7 +39,11 @@ class WeightReport:
 
 
 def quantize_weights(
-    model: nn.Module, *, skip: Iterable[nn.Module | str] = (), min_size: int = MIN_SIZE
+    model: nn.Module,
+    *,
+    skip: Iterable[nn.Module | str] = (),
+    min_size: int = MIN_SIZE,
+    experts: bool = False,
 ) -> WeightReport:
     """Store the weights of linear layers and embeddings in 8 bits, in place. They stay trainable.
 
@@ -51,6 +55,7 @@ def quantize_weights(
         skip: modules to leave alone with all that is in them, or their names. A name may have
             wildcards, as in "*.router".
         min_size: weights with fewer elements are left alone.
+        experts: convert a mixture's stacked experts too.
 
     Raises:
         ValueError: if a name in `skip` matches nothing, a weight is not finite, or the model is
@@ -64,7 +69,7 @@ def quantize_weights(
     _check_is_module(model, "quantize_weights")
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise ValueError("call quantize_weights before wrapping the model in DDP")
-    reasons = reasons_to_leave_alone(model, skip, min_size)
+    reasons = reasons_to_leave_alone(model, skip, min_size, experts)
     named = dict(model.named_parameters())
     chosen = {name: x for name, x in named.items() if x not in reasons}
     new = {name: x for name, x in chosen.items() if not isinstance(x, Int8Weight)}
@@ -77,6 +82,11 @@ def quantize_weights(
     _replace_each(model, new, Int8Weight.of)
     left_alone = {name: reasons[x] for name, x in named.items() if x in reasons}
     return WeightReport(list(chosen), left_alone, before, sum(map(_stored_bytes, named.values())))
+
+
+def quantize_unseen(model: nn.Module) -> None:
+    """`quantize_weights` for a program that does not know of it, and must only ever see floats."""
+    quantize_weights(model, experts=True)
 
 
 def dequantize_weights(model: nn.Module) -> None:

@@ -17,7 +17,10 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def reasons_to_leave_alone(
-    model: nn.Module, skip: Iterable[nn.Module | str] = (), min_size: int = MIN_SIZE
+    model: nn.Module,
+    skip: Iterable[nn.Module | str] = (),
+    min_size: int = MIN_SIZE,
+    experts: bool = False,
 ) -> dict[Tensor, str]:
     """For each parameter that is not to be in 8 bits. Raises ValueError for bad arguments."""
     if type(min_size) is not int or min_size < 0:

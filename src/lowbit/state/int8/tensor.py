@@ -35,7 +35,7 @@ from lowbit.state.torch_private import (
 
 _aten = torch.ops.aten
 REMEDY = "call lowbit.dequantize_weights(model) first"
-_OWN_ATTRIBUTES = ("packed", "matrix_shape", "parts", "_views_frozen_weight")
+_OWN_ATTRIBUTES = ("packed", "matrix_shape", "parts", "is_unseen", "_views_frozen_weight")
 #: Under autocast these get a view of the weight, where autocast itself would keep a copy.
 _PRODUCTS = (torch.nn.functional.linear, torch.addmm, torch.mm, torch.matmul, Tensor.matmul)
 #: The writes that set values. Any other is taken for the step of some optimizer.
@@ -69,11 +69,12 @@ class Int8Weight(Tensor):
     Attributes:
         packed: the bytes of the whole matrix: see `packing`.
         matrix_shape: the shape of that matrix. A view has another shape of its own.
+        is_unseen: the program does not know of lowbit, so its copies and pickles hold floats.
     """
 
     packed: Tensor
     matrix_shape: tuple[int, ...]
-    _views_frozen_weight = False
+    is_unseen = _views_frozen_weight = False
 
     def __new__(
         cls,
@@ -201,12 +202,21 @@ class Int8Weight(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Int8Weight(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.is_unseen:
+            return self._as_plain_parameter("cpu").__reduce_ex__(protocol)
         made_from = self.packed, self.matrix_shape, self.dtype, tuple(Geometry.of(self))
         return rebuilt, (made_from, self.requires_grad, added_attributes(self))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Int8Weight:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if self.is_unseen:
+            return self._as_plain_parameter(self.device)
         return rebuilt(*copy.deepcopy(self.__reduce_ex__(None)[1], memo))
+
+    def _as_plain_parameter(self, device: torch.device | str) -> Tensor:
+        param = nn.Parameter(self.detach().clone().to(device), self.requires_grad)
+        vars(param).update({k: x for k, x in added_attributes(self).items() if k != "_is_param"})
+        return param
 
     # With these two, torch.compile can trace it.
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
