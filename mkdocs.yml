@@ -12,6 +12,7 @@ validation:
 nav:
   - Guides:
       - index.md
+      - fit.md
       - recipes.md
       - small-state.md
       - int8-weights.md

@@ -170,7 +170,8 @@ def test_a_library_that_imports_torch_for_the_program_is_patched(first, python_u
 
 def test_a_trainer_whose_module_imports_torch_for_the_program_gets_the_modes_callback(tmp_path):
     pytest.importorskip("transformers")
-    source = "import transformers.trainer as x; print(*(y.__name__ for y in x.DEFAULT_CALLBACKS))"
+    source = "from transformers.trainer import Trainer; import torch; "
+    source += "print(*Trainer(torch.nn.Linear(1, 1)).callback_handler.callback_list.split())"
     command = (*LOWBIT, "run", "--option", "gradients=backward", sys.executable, "-c", source)
     assert run(*command, folder=tmp_path)[0].split().count("LowbitGradientMode") == 1
 

@@ -110,7 +110,7 @@ def test_a_diffusers_run_that_began_with_bitsandbytes_goes_on_and_resumes(tmp_pa
     found, said = results_of(*LOWBIT, "run", *script, 12, folder=tmp_path)
     assert (has_codes(expected), has_codes(found)) == (False, True)
     assert found["loss"] == pytest.approx(expected["loss"], rel=0.03)
-    assert said == [
+    assert said[:-1] == [
         "lowbit: bitsandbytes.optim.AdamW8bit is replaced by lowbit's AdamW8bit, with 8-bit state"
     ]
 
@@ -174,4 +174,5 @@ def test_every_rank_is_patched_and_one_line_says_so(command, source, ranks, tmp_
     assert sorted(x.name for x in tmp_path.glob("rank *")) == [
         f"rank {i} has 4" for i in range(ranks)
     ]
-    assert said == ["lowbit: torch.optim.AdamW is replaced by lowbit's AdamW, with 4-bit state"]
+    replaced = "lowbit: torch.optim.AdamW is replaced by lowbit's AdamW, with 4-bit state"
+    assert [line for line in said if "bytes each" not in line] == [replaced]

@@ -37,6 +37,23 @@ def run(
     is_module: Annotated[bool, typer.Option("-m", help="SCRIPT is a module's name.")] = False,
     bits: Annotated[int | None, typer.Option(help="Of state: 2, 4, 8, 16 or 32.")] = None,
     master_bits: Annotated[int | None, typer.Option(help="Of bf16 weights: 24 or 32.")] = None,
+    quantize_weights: Annotated[
+        bool, typer.Option("--quantize-weights", help="Train the model's weights in 8 bits.")
+    ] = False,
+    gradients: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODE",
+            help="quantized keeps gradients in one byte. backward keeps none, and so cannot "
+            "accumulate or clip.",
+        ),
+    ] = None,
+    factored: Annotated[
+        bool, typer.Option("--factored", help="Halve AdamW's state. This changes the algorithm.")
+    ] = False,
+    offload: Annotated[
+        bool, typer.Option("--offload", help="Keep the state in host memory.")
+    ] = False,
     option: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Any other of lowbit's options.")
     ] = None,
@@ -46,7 +63,9 @@ def run(
     ] = None,
 ) -> None:
     """Run a training program unchanged, with lowbit's optimizers in place of its own."""
-    given = {"bits": bits, "master_bits": master_bits}
+    switches = {"quantize_weights": quantize_weights, "factored": factored, "offload": offload}
+    given = {"bits": bits, "master_bits": master_bits, "gradients": gradients}
+    given |= {name: True for name, is_on in switches.items() if is_on}
     try:
         options = text.settings(option or ()) | {k: x for k, x in given.items() if x is not None}
         patching.check_patch(tuple(only or ()), options)

@@ -1,7 +1,9 @@
-"""Keeping Accelerate from replacing our optimizer without a word."""
+"""The settings of Accelerate's under which our optimizer cannot be right."""
 
 import sys
 from typing import Any
+
+from lowbit.gradients.in_backward import refuse
 
 
 class GuardedDefaults:
@@ -26,3 +28,10 @@ class GuardedDefaults:
 
     def __set__(self, optimizer: object, defaults: dict[str, Any]) -> None:
         optimizer.__dict__["defaults"] = defaults
+
+
+def check_suits_backward(accelerator: Any) -> None:
+    if (count := accelerator.gradient_accumulation_steps) > 1:
+        refuse(f"Accelerate's gradient_accumulation_steps={count}")
+    if accelerator.scaler is not None:
+        refuse("a GradScaler, which mixed_precision='fp16' brings")

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lowbit.gradients.in_backward import StepInBackward, refuse_clipping
+from lowbit.gradients.in_backward import StepInBackward, refuse, refuse_clipping
 from lowbit.gradients.mode import Mode
 from lowbit.sharding import dtensors
 
@@ -22,7 +22,7 @@ def following(closure: Any, mode: Mode, optimizer: Any) -> Iterator[Callable[[],
         return
     module, *between, inner = closure.args
     trainer = module.trainer
-    clips = 0 < (trainer.gradient_clip_val or 0) < math.inf
+    clips = _clips(trainer)
 
     def log(norm: Any) -> None:
         if module.automatic_optimization and norm is not None:
@@ -35,10 +35,21 @@ def following(closure: Any, mode: Mode, optimizer: Any) -> Iterator[Callable[[],
             log(torch.nn.utils.get_total_norm(grads))
         return loss
 
-    if clips and isinstance(mode, StepInBackward):
-        setting = f"Lightning's gradient_clip_val={trainer.gradient_clip_val}"
-        refuse_clipping(setting, "gradient_clip_val=None")
+    if isinstance(mode, StepInBackward):
+        check_suits_backward(trainer)
     earlier_norm = optimizer.grad_norm
     yield partial(closure.func, module, *between, backward_and_log) if clips else closure
     if not clips and optimizer.grad_norm is not earlier_norm:
         log(optimizer.grad_norm)
+
+
+def check_suits_backward(trainer: Any) -> None:
+    if _clips(trainer):
+        setting = f"Lightning's gradient_clip_val={trainer.gradient_clip_val}"
+        refuse_clipping(setting, "gradient_clip_val=None")
+    if trainer.accumulate_grad_batches > 1:
+        refuse(f"Lightning's accumulate_grad_batches={trainer.accumulate_grad_batches}")
+
+
+def _clips(trainer: Any) -> bool:
+    return 0 < (trainer.gradient_clip_val or 0) < math.inf

@@ -1,18 +1,13 @@
 """A gradient mode under Hugging Face's Trainer: the callback that `attach` and `patch` add."""
 
 import math
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
 from lowbit.frameworks.wrappers import unwrapped
-from lowbit.gradients.in_backward import StepInBackward, refuse_clipping
+from lowbit.gradients.in_backward import StepInBackward, refuse, refuse_clipping
 from lowbit.gradients.mode import Mode, mode_of
 from lowbit.sharding import dtensors
-
-TRAINERS_MODULE = "transformers.trainer"
 
 
 @cache
@@ -46,33 +41,22 @@ def mode_callback() -> type:
     return LowbitGradientMode
 
 
-@contextmanager
-def callback_in_every_trainer() -> Iterator[None]:
-    """Each Trainer that is built inside this block gets it, if its module has been run by now."""
-    callbacks = getattr(sys.modules[TRAINERS_MODULE], "DEFAULT_CALLBACKS", None)
-    with ExitStack() as undoing:
-        if callbacks and mode_callback() not in callbacks:
-            callbacks.append(mode_callback())
-            undoing.callback(callbacks.remove, mode_callback())
-        yield
-
-
 def _mode_in(optimizer: object) -> Mode | None:
     engine = getattr(unwrapped(optimizer), "step_engine", None)
     return mode_of(engine) if engine else None
 
 
-def _check_suits_backward(args: Any, optimizer: Any, mode: Mode) -> None:
+def check_arguments_suit_backward(args: Any) -> None:
     if 0 < (args.max_grad_norm or 0) < math.inf:
         setting = f"Trainer's max_grad_norm={args.max_grad_norm}"
         refuse_clipping(setting, "TrainingArguments(max_grad_norm=0)")
-    is_sharded = any(map(dtensors.is_dtensor, mode.listings))
-    for conflict, is_found in {
-        "gradient accumulation": args.gradient_accumulation_steps > 1,
-        "a GradScaler, which fp16=True brings": getattr(optimizer, "scaler", None) is not None,
-        "DistributedDataParallel": args.world_size > 1 and not is_sharded,
-    }.items():
-        if is_found:
-            raise RuntimeError(
-                f"{mode.name} cannot work with {conflict}; use gradients='quantized'"
-            )
+    if (count := args.gradient_accumulation_steps) > 1:
+        refuse(f"Trainer's gradient_accumulation_steps={count}")
+
+
+def _check_suits_backward(args: Any, optimizer: Any, mode: Mode) -> None:
+    check_arguments_suit_backward(args)
+    if getattr(optimizer, "scaler", None) is not None:
+        refuse("a GradScaler, which Trainer's fp16=True brings")
+    if args.world_size > 1 and not any(map(dtensors.is_dtensor, mode.listings)):
+        refuse("DistributedDataParallel")

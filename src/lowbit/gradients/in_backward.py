@@ -13,7 +13,7 @@ from lowbit.engine.phases import Results
 from lowbit.engine.rule import TotalsRule
 from lowbit.formats.weights import WEIGHT
 from lowbit.gradients.mode import Mode
-from lowbit.gradients.spent import LateUses, SpentGradient
+from lowbit.gradients.spent import USE_SUMS, LateUses, SpentGradient
 from lowbit.gradients.tensor import gradient_for, holder_of
 from lowbit.state.optimizer_view import OptimizerView
 from lowbit.state.torch_private import is_in_backward
@@ -86,8 +86,7 @@ class StepInBackward(Mode):
             )
         raise RuntimeError(
             f"{which} has a second gradient before step(), and step_in_backward has stepped with "
-            "the first. To accumulate gradients use quantize_gradients, and checkpoint with "
-            "use_reentrant=False"
+            f"the first. Checkpoint with use_reentrant=False. {USE_SUMS}, to accumulate gradients"
         )
 
     def check_parameters(self, view: OptimizerView) -> None:
@@ -107,12 +106,14 @@ class StepInBackward(Mode):
             )
 
 
+def refuse(conflict: str, other_remedy: str = "") -> NoReturn:
+    """For a setting that is found before any weight has changed."""
+    raise RuntimeError(f"step_in_backward cannot work with {conflict}. {USE_SUMS}{other_remedy}")
+
+
 def refuse_clipping(setting: str, switched_off: str) -> NoReturn:
-    raise RuntimeError(
-        f"step_in_backward cannot work with {setting}: the norm is known only after backward. To "
-        f"clip, use quantize_gradients or gradients='quantized'. To train without clipping, set "
-        f"{switched_off}"
-    )
+    conflict = f"{setting}: the norm is known only after backward"
+    refuse(conflict, f". To train without clipping, set {switched_off}")
 
 
 def _refuse_own_limit(view: OptimizerView) -> None:

@@ -13,6 +13,7 @@ from lowbit.sharding.dtensors import has_ranks
 from lowbit.state.storage import full_precision
 from lowbit.state.torch_private import is_in_backward
 
+USE_SUMS = "Use quantize_gradients, which is gradients='quantized' or --gradients quantized"
 _aten = torch.ops.aten
 #: With one of these, DDP takes a gradient into its bucket.
 _INTO_BUCKETS = (_aten.mul.out, _aten.div.out, _aten.copy_.default)
@@ -36,8 +37,7 @@ class LateUses:
             self._warned_of.add(kind)
             warnings.warn(
                 f"step_in_backward has stepped the weights by the end of backward, so "
-                f"{_TOO_LATE[kind]}. To work on gradients before the step, use "
-                "quantize_gradients or gradients='quantized'",
+                f"{_TOO_LATE[kind]}. {USE_SUMS}, to work on gradients before the step",
                 stacklevel=1,
             )
 
@@ -107,6 +107,5 @@ class SpentGradient(Holder):
 def _refuse(conflict: str, done_later: str) -> None:
     raise RuntimeError(
         f"step_in_backward cannot work with {conflict}: weights have stepped with gradients that "
-        f"were not yet {done_later}. Load them again, and use quantize_gradients or "
-        "gradients='quantized'"
+        f"were not yet {done_later}. Load them again. {USE_SUMS}"
     )

@@ -10,7 +10,7 @@ import torch
 
 from lowbit import text, weights
 from lowbit.engine.checks import check_suits_int8
-from lowbit.frameworks.transformers import mode_callback
+from lowbit.frameworks.transformers import check_arguments_suit_backward, mode_callback
 from lowbit.frameworks.wrappers import unwrapped
 from lowbit.groups import param_groups
 from lowbit.optim.adam import AdamW
@@ -20,7 +20,7 @@ from lowbit.optim.muon import Muon
 from lowbit.optim.schedule_free import AdamWScheduleFree
 from lowbit.optim.transformers_adafactor import Adafactor
 from lowbit.state.int8.tensor import Int8Weight
-from lowbit.state.options import Precision
+from lowbit.state.options import Precision, choice
 
 __all__ = ["attach", "trainer_optimizer"]
 
@@ -41,6 +41,8 @@ _BETAS = {
 _BETA3 = 0.9999
 _AS_TRAINERS_ADAFACTOR = {"scale_parameter": False, "relative_step": False}
 
+QUANTIZE_WEIGHTS = "quantize_weights"
+
 _built: WeakSet[object] = WeakSet()
 
 
@@ -49,6 +51,7 @@ def attach(
     algorithm: str | type[Optimizer] | None = None,
     *,
     quantize_weights: bool = False,
+    quantize_experts: bool = False,
     **options: Any,
 ) -> None:
     """Make a Trainer, or any subclass such as TRL's, train with one of lowbit's optimizers.
@@ -61,7 +64,9 @@ def attach(
         trainer: it must not have an optimizer yet.
         algorithm: a class or its name. By default it follows `args.optim`, with the width that
             the name gives or else 8 bits, and `args.optim_args`. Muon gets `param_groups`.
-        quantize_weights: call `lowbit.quantize_weights` on the trainer's model.
+        quantize_weights: call `lowbit.quantize_weights` on the trainer's model, and on TRL's
+            `ref_model`. In `args.optim_args` it converts stacked experts too.
+        quantize_experts: with `quantize_weights`, convert a mixture's stacked experts too.
         options: the optimizer's other arguments, such as `bits` or `gradients`. For Muon, also
             `experts` and `heads`.
     """
@@ -80,12 +85,25 @@ def attach(
     mode = {**_optim_args(trainer.args, algorithm), **options}.get("gradients")
     trial.check_whole_group(trial.defaults | {"gradients": mode})
 
-    if type(quantize_weights) is not bool:
-        raise TypeError(f"quantize_weights must be True or False, not {quantize_weights!r}")
+    if mode == "backward":
+        check_arguments_suit_backward(trainer.args)
+
+    switches = {QUANTIZE_WEIGHTS: quantize_weights, "quantize_experts": quantize_experts}
+    for name, value in switches.items():
+        if type(value) is not bool:
+            raise TypeError(f"{name} must be True or False, not {value!r}")
+    if _wants_int8_weights(trainer.args):
+        quantize_weights = quantize_experts = True
+    if quantize_experts and not quantize_weights:
+        raise ValueError("quantize_experts=True has no effect without quantize_weights=True")
     if quantize_weights or any(isinstance(x, Int8Weight) for x in trainer.model.parameters()):
-        _check_takes_int8(trainer, trial, quantize_weights)
+        _check_trainer_takes_int8(trainer, quantize_weights)
+        check_takes_int8(trial)
     if quantize_weights:
-        weights.quantize_weights(trainer.model)
+        # A reference in floats would differ from the model before the first step.
+        for model in (trainer.model, getattr(trainer, "ref_model", None)):
+            if model is not None:
+                weights.quantize_weights(model, experts=quantize_experts)
 
     def build(groups: Any) -> Optimizer:
         _built.add(optimizer := _build(trainer, algorithm, options, groups))
@@ -115,7 +133,15 @@ def _restore_base_lrs(scheduler: Any, optimizer: Optimizer) -> None:
         scheduler.base_lrs = [group["initial_lr"] for group in optimizer.param_groups]
 
 
-def _check_takes_int8(trainer: Any, optimizer: Optimizer, is_converting: bool) -> None:
+def _wants_int8_weights(args: Any) -> bool:
+    """Do these TrainingArguments ask for them, in their `optim_args`?"""
+    if QUANTIZE_WEIGHTS not in (args.optim_args or ""):
+        return False
+    settings = {QUANTIZE_WEIGHTS: False, **_settings_in(args.optim_args)}
+    return bool(choice(settings, QUANTIZE_WEIGHTS, (False, True)))
+
+
+def _check_trainer_takes_int8(trainer: Any, is_converting: bool) -> None:
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
         name = "FSDP" if trainer.is_fsdp_enabled else "DeepSpeed"
         raise ValueError(f"{name} cannot shard 8-bit weights; use DDP, or leave them in floats")
@@ -124,7 +150,12 @@ def _check_takes_int8(trainer: Any, optimizer: Optimizer, is_converting: bool) -
             "model_init builds a new model when training starts; call lowbit.quantize_weights "
             "inside it, and leave out quantize_weights=True"
         )
-    weight, group = Int8Weight.of(torch.empty(64, 128, device="meta")), optimizer.param_groups[0]
+
+
+def check_takes_int8(optimizer: Optimizer) -> None:
+    """Raise ValueError unless it could step 8-bit weights."""
+    weight = Int8Weight.of(torch.empty(64, 128, device="meta"))
+    group = next(iter(optimizer.param_groups), optimizer.defaults)
     try:
         optimizer.check_parameter_suits(weight, group)
         check_suits_int8(weight, Precision.of(group))
@@ -194,9 +225,14 @@ def _optim_args(args: Any, algorithm: Any) -> dict[str, Any]:
     """They belong to `args.optim`, so they do not count for another algorithm."""
     if algorithm is not None or not args.optim_args:
         return {}
-    settings = text.settings(re.split(r",(?=\s*\w+\s*=)", args.optim_args))
+    settings = _settings_in(args.optim_args)
+    settings.pop(QUANTIZE_WEIGHTS, None)
     settings.pop("bf16_stochastic_round", None)  # torchao's, for what we always do
     return settings
+
+
+def _settings_in(optim_args: str) -> dict[str, Any]:
+    return text.settings(re.split(r",(?=\s*\w+\s*=)", optim_args))
 
 
 def trainer_optimizer(args: Any, **options: Any) -> tuple[type[AdamW], dict[str, Any]]:

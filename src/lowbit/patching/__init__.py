@@ -1,8 +1,8 @@
 """Put lowbit's optimizers in place of other libraries', in a program that does not know of it.
 
 `targets` lists what stands in for what, `stand_in` makes the classes, `swaps` puts them in place,
-and `imports` waits for a library to be imported. `lowbit run` gets here through
-`startup/sitecustomize.py`.
+and `imports` waits for a library to be imported. `recipe` converts the model. `lowbit run` gets
+here through `startup/sitecustomize.py`.
 """
 
 from __future__ import annotations
@@ -10,22 +10,24 @@ from __future__ import annotations
 import atexit
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from types import ModuleType
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lowbit.engine.uncompiled import uncompiled
-from lowbit.frameworks.transformers import TRAINERS_MODULE, callback_in_every_trainer
 from lowbit.frameworks.wrappers import unwrapped
+from lowbit.integrations.transformers import QUANTIZE_WEIGHTS, check_takes_int8
 from lowbit.optim.adam import AdamW
 from lowbit.optim.base import Optimizer
 from lowbit.patching import absent
 from lowbit.patching.imports import ImportWatcher
+from lowbit.patching.recipe import CLASSES, Recipe
 from lowbit.patching.stand_in import StandIn, stand_in_for
 from lowbit.patching.swaps import swap
 from lowbit.patching.targets import (
@@ -33,9 +35,10 @@ from lowbit.patching.targets import (
     Replacement,
     modules_of,
     provided_packages,
-    substitute,
+    trial_of,
 )
-from lowbit.state.options import DEFAULTS, FACTORED
+from lowbit.state.options import DEFAULTS, FACTORED, choice
+from lowbit.state.torch_private import tree_leaves
 from lowbit.text import printable
 
 NOTHING_REPLACED = "lowbit: no optimizer was replaced, since the program built none that we have"
@@ -63,21 +66,23 @@ class Patch:
         if _active:
             raise RuntimeError("lowbit has patched this program already; remove that patch first")
         self._options, self._on_replacing = dict(options), on_replacing
+        self._stepped: WeakSet[torch.optim.Optimizer] = WeakSet()
         self._libraries = modules_of(libraries)
         self._undoing = ExitStack()
         self._said: set[str] = set()
-        self._seen: set[type] = set()
         self._has_replaced = False
         after = {x: partial(self.note_import, x) for x in watched_modules(libraries)}
         absent_ones = dict.fromkeys(provided_packages(libraries), self.make_up)
         watcher = ImportWatcher(after, absent_ones)
-        with self._undoing as undoing:  # if this fails, nothing stays patched
+        with ExitStack() as on_failure:  # nothing then stays patched
+            undoing = on_failure.enter_context(self._undoing)
             _active.append(self)
             undoing.callback(_active.remove, self)
+            self._recipe = Recipe(options, undoing)
             undoing.callback(watcher.remove)
             watcher.start()
             undoing.enter_context(register_optimizer_step_pre_hook(_note_step))
-            self._undoing = undoing.pop_all()
+            on_failure.pop_all()
         atexit.register(self._say_if_idle)
 
     def remove(self) -> None:
@@ -108,8 +113,8 @@ class Patch:
             return
         if module in self._libraries:
             self._replace_classes(module)
-        elif self._options.get("gradients"):
-            self._undoing.enter_context(callback_in_every_trainer())
+        else:
+            self._recipe.follow(module)
 
     def _replace_classes(self, module: str) -> None:
         """Other modules of its library may have them too."""
@@ -129,10 +134,13 @@ class Patch:
         """Ours, or None if the original has to be built."""
         if self not in _active:  # the program has kept a stand-in
             return None
-        ours = substitute(replacement, arguments, self._options)
-        if isinstance(ours, str):
-            self._say(f"{label} stays as it is: {ours}")
+        arguments = arguments | _for_optimizers(self._options)
+        trial = trial_of(replacement, arguments)
+        if isinstance(trial, str):
+            self._leave(_params_in(arguments["params"]), label, trial)
             return None
+        self._recipe.convert_model_of(trial)
+        ours = replacement(**arguments)
         others = (f"{key}={value!r}" for key, value in self._options.items() if key != "bits")
         settings = ", ".join([f"{ours.defaults['bits']}-bit state", *others])
         self._say(f"{label} is replaced by lowbit's {type(ours).__name__}, with {settings}")
@@ -141,15 +149,18 @@ class Patch:
             self._on_replacing()
         return ours
 
-    def name_if_left(self, optimizer: torch.optim.Optimizer) -> None:
-        """Name an optimizer that steps although no stand-in has been asked for it."""
+    def note_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """At its first step, say what one of ours holds, or why another has been left."""
+        if optimizer in self._stepped or unwrapped(optimizer) is not optimizer:
+            return
+        if isinstance(optimizer, Optimizer):
+            self._say(self._recipe.summary(optimizer))
+        else:
+            self._name_if_left(optimizer)
+        self._stepped.add(optimizer)
+
+    def _name_if_left(self, optimizer: torch.optim.Optimizer) -> None:
         kind: Any = type(optimizer)
-        if kind in self._seen:
-            return
-        self._seen.add(kind)
-        is_wrapper = unwrapped(optimizer) is not optimizer
-        if isinstance(optimizer, Optimizer) or is_wrapper:
-            return
         if not isinstance(kind, StandIn):
             reason = "lowbit has no such optimizer, or it was imported before the patch"
         elif not StandIn.is_one(kind):
@@ -158,7 +169,12 @@ class Patch:
             reason = f"the program has changed its {kind.changed_methods[0]}"
         else:
             return  # `_build` has said why
-        self._say(f"{kind.__module__}.{kind.__qualname__} stays as it is: {reason}")
+        label = f"{kind.__module__}.{kind.__qualname__}"
+        self._leave(_params_in(optimizer.param_groups), label, reason)
+
+    def _leave(self, params: Iterable[torch.Tensor], label: str, reason: str) -> None:
+        self._recipe.check_can_stay(params, label, reason)
+        self._say(f"{label} stays as it is: {reason}")
 
     def _say_if_idle(self) -> None:
         if not self._has_replaced and not self._on_replacing:
@@ -173,13 +189,22 @@ class Patch:
 
 def watched_modules(libraries: tuple[str, ...]) -> list[str]:
     """Those whose import a patch of these libraries acts on."""
-    return [*modules_of(libraries), TRAINERS_MODULE]
+    return [*modules_of(libraries), *CLASSES]
+
+
+def _for_optimizers(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key != QUANTIZE_WEIGHTS}
+
+
+def _params_in(groups: object) -> list[torch.Tensor]:
+    """In any of the forms that an optimizer takes."""
+    return [x for x in tree_leaves(groups) if isinstance(x, torch.Tensor)]
 
 
 @uncompiled
 def _note_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     for active in _active:
-        active.name_if_left(optimizer)
+        active.note_step(optimizer)
 
 
 def is_first_rank() -> bool:
@@ -193,10 +218,12 @@ def check_patch(libraries: tuple[str, ...], options: Mapping[str, Any]) -> None:
     for name in libraries:
         if name not in LIBRARIES:
             raise ValueError(f"lowbit can patch {', '.join(map(repr, LIBRARIES))}, not {name!r}")
-    known = (*DEFAULTS, FACTORED)
+    known = (*DEFAULTS, FACTORED, QUANTIZE_WEIGHTS)
     for key in options.keys() - set(known):
         raise TypeError(f"{key!r} is none of lowbit's options: {', '.join(known)}")
-    _CheckedOptions([torch.empty(0)], **options)
+    trial = _CheckedOptions([torch.empty(0)], **_for_optimizers(options))
+    if choice({QUANTIZE_WEIGHTS: False, **options}, QUANTIZE_WEIGHTS, (False, True)):
+        check_takes_int8(trial)
 
 
 class _CheckedOptions(AdamW):
@@ -215,14 +242,15 @@ class _CheckedOptions(AdamW):
 def patch(*libraries: str, **options: Any) -> Patch:
     """Make other libraries' optimizer classes build lowbit's, until the result is removed.
 
-    Call it before the program imports a class by name. It imports no library itself, and changes
-    nothing else in them. A line on stderr says what is replaced, and what is left and why.
+    Call it before the program imports a class by name. It imports no library itself. A
+    line on stderr says what is replaced, and what is left and why.
 
     Args:
         libraries: any of "torch", "bitsandbytes", "torchao", "transformers", "came_pytorch",
             "prodigyopt" and "schedulefree". The default is all.
         options: `lowbit.options.Options`, and `factored`. They win over the width in a class's
-            name. An optimizer that cannot take them stays as it is.
+            name. An optimizer that cannot take them stays as it is. With `quantize_weights=True`,
+            the model that an optimizer trains gets 8-bit weights, if it is built under the patch.
 
     Examples:
         >>> import lowbit, torch

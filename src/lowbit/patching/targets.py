@@ -74,12 +74,10 @@ def provided_packages(libraries: Sequence[str]) -> list[str]:
     return [name for name in libraries or LIBRARIES if name == absent.NAME]
 
 
-def substitute(
-    replacement: Replacement, arguments: Mapping[str, Any], options: Mapping[str, Any]
-) -> Optimizer | str:
-    """Our optimizer, or the reason why we cannot take these arguments.
+def trial_of(replacement: Replacement, arguments: Mapping[str, Any]) -> Optimizer | str:
+    """One of our optimizers to look at, or the reason why we cannot take these arguments.
 
-    Building one writes into the caller's groups, so it is tried on copies first.
+    Building one writes into the caller's groups, so this one gets copies.
     """
     params = arguments["params"]
     if isinstance(params, list | tuple):
@@ -87,10 +85,10 @@ def substitute(
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            trial = replacement(**{**arguments, **options, "params": params, "gradients": None})
+            trial = replacement(**{**arguments, "params": params, "gradients": None})
         for param in trial.current_view().params():
             if param.requires_grad:
                 check_parameter(param)
     except (TypeError, ValueError) as error:
         return str(error)
-    return replacement(**{**arguments, **options})
+    return trial

@@ -1,0 +1,46 @@
+"""Finding the model that an optimizer trains, which is given only its parameters."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakValueDictionary
+
+from torch import Tensor, nn
+
+from lowbit.patching.methods import wrapping
+
+
+class KnownModules:
+    """The modules that have been built, copied or unpickled while it was recording."""
+
+    def __init__(self) -> None:
+        self._by_id: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """torch's own hook for new parameters would miss the copies."""
+
+        def record(method: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+            method(module, *args, **kwargs)
+            self._by_id[id(module)] = module
+
+        with wrapping(nn.Module, "__init__", record), wrapping(nn.Module, "__setstate__", record):
+            yield
+
+    def models_of(self, params: Collection[Tensor]) -> list[nn.Module]:
+        """The smallest modules that hold those parameters, or the transformers models around them.
+
+        A larger module may also hold an average of the weights, which 8 bits would spoil.
+        """
+        known, wanted = list(self._by_id.values()), set(params)
+        inner = {id(child) for module in known for child in module.children()}
+        roots = (x for x in known if id(x) not in inner and not wanted.isdisjoint(x.parameters()))
+        return [_smallest_with(wanted.intersection(root.parameters()), root) for root in roots]
+
+
+def _smallest_with(params: set[Tensor], module: nn.Module) -> nn.Module:
+    """With adapters, the parts of a transformers model that have none belong to it all the same."""
+    if any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__):
+        return module
+    child = next((x for x in module.children() if params.issubset(x.parameters())), None)
+    return module if child is None else _smallest_with(params, child)
