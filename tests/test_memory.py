@@ -10,7 +10,7 @@ from table import NATIVE, OPTIMIZERS, needs_llvm, over, train, weights
 from torch import nn
 
 import lowbit
-from lowbit.gradients.tensor import holder_of
+from lowbit.gradients.gradient_tensor import holder_of
 from lowbit.memory import state_bytes, tensors_in
 
 RECIPES = {

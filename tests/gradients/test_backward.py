@@ -26,7 +26,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lowbit
 from lowbit import quantize_gradients, step_in_backward
-from lowbit.gradients.tensor import holder_of
+from lowbit.gradients.gradient_tensor import holder_of
 
 modes = pytest.mark.parametrize("mode", [step_in_backward, quantize_gradients])
 

@@ -21,7 +21,7 @@ from torch import nn
 
 import lowbit
 from lowbit import quantize_gradients
-from lowbit.gradients.tensor import holder_of
+from lowbit.gradients.gradient_tensor import holder_of
 
 
 def summed(grads, backend="auto", **options):
@@ -136,3 +136,17 @@ def test_waiting_gradients_survive_a_new_format_and_removal(setup):
     setup.torchs([b]).step()
     assert error(a, b, start) < 1e-3
     assert error(a.grad, grad) < 0.03
+
+
+def test_assigning_after_every_micro_batch_adds_no_more_noise_than_summing():
+    def error_with(assigns):
+        [param], gradients = weights((64, 128)), torch.randn(64, 64, 128) + torch.randn(64, 128)
+        start, optimizer = param.detach().clone(), lowbit.SGD([param], 1.0, gradients="quantized")
+        for gradient in gradients:
+            param.backward(gradient)
+            if assigns:
+                param.grad = param.grad * 1
+        optimizer.step()
+        return error(start - param, gradients.sum(0))
+
+    assert error_with(assigns=True) < 1.2 * error_with(assigns=False)

@@ -12,7 +12,7 @@ from table import error, feed
 from torch import nn
 
 import lowbit
-from lowbit.gradients.tensor import holder_of
+from lowbit.gradients.gradient_tensor import holder_of
 
 SHAPE = (32, 256)
 #: One rounding is 1.8% off for normal values, and 3.6% with heavy tails or beside a NaN.

@@ -11,7 +11,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import lowbit
 from lowbit.gradients import spent
-from lowbit.gradients.tensor import holder_of
+from lowbit.gradients.gradient_tensor import holder_of
 
 
 def stepping(dtype=torch.float32):

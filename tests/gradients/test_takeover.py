@@ -6,7 +6,7 @@ from table import assert_identical, snapshot
 from torch import nn
 
 import lowbit
-from lowbit.gradients.tensor import holder_of
+from lowbit.gradients.gradient_tensor import holder_of
 
 MODES = {"quantized": lowbit.quantize_gradients, "backward": lowbit.step_in_backward}
 modes = pytest.mark.parametrize("mode", MODES)

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import lowbit
 from lowbit.distributed import compress_gradients
-from lowbit.gradients.tensor import holder_of
+from lowbit.gradients.gradient_tensor import holder_of
 
 pytestmark = ranks.on_the_cpu
 

@@ -21,7 +21,7 @@ from torch.distributed.tensor.parallel import (
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import lowbit
-from lowbit.gradients.tensor import holder_of
+from lowbit.gradients.gradient_tensor import holder_of
 
 pytestmark = ranks.on_the_cpu
 

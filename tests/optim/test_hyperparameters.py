@@ -177,6 +177,36 @@ def test_a_subclass_can_replace_a_scalar_by_its_released_name():
     assert torch.equal(found, trained(lowbit.Lion, lr=0.1))
 
 
+@pytest.mark.parametrize(
+    ("kind", "name", "given", "same"),
+    [
+        (lowbit.Adagrad, "step_size", {"lr": 0.1}, {"lr": 0.05}),
+        (lowbit.Adafactor, "relative step", {"lr": 0.1}, {"lr": 0.05}),
+        (lowbit.Adafactor, "least rms", {"eps": (None, 8.0)}, {"eps": (None, 4.0)}),
+        (lowbit.CAME, "added to residuals", {"eps": (0, 8.0)}, {"eps": (0, 4.0)}),
+    ],
+)
+def test_a_subclass_can_halve_a_scalar_whose_name_has_changed(kind, name, given, same):
+    class Halving(kind):
+        def scalars(self, group, step):
+            scalars = dict(super().scalars(group, step))
+            return scalars | {name: scalars[name] / 2}
+
+    found = trained(Halving, **{"lr": 0.1} | given)
+    torch.testing.assert_close(found, trained(kind, **{"lr": 0.1} | same))
+    assert not torch.allclose(found, trained(kind, **{"lr": 0.1} | given))
+
+
+def test_a_group_may_hold_anything_under_keys_of_its_own():
+    numpy = pytest.importorskip("numpy")
+    others = numpy.str_("head"), numpy.float32, float, torch.tensor(1j), {}, numpy.array("int")
+    param = torch.nn.Parameter(torch.zeros(1))
+    optimizer = lowbit.SGD([{"params": [param], **dict(zip("abcdef", others, strict=True))}], lr=1)
+    param.grad = torch.ones(1)
+    optimizer.step()
+    assert param.item() == -1
+
+
 def test_a_subclass_can_give_scalars_another_group():
     class Warming(lowbit.Adagrad):
         def scalars(self, group, step):

@@ -14,8 +14,8 @@ from table import assert_identical, through_file
 from torch import nn
 
 import lowbit
+from lowbit.gradients.gradient_tensor import holder_of
 from lowbit.gradients.spent import SpentGradient
-from lowbit.gradients.tensor import holder_of
 from lowbit.state.int8.tensor import Int8Weight
 
 FROZEN = Path(__file__).parents[1] / "frozen" / "int8-weights"

@@ -42,15 +42,15 @@ class Batch:
 
     Attributes:
         positions: of its parameters in the `ParamsToStep`.
-        members: what has been prepared for each.
+        prepared: what has been prepared for each.
         first: the first of those. All but its shapes holds for the others too.
         plan: that one's plan.
     """
 
-    def __init__(self, members: Mapping[int, Prepared]) -> None:
-        self.positions, self.members = list(members), list(members.values())
-        self.first, self.plan = self.members[0], self.members[0].plan
-        self.first_noise_keys = [x.first_noise_key for x in self.members]
+    def __init__(self, prepared: Mapping[int, Prepared]) -> None:
+        self.positions, self.prepared = list(prepared), list(prepared.values())
+        self.first, self.plan = self.prepared[0], self.prepared[0].plan
+        self.first_noise_keys = [x.first_noise_key for x in self.prepared]
         self._state_names = [spec.key for spec in self.plan.specs]
         self._addresses_with_memory: dict[str, array[int]] = {}
         self._sums: dict[PhaseName, BlockSums | MatrixSums] = {}
@@ -111,14 +111,14 @@ class Batch:
 
     @cached_property
     def _expected_keys(self) -> list[Any]:
-        return [*self.first.state_keys] * len(self.members)
+        return [*self.first.state_keys] * len(self.prepared)
 
     @cached_property
     def _expected(self) -> tuple[array[int], list[int], list[bool]]:
         """The kinds of its tensors, its noise ids and its pins, as preparation found them."""
-        kinds = [x.kinds for x in self.members if x.kinds]  # with any left out, no check can pass
+        kinds = [x.kinds for x in self.prepared if x.kinds]  # with any left out, no check can pass
         by_column = array("q", list(chain.from_iterable(zip(*kinds, strict=True))))
-        return by_column, [x.noise_id for x in self.members], [x.is_pinned for x in self.members]
+        return by_column, [x.noise_id for x in self.prepared], [x.is_pinned for x in self.prepared]
 
     def _columns(self, todo: ParamsToStep) -> tuple[list[int], Columns]:
         """The noise ids, and the tensors in the order of `Prepared.kinds`."""
@@ -148,7 +148,7 @@ class Batch:
         small = self.plan.storage.small_slots
         of_state = [map(itemgetter(x), todo.states) for x in self._state_names if x not in small]
         columns = (map(dtensors.description_of, x) for x in (todo.params, *of_state))
-        return list(zip(*columns, strict=True)) == [x.dtensor_descriptions for x in self.members]
+        return list(zip(*columns, strict=True)) == [x.dtensor_descriptions for x in self.prepared]
 
     def _has_lazy_view(self, columns: Columns) -> bool:
         """A fingerprint does not show that values are yet to be conjugated or negated."""
@@ -168,13 +168,13 @@ class Batch:
     @cached_property
     def launch_update(self) -> Launcher:
         """Only for parameters that share a launch."""
-        return self.plan.update_kernel.launcher([x.region for x in self.members if x.region])
+        return self.plan.update_kernel.launcher([x.region for x in self.prepared if x.region])
 
     def sums_for(self, phase: PhaseName) -> BlockSums | MatrixSums:
         """What runs that phase's kernel on its parameters, and adds up the results."""
         if phase not in self._sums:
             plan, shares = self.plan, self.first.region is not None
-            kernel, layouts = plan.phase_kernels[phase], [x.plan.layout for x in self.members]
+            kernel, layouts = plan.phase_kernels[phase], [x.plan.layout for x in self.prepared]
             if isinstance(phase, int) and plan.trace.uses_rows_or_columns:
                 pers = {x: node.detail.per for x, node in plan.trace.passes[phase].means.items()}
                 self._sums[phase] = MatrixSums(kernel, pers, plan.shard, len(layouts), shares)
@@ -186,7 +186,7 @@ class Batch:
     def element_counts(self) -> Tensor:
         """Of each whole parameter, and at least 1. A complex number counts twice."""
         device, per_element = self.plan.update_kernel.device, 1 + self.plan.storage.dtype.is_complex
-        counts = [max(x.plan.shard.size * per_element, 1) for x in self.members]
+        counts = [max(x.plan.shard.size * per_element, 1) for x in self.prepared]
         return ints_on(device, counts).to(widest_float(device))
 
 

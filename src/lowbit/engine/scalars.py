@@ -6,8 +6,10 @@ compiled once. A value is a float, or a tensor if reading it would mean waiting 
 
 import math
 import re
+from decimal import Decimal
 from difflib import get_close_matches
 from functools import cache, partial
+from numbers import Real
 from typing import Any, TypeAlias
 
 import torch
@@ -62,7 +64,13 @@ def _hyperparameter_keys(keys: tuple[Any, ...]) -> list[str]:
 
 
 def _is_one_number(value: Any) -> bool:
-    return hasattr(value, "__float__") and math.prod(getattr(value, "shape", ())) == 1
+    """A group may hold anything under keys of the user's own."""
+    if hasattr(value, "item") and not isinstance(value, type):  # a tensor, or one of NumPy's
+        kind = str(getattr(value, "dtype", ""))
+        return math.prod(getattr(value, "shape", ())) == 1 and bool(
+            re.search("float|int|bool", kind)
+        )
+    return isinstance(value, Real | Decimal)
 
 
 def scalars_for(
@@ -71,7 +79,7 @@ def scalars_for(
     """The scalars of one group at one step. They are worked out once, however many share them."""
     scalars = todo.known_scalars.get(key := (group_index, step, has_new_slot))
     if scalars is None:
-        given = todo.view.algorithm.scalars(todo.groups[group_index], step)
+        given = todo.view.algorithm.scalars_for_rule(todo.groups[group_index], step)
         scalars = todo.known_scalars[key] = {**given, IS_NEW: float(has_new_slot)}
     try:
         return completed(scalars, plan.needed_scalars)

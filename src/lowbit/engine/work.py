@@ -89,7 +89,7 @@ class Work:
 
     def jobs(self) -> list[Job]:
         """One for each parameter, on all of this rank's part."""
-        return self.inputs.jobs([Region(x.plan.layout) for x in self.batch.members])
+        return self.inputs.jobs([Region(x.plan.layout) for x in self.batch.prepared])
 
     @cached_property
     def small_values(self) -> SmallValues:
@@ -134,7 +134,7 @@ class Work:
             torch.autograd.graph.increment_version(self.todo.params)
 
     def _updates(self) -> list[Update]:
-        todo, plans = self.todo, [x.plan for x in self.batch.members]
+        todo, plans = self.todo, [x.plan for x in self.batch.prepared]
         groups = [todo.groups[i] for i in todo.group_indices]
         counters = [state["step"] for state in todo.states]
         return list(map(Update, todo.params, groups, plans, self.jobs(), counters))

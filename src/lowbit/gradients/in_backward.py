@@ -12,9 +12,9 @@ from lowbit.engine.params_to_step import Factor, ParamsToStep
 from lowbit.engine.phases import Results
 from lowbit.engine.rule import TotalsRule
 from lowbit.formats.weights import WEIGHT
+from lowbit.gradients.gradient_tensor import gradient_for, holder_of
 from lowbit.gradients.mode import Mode
 from lowbit.gradients.spent import LateUses, SpentGradient
-from lowbit.gradients.tensor import gradient_for, holder_of
 from lowbit.state.optimizer_view import OptimizerView
 from lowbit.state.torch_private import is_in_backward
 from lowbit.state.weight import tensors_of

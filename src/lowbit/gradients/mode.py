@@ -18,8 +18,8 @@ from lowbit.engine.engine import Engine
 from lowbit.engine.params_to_step import Factor
 from lowbit.engine.phases import Results
 from lowbit.engine.uncompiled import uncompiled
+from lowbit.gradients.gradient_tensor import holder_of
 from lowbit.gradients.last_hook import register_last_hook
-from lowbit.gradients.tensor import holder_of
 from lowbit.sharding.dtensors import wait_for_offloaded_gradient
 from lowbit.state.optimizer_view import ListedParam, OptimizerView
 

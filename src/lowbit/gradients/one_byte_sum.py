@@ -20,7 +20,7 @@ from lowbit.engine.tracing import (
     squares_graph,
 )
 from lowbit.formats import BLOCK_SIZES
-from lowbit.gradients.tensor import Holder, Source
+from lowbit.gradients.gradient_tensor import Holder, Source
 from lowbit.ir.expr import Buffer, Graph, load, scalar
 from lowbit.ir.layout import real_view
 from lowbit.ir.noise import key_for
@@ -43,6 +43,7 @@ class NoiseOrigin(NamedTuple):
     noise_id: int
     #: For values that replicas have in common. Unlike the other, it is the same on all of them.
     shared_noise_id: int
+    earlier_sums: int  # in this step, which the program has replaced by assigning to `.grad`
 
 
 class OneByteSum(Holder):
@@ -52,8 +53,7 @@ class OneByteSum(Holder):
     So a write of all the values starts the noise afresh, from a count that they have in common.
 
     Attributes:
-        factor: multiplies what the codes say, unless it is None. So a product with a number rounds
-            nothing.
+        factor: multiplies what the codes say, so a product with a number rounds nothing.
     """
 
     def __init__(
@@ -66,15 +66,11 @@ class OneByteSum(Holder):
         self._noise_id, self._writes = noise.noise_id, 0
         self._fresh_starts: Counter[Source] = Counter()
         self.tensors = self._storage.zeros(shard, self.device)
-        self.factor: Factor | None = None
-
-    @property
-    def factor_or_1(self) -> Factor:
-        return 1.0 if self.factor is None else self.factor
+        self.factor: Factor = 1.0
 
     def values(self) -> Tensor:
         values = dense_gradient(self._storage, self.tensors, self._shard, self._backend)
-        return values if self.factor is None else values.mul_(self.factor)
+        return values.mul_(self.factor)
 
     def assign(self, values: Tensor, source: Source) -> None:
         if source != "operation":
@@ -87,19 +83,20 @@ class OneByteSum(Holder):
     def add(self, values: Tensor, alpha: float) -> None:
         graph = _adding_graph(self._storage.simplest(), values.dtype.to_real())
         tensors = {name: real_view(x) for name, x in (self.tensors | {_ADDED: values}).items()}
-        key = key_for(self._noise.seed, self._noise_id, self._noise.step, self._writes + 1)
-        job = Job(tensors, self._layout, {"factor": self.factor_or_1, "alpha": alpha}, key)
+        write = (self._noise.earlier_sums << 64) + self._writes + 1
+        key = key_for(self._noise.seed, self._noise_id, self._noise.step, write)
+        job = Job(tensors, self._layout, {"factor": self.factor, "alpha": alpha}, key)
         layout, is_complex = self._layout, self.like.is_complex()
         kernel = kernel_for(graph, self.device, self._backend, layout.row_length, layout.rows)
         kernel.run(with_global_indices(graph, job, self._shard, is_complex))
-        self.factor, self._writes = None, self._writes + 1
+        self.factor, self._writes = 1.0, self._writes + 1
 
     def scale(self, factor: Factor) -> None:
-        self.factor = self.factor_or_1 * factor  # a new tensor, since the caller's may change
+        self.factor = self.factor * factor  # a new tensor, since the caller's may change
 
     def zero(self) -> None:
         torch._foreach_zero_(list(self.tensors.values()))
-        self.factor = None
+        self.factor = 1.0
 
     def norm(self) -> Tensor:
         graph, layout = squares_graph(self._storage.simplest()), self._layout
@@ -107,7 +104,7 @@ class OneByteSum(Holder):
             return torch.zeros((), device=self.device)
         kernel = kernel_for(graph, self.device, self._backend, layout.row_length, layout.rows)
         squares = _sums_with(kernel, layout).per_tensor(Inputs.of([Job(self.tensors, layout)]))
-        norm: Tensor = (squares.view(()).sqrt() * self.factor_or_1).abs()
+        norm: Tensor = (squares.view(()).sqrt() * self.factor).abs()
         return norm
 
     def in_encoding(self, encoding: Encoding | None) -> Tensor | QuantizedGradient:

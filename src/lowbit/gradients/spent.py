@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lowbit.backends.staging import Queue, has_own_memory
 from lowbit.engine.params_to_step import Factor
-from lowbit.gradients.tensor import Holder, Source
+from lowbit.gradients.gradient_tensor import Holder, Source
 from lowbit.sharding.dtensors import has_ranks
 from lowbit.state.storage import full_precision
 from lowbit.state.torch_private import is_in_backward

@@ -1,5 +1,6 @@
 """`quantize_gradients`: `.grad` holds the sum of the gradients, in one byte per element."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
@@ -11,9 +12,15 @@ from lowbit.engine.engine import Engine
 from lowbit.engine.noise_id import may_stand_still, mixed_noise_id, needs_mixing
 from lowbit.engine.params_to_step import Factor, ParamsToStep, QuantizedGradient
 from lowbit.engine.phases import Results
+from lowbit.gradients.gradient_tensor import (
+    FloatSum,
+    GradientTensor,
+    Holder,
+    gradient_for,
+    holder_of,
+)
 from lowbit.gradients.mode import Mode
 from lowbit.gradients.one_byte_sum import NoiseOrigin, OneByteSum, encoding_for_gradient
-from lowbit.gradients.tensor import FloatSum, GradientTensor, Holder, gradient_for, holder_of
 from lowbit.ir.layout import real_view
 from lowbit.sharding import dtensors
 from lowbit.state.optimizer_view import ListedParam, OptimizerView
@@ -32,6 +39,7 @@ class QuantizeGradients(Mode):
         self._last_backward_id = -1
         #: The parameters whose `.grad` the program had put in a larger buffer before backward.
         self._in_buffers: set[Tensor] = set()
+        self._sums_started: Counter[Tensor] = Counter()  # since the last step
         super().__init__(engine, current_view)
 
     def take(self, engine: Engine, view: OptimizerView, param: Tensor) -> None:
@@ -70,7 +78,8 @@ class QuantizeGradients(Mode):
             dtype, dense = full_precision(grad.dtype), torch.contiguous_format
             holder = FloatSum(grad, grad.to(dtype, copy=True, memory_format=dense))
         else:
-            noise = _noise_origin(view, listed, grad)
+            noise = _noise_origin(view, listed, grad, self._sums_started[param])
+            self._sums_started[param] += 1
             holder = OneByteSum(grad, encoding, dtensors.shard_of(param), view.backend, noise)
             holder.assign(grad, "ranks") if is_shared else holder.add(grad, 1.0)
         param.grad = gradient_for(param, holder)
@@ -86,7 +95,7 @@ class QuantizeGradients(Mode):
                 param.grad.zero_()
             else:
                 param.grad = None
-        self._in_buffers.clear()
+        self._in_buffers, self._sums_started = set(), Counter()
         return results
 
     def release(self, param: Tensor) -> None:
@@ -115,7 +124,7 @@ def _with_sums(todo: ParamsToStep) -> ParamsToStep:
     """The same parameters, with their sums in the form that the step's kernels read."""
     precisions = list(map(Precision.of, todo.groups))
     gradients: list[Tensor | QuantizedGradient] = []
-    factors: list[Factor] = []
+    factors: list[Factor] = [1.0] * len(todo.params)
     for position, (param, grad) in enumerate(zip(todo.params, todo.gradients, strict=True)):
         if not isinstance(holder := holder_of(grad), OneByteSum):
             gradients.append(holder.values() if holder else _plain(grad))
@@ -128,13 +137,13 @@ def _with_sums(todo: ParamsToStep) -> ParamsToStep:
             raise RuntimeError(f"cannot step {which}: {error}") from None
         encoding = encoding_for_gradient(param, precisions[todo.group_indices[position]])
         gradients.append(holder.in_encoding(encoding))
-        if holder.factor is not None:
-            factors = factors or [1.0] * len(todo.params)
-            factors[position] = holder.factor
+        factors[position] = holder.factor
     return todo._replace(gradients=gradients, factors=factors)
 
 
-def _noise_origin(view: OptimizerView, listed: ListedParam, grad: Tensor) -> NoiseOrigin:
+def _noise_origin(
+    view: OptimizerView, listed: ListedParam, grad: Tensor, count: int
+) -> NoiseOrigin:
     """Before a parameter's first step this waits for the device, as that step does."""
     param, state = listed.param, view.state.get(listed.param, {})
     steps_taken = int(state.get("step", 0))
@@ -145,4 +154,4 @@ def _noise_origin(view: OptimizerView, listed: ListedParam, grad: Tensor) -> Noi
         mixed = partial(mixed_noise_id, own_id, param, weight, stored, backend=view.backend)
         shared_id = mixed(grad=None)
         own_id = mixed(grad=grad) if may_stand_still(param, weight) else shared_id
-    return NoiseOrigin(listed.group["seed"], steps_taken + 1, own_id, shared_id)
+    return NoiseOrigin(listed.group["seed"], steps_taken + 1, own_id, shared_id, count)

@@ -8,9 +8,9 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from lowbit.engine.rule import Rule, State, lerp, mean, rms
-from lowbit.engine.scalars import Number
+from lowbit.engine.scalars import Number, as_float, smaller
 from lowbit.formats.base import Per, Slot
-from lowbit.ir.expr import Expr, fma, maximum, minimum
+from lowbit.ir.expr import Expr, fma, maximum
 from lowbit.optim.base import Optimizer, named_arguments
 from lowbit.optim.hyperparameters import check_count, check_non_negative, check_range, check_real
 from lowbit.state.optimizer_view import Group
@@ -43,7 +43,7 @@ class AdafactorRule(Rule):
 
     def update(self, weight: Expr, grad: Expr, state: State) -> Expr:
         h = state.hyper
-        eps, share = self.own_eps or h.eps, h.step**h.beta2_decay
+        eps, share = self.own_eps or h.eps, 1 - h.beta2
         if self.is_for_matrices:
             for slot in _OF_MATRICES:
                 state[slot.name] = lerp(state[slot.name], mean(grad * grad, slot.per), share)
@@ -53,7 +53,7 @@ class AdafactorRule(Rule):
             state["variance"] = lerp(state["variance"], grad * grad, share)
             root = state["variance"].sqrt()
         direction = grad / maximum(eps, root)
-        size = maximum(h.eps2, rms(weight)) * minimum(h.lr, h.step**-0.5)
+        size = maximum(h.eps2, rms(weight)) * h.relative_step
         size = size / maximum(1.0, rms(direction) / h.d)
         return fma(-size, direction, weight * (1 - h.lr * h.weight_decay))
 
@@ -106,4 +106,6 @@ class Adafactor(Optimizer):
         return AdafactorRule(own_eps=torch.finfo(torch.float32).eps if has_none else 0.0)
 
     def scalars(self, group: Group, step: int) -> dict[str, Number]:
-        return super().scalars(group, step) | {EPS: float(group["eps"][0] or 0)}
+        beta2 = 1 - step ** as_float(group["beta2_decay"])
+        now = {"beta2": beta2, "relative_step": smaller(as_float(group["lr"]), step**-0.5)}
+        return super().scalars(group | now, step) | {EPS: float(group["eps"][0] or 0)}

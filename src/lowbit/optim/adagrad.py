@@ -9,6 +9,7 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from lowbit.engine.rule import Rule, State, with_decay
+from lowbit.engine.scalars import Number, as_float
 from lowbit.formats.base import Slot
 from lowbit.ir.expr import Expr, fma, where
 from lowbit.optim.base import Optimizer, named_arguments
@@ -33,8 +34,7 @@ class AdagradRule(Rule):
         if self.has_start:
             state["sum"] += where(state.is_new, h.initial_accumulator_value, 0.0)
         state["sum"] = fma(grad, grad, state["sum"])
-        step_size = h.lr / (1 + (h.step - 1) * h.lr_decay)
-        return fma(-step_size, grad / (state["sum"].sqrt() + state.eps), weight)
+        return fma(-h.step_size, grad / (state["sum"].sqrt() + state.eps), weight)
 
 
 class Adagrad(Optimizer):
@@ -97,3 +97,7 @@ class Adagrad(Optimizer):
         return AdagradRule(
             is_used(group["weight_decay"]), is_used(group["initial_accumulator_value"])
         )
+
+    def scalars(self, group: Group, step: int) -> dict[str, Number]:
+        step_size = as_float(group["lr"]) / (1 + (step - 1) * as_float(group["lr_decay"]))
+        return super().scalars(group | {"step_size": step_size}, step)

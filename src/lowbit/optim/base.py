@@ -30,7 +30,7 @@ from lowbit.frameworks import accelerate, grad_scaler, lightning, zero
 from lowbit.gradients.mode import check_no_rival, mode_of, modes
 from lowbit.gradients.option import follow_option
 from lowbit.optim.hyperparameters import check_range
-from lowbit.optim.released_scalars import released_scalars, wants_released_scalars
+from lowbit.optim.released_scalars import released_scalars, renamed, wants_released_scalars
 from lowbit.sharding.fsdp1 import check_not_fsdp1
 from lowbit.state import master, options
 from lowbit.state.dense import dense_state
@@ -86,12 +86,14 @@ class Optimizer(torch.optim.Optimizer):
 
     defaults = accelerate.GuardedDefaults()
     _step_supports_amp_scaling = grad_scaler.AgreesToUnscale()
+    _is_users_subclass = False
     _own_defaults: tuple[str, ...] = ()  # the keys of `defaults`, before a wrapper adds its own
     stands_for: tuple[str, ...] = ()  # under `patch`, the classes that `isinstance` takes it for
 
     def __init_subclass__(cls, **arguments: Any) -> None:
         """Add the options to the docstring, since `help` shows them only as `**options`."""
         super().__init_subclass__(**arguments)
+        cls._is_users_subclass = wants_released_scalars(cls, Optimizer)
         if cls.__doc__:
             listed = str(inspect.getdoc(options.Options)).replace("Attributes:", "Options:")
             cls.__doc__ = f"{inspect.cleandoc(cls.__doc__)}\n\n{listed}"
@@ -121,9 +123,11 @@ class Optimizer(torch.optim.Optimizer):
         add what a rule cannot work out. A rule reads one as `state.hyper.name` or `scalar(name)`.
         """
         found = hyperparameters_of(group, step)
-        if wants_released_scalars(type(self), Optimizer):  # type: ignore[arg-type]
-            found |= released_scalars(found)
-        return found
+        return found | released_scalars(found) if self._is_users_subclass else found
+
+    def scalars_for_rule(self, group: Group, step: int) -> Scalars:
+        scalars = self.scalars(group, step)
+        return renamed(scalars) if self._is_users_subclass else scalars
 
     def check(self, group: Group) -> None:
         """Raise ValueError for a bad value of anything but `lr` and lowbit's own options."""

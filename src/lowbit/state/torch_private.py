@@ -11,19 +11,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import register_pytree_node, tree_leaves, tree_map, tree_map_only
 
+# These are torch's own, and are only passed on.
 __all__ = [
     "TorchDispatchMode",
-    "at_end_of_backward",
-    "backward_id",
-    "is_in_backward",
     "register_pytree_node",
     "return_and_correct_aliasing",
-    "shares_its_memory",
     "tree_leaves",
     "tree_map",
     "tree_map_only",
-    "wait_for_collective",
-    "written_arguments",
 ]
 
 
