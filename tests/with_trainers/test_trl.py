@@ -1,5 +1,7 @@
 """`attach` on TRL's trainers."""
 
+import math
+
 import datasets
 import pytest
 import transformers
@@ -7,8 +9,10 @@ import trl
 from table import assert_identical, is_quantized, snapshot
 from tiny import ARGUMENTS, tiny_model
 
+import lowbit
 from lowbit.frameworks.wrappers import unwrapped
 from lowbit.integrations.transformers import attach
+from lowbit.state.int8.tensor import Int8Weight
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -31,18 +35,23 @@ TRAINERS = {
 }
 
 
+def saved_base(folder):
+    for part in (tiny_model(vocabulary=384), transformers.ByT5Tokenizer()):
+        part.save_pretrained(folder / "base")
+    return str(folder / "base")
+
+
 @pytest.mark.parametrize("name", TRAINERS)
 @pytest.mark.parametrize("gradients", [None, "quantized"])
 def test_a_trl_trainer_trains_saves_and_resumes(name, gradients, tmp_path):
     data, settings, more = TRAINERS[name]
-    tiny_model(vocabulary=384).save_pretrained(tmp_path / "base")
-    transformers.ByT5Tokenizer().save_pretrained(tmp_path / "base")
+    base = saved_base(tmp_path)
 
     def trained(**resuming):
         args = getattr(trl, f"{name}Config")(str(tmp_path), bf16=False, **ARGUMENTS, **settings)
         dataset = datasets.Dataset.from_dict(data)
         kind = getattr(trl, f"{name}Trainer")
-        trainer = kind(str(tmp_path / "base"), args=args, train_dataset=dataset, **more)
+        trainer = kind(base, args=args, train_dataset=dataset, **more)
         attach(trainer, gradients=gradients)
         trainer.train(**resuming)
         return trainer, unwrapped(trainer.optimizer)
@@ -54,3 +63,28 @@ def test_a_trl_trainer_trains_saves_and_resumes(name, gradients, tmp_path):
     assert max(entry["grad_norm"] for entry in trainer.state.log_history[:-1]) > 0
     _, resumed = trained(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     assert_identical(snapshot(resumed), snapshot(straight))
+
+
+@pytest.mark.parametrize("name", TRAINERS)
+def test_a_trl_trainer_gets_8_bit_weights_under_the_patch(name, tmp_path):
+    data, settings, more = TRAINERS[name]
+    base = saved_base(tmp_path)
+    with lowbit.patch(quantize_weights=True, factored=True, gradients="quantized"):
+        args = getattr(trl, f"{name}Config")(str(tmp_path), bf16=False, **ARGUMENTS, **settings)
+        dataset = datasets.Dataset.from_dict(data)
+        trainer = getattr(trl, f"{name}Trainer")(base, args=args, train_dataset=dataset, **more)
+        trainer.train()
+    for model in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
+        assert isinstance(model.lm_head.weight, Int8Weight)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-4")
+    assert saved.lm_head.weight.equal(trainer.model.lm_head.weight.clone())
+    if name == "DPO":
+        assert trainer.state.log_history[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+
+
+def test_attach_converts_the_reference_so_that_dpo_starts_at_ln_2(tmp_path):
+    args = trl.DPOConfig(str(tmp_path), bf16=False, **ARGUMENTS | {"max_steps": 1})
+    dataset = datasets.Dataset.from_dict(TRAINERS["DPO"][0])
+    trainer = trl.DPOTrainer(saved_base(tmp_path), args=args, train_dataset=dataset)
+    attach(trainer, quantize_weights=True)
+    assert trainer.train().training_loss == pytest.approx(math.log(2), abs=1e-6)
