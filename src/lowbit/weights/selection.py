@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lowbit.backends.tensors import overlapping
+from lowbit.groups import stacked_experts
 from lowbit.sharding.dtensors import is_dtensor
 from lowbit.state.int8.packing import packed_size
 from lowbit.state.int8.tensor import Int8Weight
@@ -25,6 +26,8 @@ def reasons_to_leave_alone(
     """For each parameter that is not to be in 8 bits. Raises ValueError for bad arguments."""
     if type(min_size) is not int or min_size < 0:
         raise ValueError(f"min_size must be an int of at least 0, not {min_size!r}")
+    if type(experts) is not bool:
+        raise ValueError(f"experts must be True or False, not {experts!r}")
     params = list(model.parameters())
     if any(map(is_sharded, params)):
         raise ValueError(
@@ -35,6 +38,7 @@ def reasons_to_leave_alone(
     adapters = {param for module in _peft_adapters(model) for param in module.parameters()}
     layers = [(x, dict(x.named_parameters(recurse=False)).get("weight")) for x in model.modules()]
     weights = {weight for layer, weight in layers if _is_linear_or_embedding(layer)}
+    stacks = stacked_experts(model) - _of_convolutions_and_parametrizations(model)
     renormed = {weight for layer, weight in layers if getattr(layer, "max_norm", None) is not None}
     plain = [x for x in params if _is_ordinary(x) and not x.is_meta]
     aliased = {plain[i] for i in overlapping(plain)}
@@ -46,13 +50,16 @@ def reasons_to_leave_alone(
             return "in skip"
         if param in adapters:
             return "part of a PEFT adapter, which is saved by itself"
-        if param not in weights:
+        if param not in weights and param not in stacks:
             return "not the weight of a linear layer or an embedding"
         if param in renormed:
             return "max_norm rewrites it in every forward pass"
         if param in aliased:
             return "it shares memory with another parameter"
-        return why_unsuited(param, min_size)
+        why = why_unsuited(param, min_size, is_stack=param in stacks)
+        if not why and param in stacks and not experts:
+            return "stacked experts, which are converted only with experts=True"
+        return why
 
     return {param: why for param in params if (why := reason(param))}
 
@@ -61,13 +68,13 @@ def is_sharded(param: Tensor) -> bool:
     return is_dtensor(param) or hasattr(param, "_fsdp_flattened") or hasattr(param, "ds_id")
 
 
-def why_unsuited(param: Tensor, min_size: int = MIN_SIZE) -> str | None:
+def why_unsuited(param: Tensor, min_size: int = MIN_SIZE, is_stack: bool = False) -> str | None:
     """The reasons that the tensor shows by itself."""
     if isinstance(param, Int8Weight):
         return None
     if not _is_ordinary(param):
         return f"a {type(param).__name__}, and no plain, dense parameter"
-    if param.dim() != 2 or param.dtype not in _DTYPES:
+    if param.dim() != (3 if is_stack else 2) or param.dtype not in _DTYPES:
         return "not a matrix of fp32, bf16 or fp16"
     if is_pinned(param):
         return "a StableEmbedding's weight"
@@ -86,6 +93,12 @@ def _is_linear_or_embedding(layer: nn.Module) -> bool:
     """transformers' Conv1D is a linear layer with its weight transposed."""
     kinds = [(x.__module__.partition(".")[0], x.__name__) for x in type(layer).__mro__]
     return isinstance(layer, nn.Linear | nn.Embedding) or ("transformers", "Conv1D") in kinds
+
+
+def _of_convolutions_and_parametrizations(model: nn.Module) -> set[nn.Parameter]:
+    """Inside an expert, these can pass for stacks by their names and shapes."""
+    kinds = (nn.Conv1d, nn.ConvTranspose1d, nn.utils.parametrize.ParametrizationList)
+    return {param for x in model.modules() if isinstance(x, kinds) for param in x.parameters()}
 
 
 def _peft_adapters(model: nn.Module) -> list[nn.Module]:

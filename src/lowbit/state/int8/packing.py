@@ -7,6 +7,8 @@ One flat uint8 tensor holds these, each padded to a multiple of 16 bytes:
     writes   int32: a counter that other code's writes move, for the noise that rounds them
     trailer  int32: the format's version, the block size, the rows and the columns
 
+A stack of matrices is packed as the matrix of all its rows, which `Layout` defines.
+
 So a state dict keeps the weight's own key, tied weights are seen to share their memory, and a
 plain model refuses the tensor for its shape, where it would take bare codes for weights.
 """
@@ -39,7 +41,7 @@ def _places(shape: tuple[int, ...]) -> tuple[dict[Buffer, tuple[slice, tuple[int
     for buffer in BUFFERS:
         part_shape = Layout.of(shape).shape_for(buffer, INT8_WEIGHT.block_size)
         size = math.prod(part_shape) * buffer.dtype.itemsize
-        places[buffer] = slice(start, start + size), part_shape
+        places[buffer] = slice(start, start + size), shape if buffer.name == WEIGHT else part_shape
         start += ceil_div(size, _ALIGNMENT) * _ALIGNMENT
     return places, start + _ALIGNMENT + _TRAILER_BYTES
 
@@ -49,7 +51,7 @@ def packed_size(shape: tuple[int, ...]) -> int:
 
 
 def parts_of(packed: Tensor, shape: tuple[int, ...]) -> dict[str, Tensor]:
-    """Views of the codes and scales, by the names of their buffers."""
+    """Views of the codes and scales, by the names of their buffers. The codes have `shape`."""
     places = _places(tuple(shape))[0].items()
     return {x.name: packed[where].view(x.dtype).view(size) for x, (where, size) in places}
 
@@ -59,8 +61,14 @@ def writes_of(packed: Tensor) -> Tensor:
     return packed[-_TRAILER_BYTES - _ALIGNMENT :].view(torch.int32)[0]
 
 
+def rows_and_columns(shape: tuple[int, ...]) -> tuple[int, int]:
+    """The shape of the matrix that is packed."""
+    layout = Layout.of(shape)
+    return layout.rows, layout.row_length
+
+
 def _trailer(shape: tuple[int, ...]) -> list[int]:
-    return [_VERSION, INT8_WEIGHT.block_size, *shape]
+    return [_VERSION, INT8_WEIGHT.block_size, *rows_and_columns(shape)]
 
 
 def check_packed(packed: Tensor, shape: tuple[int, ...]) -> None:
@@ -68,7 +76,7 @@ def check_packed(packed: Tensor, shape: tuple[int, ...]) -> None:
     if packed.dim() != 1 or len(packed) < _TRAILER_BYTES:
         raise ValueError(f"uint8 values of shape {tuple(packed.shape)} are no 8-bit weight")
     version, _, *saved = found = packed[-_TRAILER_BYTES:].clone().view(torch.int32).tolist()
-    if version == _VERSION and tuple(saved) != tuple(shape):
+    if version == _VERSION and tuple(saved) != rows_and_columns(shape):
         raise ValueError(f"the saved 8-bit weight has shape {tuple(saved)}, not {tuple(shape)}")
     if found != _trailer(shape) or len(packed) != packed_size(shape):
         raise ValueError(
@@ -79,7 +87,7 @@ def check_packed(packed: Tensor, shape: tuple[int, ...]) -> None:
 
 @torch.inference_mode(False)
 def pack(values: Tensor) -> Tensor:
-    """A matrix, rounded to nearest."""
+    """A matrix or a stack of them, rounded to nearest."""
     packed = torch.zeros(packed_size(values.shape), dtype=torch.uint8, device=values.device)
     trailer = torch.tensor(_trailer(values.shape), dtype=torch.int32, device=values.device)
     packed[-_TRAILER_BYTES:] = trailer.view(torch.uint8)

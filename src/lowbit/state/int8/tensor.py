@@ -15,6 +15,7 @@ lowbit's optimizers use none of these. Their kernels work on `parts` directly.
 from __future__ import annotations
 
 import copy
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -60,7 +61,8 @@ class Geometry(NamedTuple):
 
     @staticmethod
     def of_whole(shape: tuple[int, ...]) -> Geometry:
-        return Geometry(tuple(shape), (shape[1], 1), 0)
+        strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+        return Geometry(tuple(shape), strides, 0)
 
 
 class Int8Weight(Tensor):
@@ -68,7 +70,7 @@ class Int8Weight(Tensor):
 
     Attributes:
         packed: the bytes of the whole matrix: see `packing`.
-        matrix_shape: the shape of that matrix. A view has another shape of its own.
+        matrix_shape: the shape of that matrix, or stack of matrices. A view has another shape of its own.
         is_unseen: the program does not know of lowbit, so its copies and pickles hold floats.
     """
 
