@@ -1,4 +1,7 @@
-"""Convert optimizers' state dicts without their model: shrink torch's, expand or recode ours."""
+"""Convert checkpoints without their model.
+
+torch's optimizers are shrunk, ours are expanded or recoded, and 8-bit weights become floats.
+"""
 
 import copy
 import re
@@ -15,12 +18,9 @@ from lowbit.memory import tensors_in
 from lowbit.optim.base import Optimizer
 from lowbit.optim.catalogue import class_for, with_any_lr
 from lowbit.state import forms, live
+from lowbit.state.int8 import floats
 from lowbit.state.keys import RESIDUAL_KEYS, is_of_slots, our_part
 from lowbit.state.options import FACTORED, SAVED_OPTIONS, is_pinned, pin
-
-
-class NoOptimizerError(ValueError):
-    """There is nothing to convert."""
 
 
 class Change(NamedTuple):
@@ -31,23 +31,67 @@ class Change(NamedTuple):
     dropped_residuals: int
 
 
-def convert(view: Any, options: Mapping[str, Any]) -> tuple[Any, list[Change]]:
-    """A copy with every optimizer's state dict in it converted. Raises ValueError if unfit."""
-    changes = []
+class DecodedWeight(NamedTuple):
+    bytes_before: int
+    bytes_after: int
 
-    def converted(saved: Mapping[str, Any]) -> dict[str, Any]:
+
+def convert(
+    contents: Any, options: Mapping[str, Any], dtype: torch.dtype | None = None
+) -> tuple[Any, list[Change | DecodedWeight]]:
+    """A copy with every optimizer and 8-bit weight in it converted. Raises ValueError if unfit.
+
+    With `options` the result is for lowbit, so the weights stay packed.
+    """
+    changes: list[Change] = []
+
+    def converted(saved: dict[Any, Any]) -> dict[Any, Any]:
+        if not _is_optimizer(saved):
+            return saved
         result, change = _convert(saved, options)
         changes.append(change)
         return result
 
+    contents = _with_dicts_replaced(contents, converted)
+    contents, weights = (contents, []) if options else decode_weights(contents, dtype)
+    return contents, [*changes, *weights]
+
+
+def decode_weights(contents: Any, dtype: torch.dtype | None) -> tuple[Any, list[DecodedWeight]]:
+    """A copy with floats in place of the bytes of 8-bit weights. Raises ValueError if unfit.
+
+    The bytes do not tell the model's dtype. Without `dtype`, it is that of the floats beside them
+    if those all have the same, and else fp32, which holds the values in full.
+    """
+    changes: dict[int, DecodedWeight] = {}  # tied weights count once
+
+    def decoded(saved: dict[Any, Any]) -> dict[Any, Any]:
+        tensors = [x for x in saved.values() if isinstance(x, torch.Tensor)]
+        beside = {x.dtype for x in tensors if x.is_floating_point() and x.itemsize > 1}
+        wanted = dtype or (beside.pop() if len(beside) == 1 else torch.float32)
+        result = copy.copy(saved)
+        for key, value in saved.items():
+            if shape := floats.packed_shape(value):
+                try:
+                    floats.put(result, key, floats.weight_on(value, shape, wanted))
+                except ValueError as error:
+                    raise ValueError(f"in {key!r}, {error}") from None
+                changes[id(result[key])] = DecodedWeight(value.nbytes, result[key].nbytes)
+        return result
+
+    return _with_dicts_replaced(contents, decoded), list(changes.values())
+
+
+def _is_optimizer(saved: dict[Any, Any]) -> bool:
+    return "state" in saved and "param_groups" in saved
+
+
+def _with_dicts_replaced(contents: Any, function: Callable[[dict[Any, Any]], Any]) -> Any:
     try:
-        _check_for_cycles(view, {})
-        view = _replaced(view, converted, {})
+        _check_for_cycles(contents, {})
+        return _replaced(contents, function, {})
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
-    if not changes:
-        raise NoOptimizerError("it holds no optimizer's state dict")
-    return view, changes
 
 
 def _check_for_cycles(value: Any, is_finished: dict[int, bool]) -> None:
@@ -61,18 +105,17 @@ def _check_for_cycles(value: Any, is_finished: dict[int, bool]) -> None:
     is_finished[id(value)] = True
 
 
-def _replaced(
-    value: Any, function: Callable[[Mapping[str, Any]], Any], copies: dict[int, Any]
-) -> Any:
+def _replaced(value: Any, function: Callable[[dict[Any, Any]], Any], copies: dict[int, Any]) -> Any:
     """What the value holds in several places is copied once, and is shared in the result too."""
     if id(value) in copies:
         return copies[id(value)]
-    if isinstance(value, dict) and "state" in value and "param_groups" in value:
+    if isinstance(value, dict) and _is_optimizer(value):
         result = function(value)
     elif isinstance(value, dict):
         result = copy.copy(value)  # a model's state dict has its version in an attribute
         for key, inner in value.items():
             result[key] = _replaced(inner, function, copies)
+        result = function(result)
     elif type(value) in (list, tuple):
         result = type(value)(_replaced(inner, function, copies) for inner in value)
     else:

@@ -1,6 +1,7 @@
 """`lowbit convert` on what trainers and distributed runs really write, and between widths."""
 
 import argparse
+import json
 import os
 import pickle
 import runpy
@@ -254,3 +255,33 @@ def test_numpys_generator_and_numbers_are_kept(command):
         assert (generator.rand(), repr(found["values"])) == (expected, repr(kept["values"]))
     with mock.patch.dict(sys.modules, numpy=None):
         assert "pip install numpy" in command("convert", "in/optimizer.pt", "new")[2]
+
+
+def tied_in_8_bits():
+    model = torch.nn.Sequential(torch.nn.Embedding(64, 128), torch.nn.Linear(128, 64)).bfloat16()
+    model[1].weight = model[0].weight
+    lowbit.quantize_weights(model)
+    return model
+
+
+@pytest.mark.parametrize("source", ["in", "in/last.ckpt"])
+def test_8_bit_weights_anywhere_in_a_file_become_floats_and_stay_tied(source, command):
+    model = tied_in_8_bits()
+    os.mkdir("in")
+    torch.save({"state_dict": model.state_dict(), "rng": torch.get_rng_state()}, "in/last.ckpt")
+    code, out, _ = command("convert", source, "out", "--json")
+    assert (code, json.loads(out)["decoded_weights"]) == (0, 1)
+    saved = torch.load("out/last.ckpt" if source == "in" else "out")
+    lowbit.dequantize_weights(model)
+    assert_identical(saved, {"state_dict": model.state_dict(), "rng": torch.get_rng_state()})
+    assert saved["state_dict"]["0.weight"].data_ptr() == saved["state_dict"]["1.weight"].data_ptr()
+
+
+def test_with_an_option_the_weights_stay_packed(command):
+    model = tied_in_8_bits()
+    train(optimizer := torch.optim.AdamW(weights((64, 128))))
+    torch.save([model.state_dict(), optimizer.state_dict()], "both")
+    assert command("convert", "both", "out", "--bits", 4)[0] == 0
+    assert_identical(torch.load("out")[0], model.state_dict())
+    torch.save(model.state_dict(), "alone")
+    assert "give no option" in command("convert", "alone", "out", "--bits", 4)[2]

@@ -28,7 +28,7 @@ def gpt2():
     ],
     ids=["ordinary", "in backward"],
 )
-def test_trainer_saves_the_small_form_and_resumes_exactly(options, arguments, tmp_path):
+def test_trainer_saves_floats_and_resumes_exactly(options, arguments, tmp_path):
     whole, resumed = (tiny_trainer(tmp_path / x, model=gpt2(), **arguments) for x in "ab")
     for trainer, start in ((whole, None), (resumed, tmp_path / "a" / "checkpoint-2")):
         attach(trainer, quantize_weights=True, **options)
@@ -36,9 +36,8 @@ def test_trainer_saves_the_small_form_and_resumes_exactly(options, arguments, tm
     assert_identical(resumed.model.state_dict(), whole.model.state_dict())
     before = quantized(gpt2()).state_dict()
     assert not torch.equal(whole.model.state_dict()["lm_head.weight"], before["lm_head.weight"])
-    assert (start / "model.safetensors").stat().st_size < 1.4 * whole.model.num_parameters()
-    with pytest.raises(RuntimeError, match="mismatch"):
-        transformers.AutoModelForCausalLM.from_pretrained(start)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "a" / "checkpoint-4")
+    assert_identical(loaded.state_dict(), plain_copy(whole.model).state_dict())
 
 
 def test_a_dequantized_model_loads_in_plain_transformers(tmp_path):

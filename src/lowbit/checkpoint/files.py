@@ -9,7 +9,8 @@ import shutil
 import stat
 import warnings
 import zipfile
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -119,7 +120,17 @@ def copy_permissions(source: Path, target: Path) -> None:
 
 
 def write(contents: Any, path: Path, source: Path) -> None:
-    """The path then has all of it, or else what it had. Raises OSError.
+    """Save with torch. See `new_file`."""
+    with new_file(path, source) as scratch, scratch.open("wb") as file:
+        try:
+            torch.save(contents, file)
+        except RuntimeError as error:  # torch's word for a full disk
+            raise OSError(0, str(error.__context__ or error).partition("\n")[0]) from None
+
+
+@contextmanager
+def new_file(path: Path, source: Path) -> Iterator[Path]:
+    """Where to write a file. The path then has all of it, or else what it had. Raises OSError.
 
     A file that is replaced keeps its permissions, and a new one gets those of `source`.
     """
@@ -128,17 +139,14 @@ def write(contents: Any, path: Path, source: Path) -> None:
         raise OSError(0, "it is no ordinary file")
     scratch = scratch_beside(path)
     try:
-        with open(scratch, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            if path.exists():
-                shutil.copymode(path, scratch)
-            else:
-                copy_permissions(source, scratch)
-            try:
-                torch.save(contents, file)
-            except RuntimeError as error:  # torch's word for a full disk
-                raise OSError(0, str(error.__context__ or error).partition("\n")[0]) from None
-            file.flush()
+        scratch.mkdir(0o700)  # it also holds any scratch file of the writer's own
+        yield (new := scratch / "new")
+        with new.open("r+b") as file:
             os.fsync(file.fileno())
-        scratch.replace(path)
+        if path.exists():
+            shutil.copymode(path, new)
+        else:
+            copy_permissions(source, new)
+        new.replace(path)
     finally:
-        scratch.unlink(missing_ok=True)
+        shutil.rmtree(scratch, ignore_errors=True)

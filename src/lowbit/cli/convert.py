@@ -1,4 +1,4 @@
-"""`lowbit convert`: shrink, expand or recode the optimizers in a checkpoint."""
+"""`lowbit convert`: shrink, expand or recode a checkpoint's optimizers, and decode its weights."""
 
 import json
 import os
@@ -8,29 +8,31 @@ import signal
 import sys
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from lowbit import conversion, text
-from lowbit.checkpoint import files, folders
+from lowbit.checkpoint import files, folders, pretrained
 from lowbit.cli.errors import UserError
 from lowbit.cli.flags import AsJson
-from lowbit.conversion import Change
+from lowbit.conversion import Change, DecodedWeight
 from lowbit.state.options import DEFAULTS, FACTORED, check
 
 #: In a folder, the names that Trainer and Accelerate give to an optimizer's file.
 _OPTIMIZERS_FILE = re.compile(r"optimizer(_\d+)?\.(pt|bin)")
+_TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 _ENDING_SIGNALS = ("SIGTERM", "SIGHUP", "SIGBREAK")  # the last is Windows' Ctrl-Break
+_Changes = list[Change | DecodedWeight]
 
 
 def convert(
     source: Annotated[
         Path,
         typer.Argument(
-            metavar="IN", help="A file of torch.save, or a trainer's or distributed checkpoint."
+            metavar="IN", help="A file of torch.save or safetensors, or a folder of checkpoints."
         ),
     ],
     out: Annotated[str, typer.Argument(metavar="OUT", help="The file or folder to write.")],
@@ -45,7 +47,8 @@ def convert(
 ) -> None:
     """Shrink a torch optimizer's checkpoint, expand lowbit's for torch.optim, or change its bits.
 
-    The optimizer may be anywhere in a file. All else is kept, and the input is never changed.
+    The optimizer may be anywhere in a file. With no option, 8-bit weights become floats too. All
+    else is kept, and the input is never changed.
     """
     options: dict[str, Any] = {} if bits is None else {"bits": bits}
     options |= {FACTORED: True} if factored else {}
@@ -76,22 +79,28 @@ def convert(
     _print_sizes(before, target, changes, as_json)
 
 
-def _convert_file(source: Path, target: Path, options: dict[str, Any]) -> list[Change]:
-    with _reading(source):
-        contents, changes = conversion.convert(files.read(source), options)
-    with _writing(target):
-        files.write(contents, target, source)
+def _convert_file(source: Path, target: Path, options: dict[str, Any]) -> _Changes:
+    if source.suffix == pretrained.SAFETENSORS:
+        changes = [] if options else _decode_safetensors(source, target)
+    else:
+        with _reading(source):
+            contents, changes = conversion.convert(files.read(source), options)
+        if changes:
+            with _writing(target):
+                files.write(contents, target, source)
+    if not changes:
+        raise _nothing_in(source, "no optimizer's state dict", options)
     return changes
 
 
 def _convert_folder(
     source: Path, paths: list[Path], target: Path, options: dict[str, Any]
-) -> list[Change]:
-    """Copy the source's paths, with links followed and optimizers converted."""
+) -> _Changes:
+    """Copy the source's paths, with links followed, and optimizers and weights converted."""
     for folder in filter(Path.is_dir, paths):
         with _reading(folder):
             folders.check_not_saved_rank_by_rank(folder)
-    changes: dict[Path, list[Change]] = {}
+    changes: dict[Path, _Changes] = {}
     with _writing(target), folders.new_folder(target) as scratch:
         for path in paths:
             copy = scratch / path.relative_to(source)
@@ -103,22 +112,63 @@ def _convert_folder(
                 changes[path] = _convert_distributed(path, copy, options)
             elif _OPTIMIZERS_FILE.fullmatch(path.name):
                 changes[path] = _convert_file(path, copy, options)
+            elif not options and (decoded := _decode_weights(path, copy)):
+                changes[path] = decoded
             elif not (changes[path.parent] and folders.is_distributed_part(path)):
                 shutil.copyfile(path, copy)
                 files.copy_permissions(path, copy)
         if not any(changes.values()):
-            raise UserError(
-                f"cannot convert {str(source)!r}: it holds no optimizer.pt or optimizer.bin, "
-                "and no distributed checkpoint with an optimizer"
+            missing = (
+                "no optimizer.pt or optimizer.bin, no distributed checkpoint with an optimizer"
             )
+            raise _nothing_in(source, missing, options)
+        for index in filter(pretrained.is_index, paths):
+            with _reading(index):
+                growth = {path: _growth(found) for path, found in changes.items()}
+                if updated := pretrained.updated_index(index, growth):
+                    (scratch / index.relative_to(source)).write_text(updated, "utf-8")
     return [change for found in changes.values() for change in found]
 
 
-def _convert_distributed(source: Path, target: Path, options: dict[str, Any]) -> list[Change]:
-    """It writes nothing unless the folder is a distributed checkpoint with an optimizer."""
-    changes: list[Change] = []
+def _nothing_in(source: Path, missing: str, options: dict[str, Any]) -> UserError:
+    rest = "; to decode 8-bit weights, give no option" if options else ", and no 8-bit weights"
+    return UserError(f"cannot convert {str(source)!r}: it holds {missing}{rest}")
+
+
+def _growth(changes: _Changes) -> int:
+    return sum(x.bytes_after - x.bytes_before for x in changes)
+
+
+def _decode_weights(source: Path, target: Path) -> _Changes:
+    """For any file of a folder. It writes nothing unless the file holds 8-bit weights."""
+    if source.suffix == pretrained.SAFETENSORS:
+        return _decode_safetensors(source, target)
+    with _reading(source):
+        try:
+            contents = files.read(source) if source.suffix in _TORCH_SUFFIXES else None
+        except ValueError:  # as for Trainer's pickled arguments
+            return []
+        contents, changes = conversion.decode_weights(contents, pretrained.dtype_beside(source))
+    if changes:
+        files.write(contents, target, source)
+    return [*changes]
+
+
+def _decode_safetensors(source: Path, target: Path) -> _Changes:
+    with _reading(source):
+        tensors, metadata = pretrained.read_if_it_holds_bytes(source)
+        tensors, changes = conversion.decode_weights(tensors, pretrained.dtype_beside(source))
+    if changes:
+        with _writing(target):
+            pretrained.write(tensors, metadata, target, source)
+    return [*changes]
+
+
+def _convert_distributed(source: Path, target: Path, options: dict[str, Any]) -> _Changes:
+    """It writes nothing unless the folder is a distributed checkpoint with something to convert."""
+    changes: _Changes = []
     if folders.is_distributed(source):
-        with _reading(source), suppress(conversion.NoOptimizerError):
+        with _reading(source):
             contents, changes = conversion.convert(folders.read_distributed(source), options)
         if changes:
             folders.write_distributed(contents, target, source)
@@ -172,18 +222,24 @@ def _size_of(paths: Iterable[Path]) -> int:
     return sum(path.stat().st_size for path in paths if path.is_file())
 
 
-def _print_sizes(before: int, target: Path, changes: list[Change], as_json: bool) -> None:
+def _print_sizes(before: int, target: Path, changes: _Changes, as_json: bool) -> None:
     after = _size_of(target.rglob("*") if target.is_dir() else [target])
-    if any(change.dropped_residuals for change in changes):
+    states = [x for x in changes if isinstance(x, Change)]
+    weights = [x for x in changes if isinstance(x, DecodedWeight)]
+    if any(change.dropped_residuals for change in states):
         print("lowbit: torch.optim has no master_bits, so those are left out", file=sys.stderr)
     if as_json:
-        optimizers = [change._asdict() for change in changes]
-        print(
-            json.dumps(
-                {"bytes_before": before, "bytes_after": after, "optimizers": optimizers}, indent=2
-            )
-        )
+        report = {
+            "bytes_before": before,
+            "bytes_after": after,
+            "optimizers": [change._asdict() for change in states],
+            "decoded_weights": len(weights),
+        }
+        print(json.dumps(report, indent=2))
         return
-    rows = [(f"{x.optimizer} state, {x.direction}", x.bytes_before, x.bytes_after) for x in changes]
+    rows = [(f"{x.optimizer} state, {x.direction}", x.bytes_before, x.bytes_after) for x in states]
+    if weights:
+        packed = sum(x.bytes_before for x in weights)
+        rows.append(("8-bit weights, decoded", packed, sum(x.bytes_after for x in weights)))
     rows.append(("folder" if target.is_dir() else "file", before, after))
     print(text.table(("", "before", "after"), [(x, *map(text.size, sizes)) for x, *sizes in rows]))

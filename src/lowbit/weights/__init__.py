@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from lowbit import text
+from lowbit.state.int8 import grids
 from lowbit.state.int8.tensor import Int8Weight, added_attributes
-from lowbit.weights import moving, state_dicts
+from lowbit.weights import moving, state_dicts, unseen
 from lowbit.weights.selection import MIN_SIZE, reasons_to_leave_alone
 
 
@@ -70,6 +71,19 @@ def quantize_weights(
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise ValueError("call quantize_weights before wrapping the model in DDP")
     reasons = reasons_to_leave_alone(model, skip, min_size, experts)
+    return _quantize(model, reasons, is_unseen=False)
+
+
+def quantize_unseen(model: nn.Module) -> None:
+    """`quantize_weights` for a program that does not know of it, and must only ever see floats.
+
+    State dicts, deep copies and pickles then hold floats. Weights that have 8 bits already stay as
+    they are, so it may be called again, also on a part of the model or on a model around it.
+    """
+    _quantize(model, reasons_to_leave_alone(model, experts=True), is_unseen=True)
+
+
+def _quantize(model: nn.Module, reasons: Mapping[Tensor, str], is_unseen: bool) -> WeightReport:
     named = dict(model.named_parameters())
     chosen = {name: x for name, x in named.items() if x not in reasons}
     new = {name: x for name, x in chosen.items() if not isinstance(x, Int8Weight)}
@@ -79,14 +93,15 @@ def quantize_weights(
                 f"{name!r} holds infinity or NaN, which 8 bits cannot; skip its module"
             )
     before = sum(map(_stored_bytes, named.values()))
-    _replace_each(model, new, Int8Weight.of)
+    try:
+        _replace_each(new, grids.weight_of)
+    finally:
+        for param in (new if is_unseen else chosen).values():
+            if isinstance(param, Int8Weight):
+                param.is_unseen = is_unseen
+        _update_modules(model)
     left_alone = {name: reasons[x] for name, x in named.items() if x in reasons}
     return WeightReport(list(chosen), left_alone, before, sum(map(_stored_bytes, named.values())))
-
-
-def quantize_unseen(model: nn.Module) -> None:
-    """`quantize_weights` for a program that does not know of it, and must only ever see floats."""
-    quantize_weights(model, experts=True)
 
 
 def dequantize_weights(model: nn.Module) -> None:
@@ -96,7 +111,10 @@ def dequantize_weights(model: nn.Module) -> None:
     """
     _check_is_module(model, "dequantize_weights")
     chosen = {name: x for name, x in model.named_parameters() if isinstance(x, Int8Weight)}
-    _replace_each(model, chosen, Tensor.clone)
+    try:
+        _replace_each(chosen, Tensor.clone)
+    finally:
+        _update_modules(model)
 
 
 def _check_is_module(model: object, function: str) -> None:
@@ -108,9 +126,7 @@ def _stored_bytes(param: Tensor) -> int:
     return param.packed.nbytes if isinstance(param, Int8Weight) else param.nbytes
 
 
-def _replace_each(
-    model: nn.Module, params: Mapping[str, Tensor], convert: Callable[[Tensor], Tensor]
-) -> None:
+def _replace_each(params: Mapping[str, Tensor], convert: Callable[[Tensor], Tensor]) -> None:
     """One at a time, so that only one weight is ever held in both forms."""
     for name, param in params.items():
         if _is_in_use(param):
@@ -119,15 +135,19 @@ def _replace_each(
                 "of it, an output that awaits backward, or compiled code. Delete those first, or "
                 "convert copy.deepcopy(model)"
             )
-    try:
-        with torch.inference_mode(False), torch.no_grad():
-            for param in params.values():
-                _replace(param, convert(param.detach()))
-    finally:
-        for module in model.modules():
-            holds_one = any(isinstance(x, Int8Weight) for x in module.parameters(recurse=False))
-            state_dicts.update_hooks(module, holds_one)
-            moving.update_apply(module, holds_one)
+    with torch.inference_mode(False), torch.no_grad():
+        for param in params.values():
+            _replace(param, convert(param.detach()))
+
+
+def _update_modules(model: nn.Module) -> None:
+    """Give each module the hooks and methods that its present weights need, and no others."""
+    for module in model.modules():
+        weights = [x for x in module.parameters(recurse=False) if isinstance(x, Int8Weight)]
+        is_unseen = bool(weights) and all(x.is_unseen for x in weights)
+        state_dicts.update_hooks(module, bool(weights), is_unseen)
+        moving.update_apply(module, bool(weights))
+        unseen.update_getstate(module, is_unseen)
 
 
 def _is_in_use(param: Tensor) -> bool:

@@ -12,15 +12,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowbit.frameworks import savers
 from lowbit.state.int8.copies import kept_in_8_bits
 from lowbit.state.int8.tensor import Int8Weight
 
 
 class WeakApply:
-    """`apply_in_place` for one module. A `partial` would make a cycle, which outlives `del`."""
+    """`_apply_in_place` for one module. A `partial` would make a cycle, which outlives `del`.
+
+    Converting, copying and unpickling a model all make one, so the savers are wrapped from here.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self._module = weakref.ref(module)
+        savers.wrap_all()
 
     @property
     def module(self) -> nn.Module:
@@ -32,24 +37,25 @@ class WeakApply:
         return module
 
     def __call__(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
-        return apply_in_place(self.module, fn, recurse)
+        return _apply_in_place(self.module, fn, recurse)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WeakApply, (self.module,)
 
 
 def update_apply(module: nn.Module, has_int8_weight: bool) -> None:
-    """A model that 0.2.0 has pickled holds a `partial` of `apply_in_place`."""
+    """A model that 0.2.0 has pickled holds a `partial` of `_apply_in_place`."""
     present = vars(module).get("_apply")
     if has_int8_weight:
         vars(module)["_apply"] = WeakApply(module)
-    elif isinstance(present, WeakApply) or getattr(present, "func", None) is apply_in_place:
+    elif isinstance(present, WeakApply) or getattr(present, "func", None) is _apply_in_place:
         del vars(module)["_apply"]
 
 
-def apply_in_place(
+def _apply_in_place(
     module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True
 ) -> nn.Module:
+    savers.wrap_all()  # Trainer may have been imported since, and it moves its model when built
     params: dict[str, Any] = module._parameters
     weights = {name: x for name, x in params.items() if isinstance(x, Int8Weight)}
     params.update(dict.fromkeys(weights))  # torch passes over a None
@@ -62,6 +68,17 @@ def apply_in_place(
     return module
 
 
+_apply_in_place.__qualname__ = "apply_in_place"  # its name in pickles
+
+
+def __getattr__(name: str) -> Any:
+    """A pickle from 0.2.0 makes no `WeakApply`, and looks this name up instead."""
+    if name != _apply_in_place.__qualname__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    savers.wrap_all()
+    return _apply_in_place
+
+
 @torch.no_grad()
 def _converted(weight: Int8Weight, convert: Callable[[Tensor], Tensor]) -> Tensor:
     """As for a plain parameter, it is another object only if it enters or leaves `meta`."""
@@ -70,7 +87,9 @@ def _converted(weight: Int8Weight, convert: Callable[[Tensor], Tensor]) -> Tenso
     if not isinstance(new, Int8Weight):  # as from `to_empty`
         new = Int8Weight.of(new)
     if new.is_meta != weight.is_meta:
-        return nn.Parameter(new, weight.requires_grad)
+        param: Any = nn.Parameter(new, weight.requires_grad)
+        param.is_unseen = weight.is_unseen
+        return param  # type: ignore[no-any-return]
     if new is not weight:
         weight.data = new
     if weight.grad is not None:

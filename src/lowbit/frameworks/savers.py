@@ -1,0 +1,131 @@
+"""Hugging Face's functions that save a model, wrapped so that they write 8-bit weights as floats.
+
+They take their tensors from `state_dict()`, whose hooks cannot tell who is asking. Around a model
+with no 8-bit weight, a wrapper does nothing.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from lowbit.state import mapped
+from lowbit.state.int8 import floats
+from lowbit.state.int8.tensor import Int8Weight
+from lowbit.state.torch_private import TorchDispatchMode
+
+_Function = Callable[..., Any]
+_COPIES = (torch.ops.aten.clone, torch.ops.aten.cat, torch.ops.aten.stack)
+_wrappers: set[_Function] = set()
+
+
+def wrap_all() -> None:
+    """Wrap those of the libraries that have been imported. It is cheap to call this again."""
+    _wrap_again_as_models_are_built()
+    for module, owner_name, name, wrapped in _SAVERS:
+        owner = sys.modules.get(module)
+        owner = getattr(owner, owner_name, None) if owner_name else owner
+        function = getattr(owner, name, None)
+        if function is not None and not _is_wrapped(function):
+            _wrappers.add(wrapper := functools.wraps(function)(wrapped(function)))
+            setattr(owner, name, wrapper)
+
+
+def _is_wrapped(function: Any) -> bool:
+    """Another library may have wrapped our wrapper."""
+    return function in _wrappers or (
+        hasattr(function, "__wrapped__") and _is_wrapped(function.__wrapped__)
+    )
+
+
+@functools.cache
+def _wrap_again_as_models_are_built() -> None:
+    """PEFT may be imported later. Its model registers a submodule before it can be saved."""
+    nn.modules.module.register_module_module_registration_hook(lambda *_: wrap_all())
+
+
+def _saving_floats(save: _Function) -> _Function:
+    """For a method of a model, or of a Trainer."""
+
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (weights := _int8_weights(self if isinstance(self, nn.Module) else self.model)):
+            return save(self, *args, **kwargs)
+
+        def in_floats(x: Any) -> Any:
+            return floats.decoded(_unpacked(x, weights)) if isinstance(x, Mapping) else x
+
+        args, kwargs = tuple(map(in_floats, args)), {k: in_floats(x) for k, x in kwargs.items()}
+        is_nested = floats.wanted_form.get() == "floats"
+        with nullcontext() if is_nested else _CopiesMapped(), floats.state_dicts_holding("floats"):
+            return save(self, *args, **kwargs)
+
+    return wrapper
+
+
+def _picking_floats(pick: _Function) -> _Function:
+    """PEFT picks an adapter out of the whole state dict. Only what it has picked is decoded."""
+
+    def wrapper(model: Any, state_dict: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not (weights := _int8_weights(model)):
+            return pick(model, state_dict, *args, **kwargs)
+        with floats.state_dicts_holding("weights"):
+            given = state_dict and _unpacked(state_dict, weights)
+            return floats.decoded(pick(model, given, *args, **kwargs))
+
+    return wrapper
+
+
+def _int8_weights(model: object) -> dict[str, Int8Weight]:
+    named = model.named_parameters(remove_duplicate=False) if isinstance(model, nn.Module) else ()
+    return {name: x for name, x in named if isinstance(x, Int8Weight)}
+
+
+def _unpacked(state_dict: Mapping[str, Any], weights: dict[str, Int8Weight]) -> dict[str, Any]:
+    """A state dict that the caller has made, with 8-bit weights in place of their bytes.
+
+    A wrapper around the model may have put a prefix before its keys, or the caller taken one off.
+    """
+    result = dict(state_dict)
+    for key, value in state_dict.items():
+        if floats.packed_shape(value):
+            alike = (x for n, x in weights.items() if key.endswith(n) or n.endswith(key))
+            if (weight := weights[key] if key in weights else next(alike, None)) is None:
+                raise ValueError(
+                    f"{key!r} holds the bytes of an 8-bit weight, and the model has none of that "
+                    "name; leave out state_dict, or keep the model's own keys in it"
+                )
+            result[key] = floats.weight_on(value, weight.shape, weight.dtype)
+    return result
+
+
+class _CopiesMapped(TorchDispatchMode):
+    """Moves each large copy into a mapped file.
+
+    transformers splits, joins and transposes some weights as it saves them, such as stacked
+    experts, and holds all of the results at once.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func.overloadpacket not in _COPIES or type(result) is not torch.Tensor:
+            return result
+        is_ordinary = result.is_cpu and result.layout is torch.strided and result.is_contiguous()
+        if not is_ordinary or result.nbytes < mapped.SMALLEST:
+            return result
+        return mapped.tensor_of([result], result.shape, result.dtype)
+
+
+#: The module, the class if it is a method, the function, and what wraps it.
+_SAVERS = (
+    ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", _saving_floats),
+    ("transformers.trainer", "Trainer", "save_model", _saving_floats),
+    ("diffusers.models.modeling_utils", "ModelMixin", "save_pretrained", _saving_floats),
+    *(
+        (module, None, "get_peft_model_state_dict", _picking_floats)
+        for module in ("peft", "peft.utils", "peft.peft_model")
+    ),
+)

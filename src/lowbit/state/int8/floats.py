@@ -1,0 +1,91 @@
+"""The floats that stand for 8-bit weights in a state dict that others will read."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from lowbit.backends.tensors import is_plain, plain_tensor
+from lowbit.formats.int8_weight import INT8_WEIGHT, SCALES
+from lowbit.formats.weights import WEIGHT
+from lowbit.state import mapped
+from lowbit.state.int8 import packing
+from lowbit.state.int8.tensor import Int8Weight
+
+Form = Literal["floats", "weights"]
+#: What `state_dict()` is to hold for now: plain floats, or the 8-bit weights themselves.
+wanted_form: ContextVar[Form | None] = ContextVar("wanted_form", default=None)
+
+_PIECE = 2**21  # elements that are decoded at once
+#: By a weight's memory and the key under which a state dict got them, the floats that still exist.
+_handed_out: weakref.WeakValueDictionary[tuple[Any, Any], Tensor] = weakref.WeakValueDictionary()
+
+
+@contextmanager
+def state_dicts_holding(form: Form) -> Iterator[None]:
+    token = wanted_form.set(form)
+    try:
+        yield
+    finally:
+        wanted_form.reset(token)
+
+
+@torch.inference_mode(False)
+def of(weight: Int8Weight) -> Tensor:
+    """Its values as a plain tensor on the host, which is in a mapped file if it is large."""
+    if weight.is_meta or not weight.is_whole:
+        return weight.detach().clone().to("meta" if weight.is_meta else "cpu")
+    rows, columns = packing.rows_and_columns(weight.shape)
+    count = max(1, _PIECE // columns)
+    codes, scales = (weight.parts[x].view(rows, -1).split(count) for x in (WEIGHT, SCALES))
+    pieces = (packing.decode(*x, weight.dtype) for x in zip(codes, scales, strict=True))
+    return mapped.tensor_of(pieces, weight.shape, weight.dtype)
+
+
+def put(state_dict: dict[Any, Any], key: Any, weight: Int8Weight) -> None:
+    """Put its floats under that key. Tied weights get one tensor, by which savers know them."""
+    if weight.is_meta or not weight.is_whole:
+        state_dict[key] = of(weight)
+        return
+    storage = StorageWeakRef(weight.packed.untyped_storage())  # an address could be used again
+    memory = storage, weight.packed.storage_offset(), weight.dtype
+    for (other_memory, other_key), values in list(_handed_out.items()):
+        if other_memory == memory and state_dict.get(other_key) is values:
+            state_dict[key] = values
+            return
+    state_dict[key] = _handed_out[memory, key] = of(weight)
+
+
+def decoded(state_dict: Mapping[Any, Any]) -> dict[Any, Any]:
+    """A copy with floats in place of each `Int8Weight`."""
+    result = dict(state_dict)
+    for key, value in state_dict.items():
+        if isinstance(value, Int8Weight):
+            put(result, key, value)
+    return result
+
+
+def packed_shape(value: object) -> tuple[int, int] | None:
+    """The rows and columns that its trailer gives, if it is meant as an 8-bit weight's bytes."""
+    if not isinstance(value, Tensor) or not is_plain(value) or value.is_meta:
+        return None
+    if value.dtype != torch.uint8 or value.dim() != 1 or len(value) < 16:
+        return None
+    version, block_size, rows, columns = value[-16:].clone().view(torch.int32).tolist()
+    is_ours = 0 < version < 256 and block_size == INT8_WEIGHT.block_size and min(rows, columns) > 0
+    return (rows, columns) if is_ours else None
+
+
+def weight_on(saved: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Int8Weight:
+    """The weight that these saved bytes hold. Raises ValueError unless it has that shape."""
+    packing.check_packed(saved, shape)
+    is_aligned = saved.data_ptr() % 16 == 0 and saved.storage_offset() % 16 == 0
+    packed = plain_tensor(saved, saved.dtype, saved.device, copy=not is_aligned)
+    return Int8Weight(packed, shape, dtype)
