@@ -70,7 +70,7 @@ class Int8Weight(Tensor):
 
     Attributes:
         packed: the bytes of the whole matrix: see `packing`.
-        matrix_shape: the shape of that matrix, or stack of matrices. A view has another shape of its own.
+        matrix_shape: the shape of that matrix, or of a stack. A view has another shape of its own.
         is_unseen: the program does not know of lowbit, so its copies and pickles hold floats.
     """
 
