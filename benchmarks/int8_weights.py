@@ -4,7 +4,8 @@
               steps of the grid. The gradients are those of the small GPT, over and over.
     training  the held-out loss minus that of fp32 AdamW with the same seed. Two controls train
               fp32 weights, from the values that 8 bits start with. Feedback must retrace those.
-    time      whole training steps of DistilGPT2, in turns. Run it with nothing else running.
+    time      DistilGPT2's `generate` with a batch of 1, and its whole training steps, in turns. Run
+              it with nothing else running, or else with --cpu-time --threads 1.
 
 torchao quantizes only torch.nn.Linear, with a scale for each row, and keeps fp32 state. So it
 leaves embeddings and tied output layers in fp32. memory.py measures the bytes.
@@ -16,6 +17,7 @@ import warnings
 from dataclasses import dataclass
 from functools import partial
 from operator import sub
+from time import process_time
 
 import command
 import report
@@ -94,6 +96,9 @@ CONTROLS = {
     "feedback, factored": ("fp32, rounded once, factored", partial(rounded_once, factored=True)),
 }
 MOST_GRID_STEPS, MOST_NATS = 1.0, 0.03
+#: The most time that 8-bit weights may take, as a multiple of fp32 weights'.
+MOST_TO_GENERATE, MOST_TO_TRAIN = 2.0, 1.2
+PROMPT, GENERATED = 16, 32  # tokens
 #: The tensors whose gradients are replayed, and the stride at which their rows are kept.
 RECORDED = {"tokens": 32, "layers.0.qkv": 6, "layers.1.up": 8, "layers.1.down": 4}
 SCHEDULES = {
@@ -199,9 +204,30 @@ def training(args, journal):
     return checks
 
 
-def time(args, journal):
-    torch.set_num_threads(args.threads)
-    task = ShortFinetuning(args.data)
+def in_turns(works, args):
+    def cpu_seconds(work):
+        start = process_time()
+        work()
+        return process_time() - start
+
+    clock = cpu_seconds if args.cpu_time else partial(seconds, device=torch.device("cpu"))
+    return Turns([partial(clock, work) for work in works], args.rounds, warm_up=2)
+
+
+def generation_time(task, args):
+    models = {"fp32 weights": task.model().eval(), "8-bit weights": task.model().eval()}
+    lowbit.quantize_weights(models["8-bit weights"])
+    prompt = task.splits[0][None, :PROMPT]
+    lengths = {"min_new_tokens": GENERATED, "max_new_tokens": GENERATED}
+    works = [partial(x.generate, prompt, do_sample=False, **lengths) for x in models.values()]
+    turns = in_turns(works, args)
+    ratio = turns.ratio(1, 0)
+    rows = zip(models, turns.milliseconds(), ["1.00", f"{ratio:.2f}"], strict=True)
+    report.print_table(["Setup", f"Generating {GENERATED} tokens, ms", "Relative"], rows)
+    return [(f"generate within {MOST_TO_GENERATE} times: {ratio:.2f}", ratio <= MOST_TO_GENERATE)]
+
+
+def training_time(task, args):
     makers = {
         "fp32 weights, torch's fused AdamW": fp32,
         "fp32 weights": lambda model, **x: lowbit.AdamW(model.parameters(), **x),
@@ -220,15 +246,25 @@ def time(args, journal):
         return step
 
     steps, columns = list(map(stepper, makers.values())), {}
-    for tokens in (128, 1024):
+    checks = []
+    for tokens in args.tokens:
         batch = task.splits[0][:tokens].view(-1, 128)
-        timers = [partial(seconds, partial(step, batch), batch.device) for step in steps]
-        turns = Turns(timers, args.rounds, warm_up=2)
+        turns = in_turns([partial(step, batch) for step in steps], args)
         columns[f"{tokens} tokens, ms"] = turns.milliseconds()
         relative = [f"{turns.ratio(i, 0):.2f}" for i in range(len(steps))]
         columns[f"{tokens} tokens, relative"] = relative
+        if tokens == 128:
+            ratio = turns.ratio(2, 1)  # these two have the same optimizer
+            text = f"a step of 128 tokens within {MOST_TO_TRAIN} times: {ratio:.2f}"
+            checks.append((text, ratio <= MOST_TO_TRAIN))
     report.print_table(["Setup", *columns], zip(makers, *columns.values(), strict=True))
-    return []
+    return checks
+
+
+def time(args, journal):
+    torch.set_num_threads(args.threads)
+    task = ShortFinetuning(args.data)
+    return generation_time(task, args) + training_time(task, args)
 
 
 def main():
@@ -239,7 +275,9 @@ def main():
     tasks = ["language", "distilgpt2"]
     parser.add_argument("--tasks", nargs="+", choices=tasks, default=tasks)
     parser.add_argument("--rounds", type=command.at_least(1), default=5)
-    parser.set_defaults(threads=torch.get_num_threads())
+    parser.add_argument("--tokens", nargs="+", type=int, choices=[128, 1024], default=[128, 1024])
+    parser.add_argument("--threads", type=command.at_least(1), default=torch.get_num_threads())
+    parser.add_argument("--cpu-time", action="store_true", help="in place of the wall's time")
     args = parser.parse_args()
     journal = command.start(parser, args, [Language(args.data)])
     warnings.filterwarnings("ignore", "8-bit weights are only rounded")

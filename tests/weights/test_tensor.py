@@ -49,15 +49,14 @@ def test_loss_and_gradients_are_those_of_the_decoded_model(name):
 
 @pytest.mark.parametrize("name", ["plain", "autocast"])
 def test_no_copy_of_a_weight_lives_from_forward_to_backward(name, monkeypatch):
-    model, decoded, saved, decode = quantized(Network()), [], [], packing.decode
+    model, decoded, saved, decode = quantized(Network()), [], [], packing.decode_into
 
-    def watched(codes, scales, dtype):
-        values = decode(codes, scales, dtype)
-        if len(codes) != tokens().numel():  # the rows that were looked up are activations
+    def watched(values, *arguments):
+        decode(values, *arguments)
+        if len(values) != tokens().numel():  # the rows that were looked up are activations
             decoded.append(StorageWeakRef(values.untyped_storage()))
-        return values
 
-    monkeypatch.setattr(packing, "decode", watched)
+    monkeypatch.setattr(packing, "decode_into", watched)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         loss = FORWARDS[name](model)
     gc.collect()

@@ -15,9 +15,11 @@ __all__ = [
     "TorchDispatchMode",
     "at_end_of_backward",
     "backward_id",
+    "cpu_has_bf16_products",
     "is_in_backward",
     "register_pytree_node",
     "return_and_correct_aliasing",
+    "run_python_kernel",
     "shares_its_memory",
     "tree_leaves",
     "tree_map",
@@ -31,6 +33,17 @@ def shares_its_memory(tensor: torch.Tensor) -> bool:
     """Is any other tensor on the same storage? This one and the storage's own object make two."""
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) > 2
+
+
+def run_python_kernel(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Run the function behind a `custom_op` on these arguments, tensor subclasses included."""
+    return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+
+
+def cpu_has_bf16_products() -> bool:
+    """Will torch multiply bf16 matrices with instructions that are made for them?"""
+    has_instructions = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+    return bool(has_instructions and torch.backends.mkldnn.is_available())
 
 
 def wait_for_collective(result: Any) -> None:

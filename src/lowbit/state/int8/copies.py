@@ -14,16 +14,18 @@ from torch import Tensor
 from lowbit.state.torch_private import shares_its_memory
 
 stay_in_8_bits = ContextVar("stay_in_8_bits", default=False)
+are_only_read = ContextVar("are_only_read", default=False)
 
 
 @contextmanager
-def kept_in_8_bits() -> Iterator[None]:
-    """In here, `weight.to(...)` copies the bytes and decodes nothing."""
-    token = stay_in_8_bits.set(True)
+def kept_in_8_bits(only_read: bool = False) -> Iterator[None]:
+    """In here, `weight.to(...)` decodes nothing. It copies the bytes, or shares them to be read."""
+    staying, reading = stay_in_8_bits.set(True), are_only_read.set(only_read)
     try:
         yield
     finally:
-        stay_in_8_bits.reset(token)
+        stay_in_8_bits.reset(staying)
+        are_only_read.reset(reading)
 
 
 def is_converted_copy(new: Tensor, weight: Tensor) -> bool:

@@ -24,7 +24,7 @@ from lowbit.backends import kernel_for
 from lowbit.backends.jobs import Job
 from lowbit.formats.base import Context
 from lowbit.formats.int8_weight import INT8_WEIGHT, SCALES
-from lowbit.formats.weights import WEIGHT, weight_format
+from lowbit.formats.weights import LACKING_BITS, WEIGHT, weight_format
 from lowbit.ir.expr import Buffer, Expr, Graph, load
 from lowbit.ir.layout import Layout, ceil_div
 from lowbit.ir.noise import NEAREST, WEIGHT_STREAM, uniform
@@ -101,12 +101,21 @@ def pack(values: Tensor) -> Tensor:
 @torch.library.custom_op("lowbit::decode_weight", mutates_args=())
 def decode(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     """The values of some rows."""
+    is_known = dtype in (torch.float64, *LACKING_BITS)
+    values = codes.new_empty(codes.shape, dtype=dtype if is_known else torch.float32)
+    decode_into(values, codes, scales, dtype)
+    return values.to(dtype)
+
+
+def decode_into(out: Tensor, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> None:
+    """Write the values that some rows have in `dtype`. `out` has that dtype or a wider one."""
     if codes.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("8-bit weights cannot be used in a CUDA graph; run without capturing")
-    stored = dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
-    values = torch.empty(codes.shape, dtype=stored, device=codes.device)
-    run(_decode_graph(stored), {WEIGHT: codes, SCALES: scales, _VALUES: values})
-    return values.to(dtype)
+    if out.dtype == torch.float64:  # a graph in float64 would give other values than a step sees
+        out.copy_(decode(codes, scales, torch.float32))
+        return
+    tensors = {WEIGHT: codes.contiguous(), SCALES: scales.contiguous(), _VALUES: out}
+    run(_decode_graph(dtype, out.dtype), tensors)
 
 
 @decode.register_fake
@@ -140,11 +149,17 @@ def loaded() -> dict[str, Expr]:
     return {buffer.name: load(buffer) for buffer in BUFFERS}
 
 
-@cache
-def _decode_graph(dtype: torch.dtype) -> Graph:
+def value_in(dtype: torch.dtype) -> Expr:
+    """An element's value, rounded to nearest if the dtype is a half-precision one."""
     value = INT8_WEIGHT.decode(loaded())
-    rounded = weight_format(dtype, None).encode(value, Context(NEAREST, value))[WEIGHT]
-    return Graph({Buffer(_VALUES, dtype): rounded}, INT8_WEIGHT.block_size)
+    if dtype not in LACKING_BITS:
+        return value
+    return weight_format(dtype, None).encode(value, Context(NEAREST, value))[WEIGHT]
+
+
+@cache
+def _decode_graph(dtype: torch.dtype, stored: torch.dtype) -> Graph:
+    return Graph({Buffer(_VALUES, stored): value_in(dtype)}, INT8_WEIGHT.block_size)
 
 
 @cache

@@ -3,11 +3,11 @@
 It takes over torch's operations *below* autograd. So autograd saves this tensor for backward, and
 not its values, and gradients are ordinary ones. There are three kinds of operation:
 
-- One that reads decodes the matrix, runs on the floats, and lets them go.
+- One that reads decodes what it needs, and lets it go. `products` and `reads` have those that
+  work a panel at a time. Any other gets all the values that its argument shows.
 - A view, such as a transpose or a slice, decodes nothing. It is another `Int8Weight` on the same
   bytes, with a shape and strides of its own. So a write through a view reaches the weight.
-- One that writes decodes, runs, and rounds the result back stochastically. If the weight is frozen,
-  it does so in a way that can be undone: see `frozen`.
+- One that writes decodes the matrix, runs, and rounds the result back: see `writes`.
 
 lowbit's optimizers use none of these. Their kernels work on `parts` directly.
 """
@@ -15,20 +15,21 @@ lowbit's optimizers use none of these. Their kernels work on `parts` directly.
 from __future__ import annotations
 
 import copy
-import math
-import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lowbit.formats.int8_weight import SCALES
 from lowbit.formats.weights import WEIGHT
-from lowbit.state.int8 import copies, frozen, packing, replicas
+from lowbit.state.int8 import autocast, copies, packing, products, reads, replicas, writes
+from lowbit.state.int8.geometry import Geometry
+from lowbit.state.int8.window import Window
 from lowbit.state.torch_private import (
     return_and_correct_aliasing,
+    run_python_kernel,
     tree_map,
     tree_map_only,
     written_arguments,
@@ -37,32 +38,14 @@ from lowbit.state.torch_private import (
 _aten = torch.ops.aten
 REMEDY = "call lowbit.dequantize_weights(model) first"
 _OWN_ATTRIBUTES = ("packed", "matrix_shape", "parts", "is_unseen", "_views_frozen_weight")
-#: Under autocast these get a view of the weight, where autocast itself would keep a copy.
-_PRODUCTS = (torch.nn.functional.linear, torch.addmm, torch.mm, torch.matmul, Tensor.matmul)
-#: The writes that set values. Any other is taken for the step of some optimizer.
-_SETTERS = (
-    *(_aten.copy_, _aten.fill_, _aten.zero_, _aten.normal_, _aten.uniform_),
-    *(_aten.index_put_, _aten.index_fill_, _aten.masked_fill_, _aten.clamp_),
+_ON_WINDOWS = {**reads.OPERATIONS, **products.OPERATIONS}
+#: Other libraries' operators whose Python code only multiplies and indexes the weight.
+_OPENED = (
+    "torch_nn::_linear_cross_entropy_batch_chunked",
+    "torch_nn::_linear_cross_entropy_batch_chunked_no_reduction",
+    "transformers::grouped_mm_fallback",
+    "transformers::grouped_mm_fallback_backward",
 )
-#: The writes whose change does not depend on the weight.
-_ADDITIONS = (_aten.add_, _aten.sub_, _aten.index_add_, _aten.scatter_add_)
-
-
-class Geometry(NamedTuple):
-    """Which elements of the matrix a tensor shows."""
-
-    size: tuple[int, ...]
-    stride: tuple[int, ...]
-    offset: int
-
-    @staticmethod
-    def of(tensor: Tensor) -> Geometry:
-        return Geometry(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
-
-    @staticmethod
-    def of_whole(shape: tuple[int, ...]) -> Geometry:
-        strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-        return Geometry(tuple(shape), strides, 0)
 
 
 class Int8Weight(Tensor):
@@ -121,6 +104,11 @@ class Int8Weight(Tensor):
             return not self.requires_grad
         return self._views_frozen_weight
 
+    @property
+    def window(self) -> Window:
+        codes, scales = self.parts[WEIGHT], self.parts[SCALES].flatten(0, -2)
+        return Window(codes.view(scales.shape[0], -1), scales, Geometry.of(self), self.dtype)
+
     def decoded(self, dtype: torch.dtype) -> Tensor:
         """The whole matrix, as a new plain tensor."""
         values: Tensor = packing.decode(self.parts[WEIGHT], self.parts[SCALES], dtype)
@@ -134,27 +122,34 @@ class Int8Weight(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
-            if func in _PRODUCTS:
-                args = tree_map_only(Int8Weight, _for_autocast, args)
-            return func(*args, **kwargs or {})
+            if func in autocast.PRODUCTS and kwargs.get("out") is None:
+                args = [autocast.cast(x) if isinstance(x, cls) else x for x in args]
+                kwargs = {
+                    k: autocast.cast(x) if isinstance(x, cls) else x for k, x in kwargs.items()
+                }
+            return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        for attempt in (_SHORTCUTS.get(func), func.decompose):
-            if attempt and (result := attempt(*args, **kwargs)) is not NotImplemented:
-                return result
+        if (result := _without_whole_copy(func, args, kwargs)) is not NotImplemented:
+            return result
         if "c10d" in func.namespace:
             return replicas.broadcast(func, *args)
         if torch.Tag.inplace_view in func.tags or func is _aten.view.dtype:
             raise RuntimeError(f"{func} cannot work on an 8-bit weight; {REMEDY}")
         if func.is_view:
             return _view(func, args, kwargs)
-        if func.overloadpacket in _ADDITIONS and isinstance(args[0], cls) and args[0].is_frozen:
-            return _add_to_frozen(func, args, kwargs)
+        if (
+            func.overloadpacket in writes.ADDITIONS
+            and isinstance(args[0], cls)
+            and args[0].is_frozen
+        ):
+            return writes.add_to_frozen(func, *args, **kwargs)
         return _on_decoded_values(func, args, kwargs)
 
     @property
@@ -243,27 +238,22 @@ def rebuilt(made_from: Any, requires_grad: bool, attributes: dict[str, Any]) -> 
     return weight
 
 
-class _Cast(torch.autograd.Function):
-    """The same bytes, to be decoded to another dtype."""
+def _without_whole_copy(func: Any, args: Any, kwargs: Any) -> Any:
+    """The result, or NotImplemented for an operation that is left to the general way."""
+    if func in _ON_BYTES and (result := _ON_BYTES[func](*args, **kwargs)) is not NotImplemented:
+        return result
+    if func in _ON_WINDOWS:
+        windows = (x.window if isinstance(x, Int8Weight) else x for x in args)
+        return _ON_WINDOWS[func](func, *windows, **kwargs)
+    if func.name() in _OPENED and all(map(_has_real_bytes, args)):
+        with copies.kept_in_8_bits(only_read=True):
+            return run_python_kernel(func, args, kwargs)
+    return func.decompose(*args, **kwargs)
 
-    @staticmethod
-    def forward(ctx: Any, weight: Int8Weight, dtype: torch.dtype) -> Int8Weight:
-        ctx.save_for_backward(weight)
-        return weight.on_same_bytes(dtype, Geometry.of(weight))
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        [weight] = ctx.saved_tensors  # this raises if the weight has changed since forward
-        return grad.to(weight.dtype), None
-
-
-def _for_autocast(weight: Int8Weight) -> Any:
-    device = weight.device.type
-    if not torch.amp.is_autocast_available(device) or not torch.is_autocast_enabled(device):
-        return weight
-    dtype = torch.get_autocast_dtype(device)
-    stays = weight.dtype in (dtype, torch.float64) or torch.compiler.is_compiling()
-    return weight if stays else _Cast.apply(weight, dtype)  # type: ignore[no-untyped-call]
+def _has_real_bytes(x: Any) -> bool:
+    """A Python kernel may look at values, which a traced or meta tensor lacks."""
+    return not isinstance(x, Int8Weight) or (type(x.packed) is Tensor and not x.is_meta)
 
 
 def _view(func: Any, args: Any, kwargs: Any) -> Any:
@@ -280,69 +270,28 @@ def _view(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _on_decoded_values(func: Any, args: Any, kwargs: Any) -> Any:
-    matrices: dict[tuple[int, torch.dtype], Tensor] = {}  # views of one weight share theirs
-    weight_behind: dict[int, Tensor] = {}
-
-    def values_of(weight: Int8Weight) -> Tensor:
-        if (key := (id(weight.packed), weight.dtype)) not in matrices:
-            matrices[key] = weight.decoded(weight.dtype)
-        values = matrices[key].as_strided(*Geometry.of(weight))
-        weight_behind[id(values)] = weight
-        return values
-
     if func is _aten.cat.default:
         replicas.refuse_sharding()
     weights = (x for x in written_arguments(func, args, kwargs) if isinstance(x, Int8Weight))
     written = {(id(x.packed), x.dtype): x for x in weights}
-    is_step = func.overloadpacket not in _SETTERS
+    is_step = func.overloadpacket not in writes.SETTERS
     if written and is_step:
-        _warn_of_foreign_step()
+        writes.warn_of_foreign_step()
+    matrices = {key: x.decoded(x.dtype) for key, x in written.items()}  # which their views share
+    weight_behind: dict[int, Tensor] = {}
+
+    def values_of(weight: Int8Weight) -> Tensor:
+        if (key := (id(weight.packed), weight.dtype)) not in matrices:
+            return weight.window.values()
+        values = matrices[key].as_strided(*Geometry.of(weight))
+        weight_behind[id(values)] = weight
+        return values
+
     plain_args, plain_kwargs = tree_map_only(Int8Weight, values_of, (args, kwargs))
     result = func(*plain_args, **plain_kwargs)
     for key, weight in written.items():
-        _write_back(weight, matrices[key], is_step)
+        writes.write_back(weight, matrices[key], is_step)
     return tree_map(lambda x: weight_behind.get(id(x), x), result) if written else result
-
-
-def _add_to_frozen(func: Any, args: Any, kwargs: Any) -> Int8Weight:
-    """Adding to zeros gives the change, free of the errors of a sum in half precision.
-
-    They have the weight's dtype, since PEFT adds an fp32 change and subtracts it in that dtype.
-    """
-    weight: Int8Weight = args[0]
-    _warn_of_foreign_step()
-    change = torch.zeros(weight.matrix_shape, dtype=weight.dtype, device=weight.device)
-    func(change.as_strided(*Geometry.of(weight)), *args[1:], **kwargs)
-    frozen.add(weight.packed, weight.decoded(torch.float32), change)
-    return weight
-
-
-def _warn_of_foreign_step() -> None:
-    warnings.warn(
-        "an 8-bit weight is being changed by code outside lowbit, such as another library's "
-        "optimizer. Each change is rounded stochastically, which is slow and lets the weights "
-        "stray; lowbit's AdamW feeds the rounding error back",
-        stacklevel=1,
-    )
-
-
-def _write_back(weight: Int8Weight, values: Tensor, is_step: bool) -> None:
-    """Half precision cannot hold a level exactly, and that must not move the untouched elements."""
-    if weight.dtype != torch.float32:
-        is_untouched = values == weight.decoded(weight.dtype)
-        values = torch.where(is_untouched, weight.decoded(torch.float32), values.float())
-    if weight.is_frozen and not is_step:  # an EMA's product and sum do not undo each other
-        frozen.assign(weight.packed, weight.decoded(torch.float32), values)
-    else:
-        packing.overwrite(weight.packed, values, is_step)
-
-
-def _embedding(weight: Any, indices: Tensor, *options: Any) -> Any:
-    """Only the rows that are looked up are decoded."""
-    if not isinstance(weight, Int8Weight) or not weight.is_whole:
-        return NotImplemented
-    rows = (weight.parts[name].index_select(0, indices.reshape(-1)) for name in (WEIGHT, SCALES))
-    return packing.decode(*rows, weight.dtype).view(*indices.shape, weight.shape[1])
 
 
 def _to_copy(weight: Int8Weight, **options: Any) -> Any:
@@ -350,6 +299,8 @@ def _to_copy(weight: Int8Weight, **options: Any) -> Any:
     dtype = options.get("dtype") or weight.dtype
     if not (copies.stay_in_8_bits.get() and weight.is_whole and dtype.is_floating_point):
         return NotImplemented
+    if copies.are_only_read.get() and options.get("device") in (None, weight.device):
+        return weight.on_same_bytes(dtype, Geometry.of(weight))
     where = {key: x for key, x in options.items() if key in ("device", "non_blocking")}
     return Int8Weight(_aten._to_copy(weight.packed, **where), weight.matrix_shape, dtype)
 
@@ -364,9 +315,8 @@ def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Any:
     return target
 
 
-#: Each returns NotImplemented for what it leaves to the general way.
-_SHORTCUTS: dict[Any, Callable[..., Any]] = {
-    _aten.embedding.default: _embedding,
+#: The copies that decode nothing. Each returns NotImplemented for any other.
+_ON_BYTES: dict[Any, Callable[..., Any]] = {
     _aten._to_copy.default: _to_copy,
     _aten.copy_.default: _copy,
 }
