@@ -14,10 +14,8 @@ from torch.utils._pytree import register_pytree_node, tree_leaves, tree_map, tre
 # These are torch's own, and are only passed on.
 __all__ = [
     "TorchDispatchMode",
-    "cpu_has_bf16_products",
     "register_pytree_node",
     "return_and_correct_aliasing",
-    "run_python_kernel",
     "tree_leaves",
     "tree_map",
     "tree_map_only",
