@@ -15,13 +15,13 @@ from transformers.trainer_utils import get_last_checkpoint
 
 class ChunkedLossTrainer(Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        self.model_accepts_loss_kwargs = False  # so Trainer averages over micro-batches
         outputs = model(inputs["input_ids"], logits_to_keep=1, output_hidden_states=True)
         hidden = outputs.hidden_states[-1][:, :-1].flatten(0, 1)
         head = self.model.get_output_embeddings().weight
         targets = inputs["labels"][:, 1:].flatten()
         options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=128)
-        loss = linear_cross_entropy(hidden, head, targets, options=options)
-        return loss.float() / self.current_gradient_accumulation_steps
+        return linear_cross_entropy(hidden, head, targets, options=options).float()
 
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -51,7 +51,7 @@ trainer = ChunkedLossTrainer(
     AutoModelForCausalLM.from_pretrained(given.model, dtype=torch.bfloat16),
     args,
     train_dataset=[{"input_ids": row, "labels": row} for row in rows],
-    processing_class=tokenizer,
 )
 trainer.train(resume_from_checkpoint=get_last_checkpoint(given.output))
 trainer.save_model()
+tokenizer.save_pretrained(given.output)
