@@ -1,6 +1,7 @@
 """Helpers for the tests of 8-bit weights."""
 
 import copy
+from pathlib import Path
 
 import papers
 import torch
@@ -51,6 +52,15 @@ def quantized(model):
 def plain_copy(model):
     lowbit.dequantize_weights(plain := copy.deepcopy(model))
     return plain
+
+
+def file_behind(tensor):
+    """The name of the file that is mapped there, on Linux."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, end = (int(x, 16) for x in line.split()[0].split("-"))
+        if start <= tensor.data_ptr() < end:
+            return "".join(line.split()[5:6])
+    raise AssertionError
 
 
 def int8_weight(shape=(64, 300), dtype=torch.float32):

@@ -6,14 +6,16 @@ import pickle
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
-from int8 import plain_copy, quantized
+from int8 import file_behind, plain_copy, quantized
 from table import assert_identical, needs_llvm
 from tiny import tiny_model, tiny_trainer
 
 import lowbit
+from lowbit.frameworks import savers
 from lowbit.integrations.transformers import attach
 from lowbit.state import mapped
 from lowbit.state.int8 import floats
@@ -75,6 +77,7 @@ def run_python(program, *arguments):
 @pytest.mark.parametrize("name", MODELS)
 def test_the_files_are_those_of_the_plain_model(name, convert, tmp_path, monkeypatch):
     monkeypatch.setattr(mapped, "SMALLEST", 1024)
+    monkeypatch.setattr(mapped, "PIECE", 1000)
     model = convert(built(name, torch.bfloat16))
     is_stacked = [x.dim() == 3 for x in model.parameters() if isinstance(x, Int8Weight)]
     assert any(is_stacked) == ("Mixtral" in name)
@@ -83,6 +86,18 @@ def test_the_files_are_those_of_the_plain_model(name, convert, tmp_path, monkeyp
     assert contents(tmp_path / "ours") == contents(tmp_path / "plain")
     loaded = type(model).from_pretrained(tmp_path / "ours")
     assert_identical(bytes_of(convert(loaded)), bytes_of(model))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_writer_gets_mapped_tensors_even_where_transformers_splits_them(tmp_path, monkeypatch):
+    def write(tensors, *_, **__):
+        names.extend(file_behind(x) for key, x in tensors.items() if "experts" in key)
+
+    names = []
+    monkeypatch.setattr(mapped, "SMALLEST", 1024)
+    monkeypatch.setattr("transformers.modeling_utils.safe_save_file", write)
+    explicit(built("MixtralForCausalLM")).save_pretrained(tmp_path)
+    assert [".lowbit-" in name for name in names] == [True] * 6
 
 
 def test_copies_and_given_state_dicts_are_saved_as_floats_too(tmp_path):
@@ -133,7 +148,8 @@ import sys
 sys.modules["lowbit"] = None
 import peft, torch, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1] + "/model")
-torch.testing.assert_close(model(torch.tensor([[1, 2]])).logits, torch.load(sys.argv[1] + "/logits"))
+expected = torch.load(sys.argv[1] + "/logits")
+torch.testing.assert_close(model(torch.tensor([[1, 2]])).logits, expected)
 peft.PeftModel.from_pretrained(model, sys.argv[1] + "/adapter")
 """
 
@@ -145,6 +161,12 @@ def test_an_unpickled_model_and_a_later_imported_pefts_adapter_open_without_lowb
     (tmp_path / "pickle").write_bytes(pickle.dumps(model))
     run_python(UNPICKLING, tmp_path)
     run_python(OPENING, tmp_path)
+
+
+def test_unpickling_a_releases_model_wraps_the_savers(monkeypatch):
+    monkeypatch.setattr(savers, "wrap_all", wrap_all := mock.Mock())
+    assert pickle.loads(b"clowbit.weights.moving\napply_in_place\n.")
+    wrap_all.assert_called_once()
 
 
 def test_diffusers_saves_floats(tmp_path):

@@ -6,10 +6,10 @@ import os
 import pickle
 import sys
 import tempfile
-from pathlib import Path
 
 import pytest
 import torch
+from int8 import file_behind
 from table import assert_identical, needs_llvm
 from torch import nn
 
@@ -40,14 +40,6 @@ def assert_holds_floats(model):
     assert {type(x) for x in saved.values()} == {torch.Tensor}
     assert_identical(saved["1.weight"], model[1].weight.detach().clone())
     assert b"lowbit" not in pickle.dumps(model)
-
-
-def file_behind(tensor):
-    for line in Path("/proc/self/maps").read_text().splitlines():
-        start, end = (int(x, 16) for x in line.split()[0].split("-"))
-        if start <= tensor.data_ptr() < end:
-            return "".join(line.split()[5:6])
-    raise AssertionError
 
 
 @pytest.mark.parametrize("rows", [64, 20_000], ids=["small", "mapped"])

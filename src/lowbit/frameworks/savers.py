@@ -11,7 +11,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lowbit.state import mapped
 from lowbit.state.int8 import floats
@@ -19,7 +19,7 @@ from lowbit.state.int8.tensor import Int8Weight
 from lowbit.state.torch_private import TorchDispatchMode
 
 _Function = Callable[..., Any]
-_COPIES = (torch.ops.aten.clone, torch.ops.aten.cat, torch.ops.aten.stack)
+_aten = torch.ops.aten
 _wrappers: set[_Function] = set()
 
 
@@ -60,7 +60,8 @@ def _saving_floats(save: _Function) -> _Function:
 
         args, kwargs = tuple(map(in_floats, args)), {k: in_floats(x) for k, x in kwargs.items()}
         is_nested = floats.wanted_form.get() == "floats"
-        with nullcontext() if is_nested else _CopiesMapped(), floats.state_dicts_holding("floats"):
+        copies = nullcontext() if is_nested else _CopiesMapped()  # type: ignore[no-untyped-call]
+        with copies, floats.state_dicts_holding("floats"):
             return save(self, *args, **kwargs)
 
     return wrapper
@@ -110,13 +111,23 @@ class _CopiesMapped(TorchDispatchMode):
     """
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        if func.overloadpacket not in _COPIES or type(result) is not torch.Tensor:
-            return result
-        is_ordinary = result.is_cpu and result.layout is torch.strided and result.is_contiguous()
-        if not is_ordinary or result.nbytes < mapped.SMALLEST:
-            return result
-        return mapped.tensor_of([result], result.shape, result.dtype)
+        kwargs = kwargs or {}
+        is_made_contiguous = kwargs.get("memory_format") is torch.contiguous_format
+        if func is _aten.clone.default and is_made_contiguous and _is_large(args[0]):
+            return _mapped_copy(args[0])
+        result = func(*args, **kwargs)
+        is_copy = func.overloadpacket in (_aten.clone, _aten.cat, _aten.stack)
+        is_moved = is_copy and _is_large(result) and result.is_contiguous()
+        return _mapped_copy(result) if is_moved else result
+
+
+def _is_large(values: Tensor) -> bool:
+    is_ordinary = type(values) is Tensor and values.is_cpu and values.layout is torch.strided
+    return is_ordinary and values.nbytes >= mapped.SMALLEST
+
+
+def _mapped_copy(values: Tensor) -> Tensor:
+    return mapped.tensor_of(mapped.pieces_of(values), values.shape, values.dtype)
 
 
 #: The module, the class if it is a method, the function, and what wraps it.

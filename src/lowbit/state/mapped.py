@@ -7,7 +7,7 @@ import shutil
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -17,7 +17,9 @@ from torch import Tensor
 
 #: A tensor of fewer bytes is not worth a file.
 SMALLEST = 2**20
-_CHUNK = 2**22
+#: Elements in a piece. Larger ones leave holes in the C library's heap, which add up over a model.
+PIECE = 2**18
+_CHUNK = 2**18  # bytes that are written at once
 _LEFT_FREE = 2**30  # bytes on the disk, for other programs
 
 
@@ -39,11 +41,22 @@ def tensor_of(pieces: Iterable[Tensor], shape: Sequence[int], dtype: torch.dtype
         buffer = bytearray(_CHUNK)
         window = torch.frombuffer(buffer, dtype=torch.uint8)
         for piece in pieces:
-            for chunk in piece.flatten().view(torch.uint8).split(_CHUNK):
+            for chunk in piece.contiguous().view(-1).view(torch.uint8).split(_CHUNK):
                 window[: len(chunk)] = chunk
                 file.write(memoryview(buffer)[: len(chunk)])
         file.flush()
         return _mapped(file, count, dtype).view(*shape).detach()
+
+
+def pieces_of(values: Tensor) -> Iterator[Tensor]:
+    """Views that cover it in order, whatever its strides, so that none needs a large copy."""
+    if values.numel() <= PIECE:
+        yield values
+    elif (count := PIECE // values[0].numel()) > 0:
+        yield from values.split(count)
+    else:
+        for part in values:
+            yield from pieces_of(part)
 
 
 def _mapped(file: IO[bytes], count: int, dtype: torch.dtype) -> Tensor:

@@ -20,7 +20,8 @@ class PlainState:
 
     def __call__(self) -> dict[str, Any]:
         module: Any = self._module()
-        state = dict(type(module).__getstate__(module))
+        kind: Any = type(module)
+        state: dict[str, Any] = dict(kind.__getstate__(module))
         for name in ("_apply", "__getstate__"):
             state.pop(name, None)
         for name in state_dicts.HOOK_TABLES:

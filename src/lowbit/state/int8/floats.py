@@ -23,7 +23,6 @@ Form = Literal["floats", "weights"]
 #: What `state_dict()` is to hold for now: plain floats, or the 8-bit weights themselves.
 wanted_form: ContextVar[Form | None] = ContextVar("wanted_form", default=None)
 
-_PIECE = 2**21  # elements that are decoded at once
 #: By a weight's memory and the key under which a state dict got them, the floats that still exist.
 _handed_out: weakref.WeakValueDictionary[tuple[Any, Any], Tensor] = weakref.WeakValueDictionary()
 
@@ -43,7 +42,7 @@ def of(weight: Int8Weight) -> Tensor:
     if weight.is_meta or not weight.is_whole:
         return weight.detach().clone().to("meta" if weight.is_meta else "cpu")
     rows, columns = packing.rows_and_columns(weight.shape)
-    count = max(1, _PIECE // columns)
+    count = max(1, mapped.PIECE // columns)
     codes, scales = (weight.parts[x].view(rows, -1).split(count) for x in (WEIGHT, SCALES))
     pieces = (packing.decode(*x, weight.dtype) for x in zip(codes, scales, strict=True))
     return mapped.tensor_of(pieces, weight.shape, weight.dtype)
