@@ -261,6 +261,18 @@ def test_a_mixture_decodes_only_the_experts_that_it_uses(
     torch.testing.assert_close(found, plain_copy(model)(batch).logits)
 
 
+def test_pefts_adapters_on_8_bit_experts_get_the_plain_gradients():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
+    lowbit.quantize_weights(model := peft.get_peft_model(mixture("mixtral"), config), experts=True)
+    batch, found = torch.randint(64, (2, 9)), []
+    for trained in (model, plain_copy(model)):
+        trained(batch, labels=batch).loss.backward()
+        found.append([x.grad for x in trained.parameters() if x.requires_grad])
+    torch.testing.assert_close(*found)
+    assert [type(x) for x in model.parameters() if x.dim() == 3] == [Int8Weight] * 2
+
+
 @pytest.mark.parametrize("on_the_left", [False, True])
 def test_grouped_products_take_empty_groups_and_either_side(on_the_left, in_panels):
     if not hasattr(functional, "grouped_mm"):

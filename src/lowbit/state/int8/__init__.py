@@ -1,1 +1,1 @@
-"""Trainable 8-bit weights: their bytes, the tensor that holds them, and their replicas."""
+"""Trainable 8-bit weights: their bytes, the tensor that holds them, and its operations."""

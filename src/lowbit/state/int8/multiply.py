@@ -28,6 +28,8 @@ from lowbit.state.torch_private import cpu_has_bf16_products
 _BLOCK = INT8_WEIGHT.block_size
 #: The fused kernel reads the codes once for each row of `x`. With more, panels are faster.
 _FEW_ROWS = 4
+#: A multiple of this many rows leaves no ragged end in the tiles of torch's products.
+_TILE = 64
 _INPUT, _SUMS = "input", "sums"
 _ALL = slice(None)
 
@@ -160,9 +162,10 @@ def _products_of_any_view(x: Tensor, window: Window) -> Iterator[tuple[Tensor, T
 
 
 def _cuts_between_rows(codes: Tensor, dtype: torch.dtype, tokens: int) -> list[tuple[slice, slice]]:
-    """Each panel passes over all of `x` or of the result. So it is no smaller than those."""
+    """Each panel costs a pass over `x` or the result, so panels grow with the number of tokens."""
     rows, length = codes.shape
-    step = max(panel_size(codes.device, dtype.itemsize, tokens * length) // length, 1)
+    most = max(panel_size(codes.device, dtype.itemsize, tokens * length) // length, 1)
+    step = most // _TILE * _TILE or most
     return [(slice(start, start + step), slice(0, length)) for start in range(0, rows, step)]
 
 

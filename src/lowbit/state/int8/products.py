@@ -26,7 +26,8 @@ _ADDING = {
 
 def _product(func: Any, *args: Any, beta: Any = 1, alpha: Any = 1, out: Any = None) -> Any:
     packet = func.overloadpacket
-    addend, a, b, *given_dtype = args if packet in _ADDING else (None, *args)
+    addend = args[0] if packet in _ADDING else None
+    a, b, *given_dtype = args[1:] if packet in _ADDING else args
     dims = _ADDING.get(packet) or _PLAIN[packet]
     if packet.__name__.endswith("_"):
         out = addend
@@ -49,7 +50,7 @@ def _product(func: Any, *args: Any, beta: Any = 1, alpha: Any = 1, out: Any = No
     if window is b:
         result = _times(x, window, addend, beta, alpha, dtype)
     else:  # (a @ b).T is b.T @ a.T
-        x, addend = (y if y is None else y[None] if y.dim() == 1 else y.mT for y in (x, addend))
+        x, addend = _as_rows(x), None if addend is None else _as_rows(addend)
         result = _times(x, _transposed(window), addend, beta, alpha, dtype).mT.reshape(size)
     return result.contiguous() if out is None else out.copy_(result)
 
@@ -83,6 +84,10 @@ def _times(
 
 def _size(x: Tensor | Window) -> tuple[int, ...]:
     return x.geometry.size if isinstance(x, Window) else tuple(x.shape)
+
+
+def _as_rows(columns: Tensor) -> Tensor:
+    return columns[None] if columns.dim() == 1 else columns.mT
 
 
 def _transposed(window: Window) -> Window:
