@@ -43,7 +43,9 @@ class Usage(NamedTuple):
         return sum(self)
 
 
-class _Recipe(NamedTuple):
+class Recipe(NamedTuple):
+    """The weights' dtype, the optimizer's options, and the name of the gradient mode."""
+
     dtype: torch.dtype
     options: dict[str, Any]
     mode: str | None = None
@@ -51,23 +53,27 @@ class _Recipe(NamedTuple):
 
 
 _TWO_BITS = "factored, 2-bit"
-_RECIPES = {
-    "fp32 state": _Recipe(torch.float32, {"bits": 32}),
-    "8-bit": _Recipe(torch.float32, {}),
-    "4-bit": _Recipe(torch.float32, {"bits": 4}),
-    "factored": _Recipe(torch.float32, {FACTORED: True}),
-    "factored, 4-bit": _Recipe(torch.float32, {FACTORED: True, "bits": 4}),
-    _TWO_BITS: _Recipe(torch.float32, {FACTORED: True, "bits": 2}),
-    "bf16": _Recipe(torch.bfloat16, {}),
-    "bf16, master_bits=24": _Recipe(torch.bfloat16, {"master_bits": 24}),
-    "bf16, quantize_gradients": _Recipe(torch.bfloat16, {}, "quantize_gradients"),
-    "bf16, step_in_backward": _Recipe(torch.bfloat16, {}, "step_in_backward"),
-    "bf16, step_in_backward, 4-bit": _Recipe(torch.bfloat16, {"bits": 4}, "step_in_backward"),
-    "bf16, step_in_backward, factored, 4-bit": _Recipe(
+RECIPES = {
+    "fp32 state": Recipe(torch.float32, {"bits": 32}),
+    "8-bit": Recipe(torch.float32, {}),
+    "4-bit": Recipe(torch.float32, {"bits": 4}),
+    "factored": Recipe(torch.float32, {FACTORED: True}),
+    "factored, 4-bit": Recipe(torch.float32, {FACTORED: True, "bits": 4}),
+    _TWO_BITS: Recipe(torch.float32, {FACTORED: True, "bits": 2}),
+    "bf16": Recipe(torch.bfloat16, {}),
+    "bf16, master_bits=24": Recipe(torch.bfloat16, {"master_bits": 24}),
+    "bf16, quantize_gradients": Recipe(torch.bfloat16, {}, "quantize_gradients"),
+    "bf16, step_in_backward": Recipe(torch.bfloat16, {}, "step_in_backward"),
+    "bf16, step_in_backward, 4-bit": Recipe(torch.bfloat16, {"bits": 4}, "step_in_backward"),
+    "bf16, step_in_backward, factored, 4-bit": Recipe(
         torch.bfloat16, {FACTORED: True, "bits": 4}, "step_in_backward"
     ),
-    "int8 weights, step_in_backward": _Recipe(torch.bfloat16, {}, "step_in_backward", True),
-    "int8 weights, step_in_backward, factored": _Recipe(
+    "int8 weights, quantize_gradients": Recipe(torch.bfloat16, {}, "quantize_gradients", True),
+    "int8 weights, quantize_gradients, factored": Recipe(
+        torch.bfloat16, {FACTORED: True}, "quantize_gradients", True
+    ),
+    "int8 weights, step_in_backward": Recipe(torch.bfloat16, {}, "step_in_backward", True),
+    "int8 weights, step_in_backward, factored": Recipe(
         torch.bfloat16, {FACTORED: True}, "step_in_backward", True
     ),
 }
@@ -150,6 +156,18 @@ def memory_report(
         >>> report.recipes["8-bit"].state, report.unquantized
         (34373672, {'bias': '1-D and under 65536 elements'})
     """
+    return itemised_report(source, optimizer, experts=False)[0]
+
+
+def itemised_report(
+    source: torch.nn.Module | torch.optim.Optimizer,
+    optimizer: Callable[..., Optimizer] | None,
+    experts: bool,
+) -> tuple[MemoryReport, dict[str, dict[str, Usage]]]:
+    """The report, and for each recipe the share of each parameter, by name.
+
+    With `experts`, the recipes with 8-bit weights give those to stacked experts too.
+    """
     live = unwrapped(source)
     names: dict[torch.Tensor, str] = {}
     if isinstance(source, torch.nn.Module):
@@ -177,24 +195,24 @@ def memory_report(
         if param.requires_grad:
             trained[param] = group
 
-    for_int8 = _for_int8(source, list(names))
+    for_int8 = _for_int8(source, list(names), experts)
 
-    def usage(recipe: _Recipe | None) -> Usage:
-        each = [_usage(ours, x, trained.get(x), recipe, x in for_int8) for x in names]
-        return Usage(*map(sum, zip(*each, strict=True)))
+    def shares(recipe: Recipe | None) -> list[Usage]:
+        return [_usage(ours, x, trained.get(x), recipe, x in for_int8) for x in names]
 
-    recipes = {
-        name: usage(recipe)
-        for name, recipe in _RECIPES.items()
+    itemised = {
+        name: shares(recipe)
+        for name, recipe in RECIPES.items()
         if _suits(ours, recipe) and (for_int8 or not recipe.has_int8_weights)
     }
+    recipes = {name: _summed(each) for name, each in itemised.items()}
     if live is ours:
-        recipes = {_AS_IT_IS: usage(None)} | recipes
+        recipes = {_AS_IT_IS: _summed(shares(None))} | recipes
     elif isinstance(live, torch.optim.Optimizer) and live.state:  # another's can only be measured
-        recipes = {_AS_IT_IS: usage(None)._replace(state=state_bytes(live))} | recipes
+        recipes = {_AS_IT_IS: _summed(shares(None))._replace(state=state_bytes(live))} | recipes
     unquantized, saving_nothing = {}, {}
     for param, group in trained.items():
-        settings = group if ours is live else _following(ours, group, _RECIPES["8-bit"])
+        settings = group if ours is live else _following(ours, group, RECIPES["8-bit"])
         if reason := Precision.of(settings).why_unquantized(param):
             unquantized[names[param]] = reason
         elif _saves_nothing(ours, param, settings):
@@ -202,7 +220,7 @@ def memory_report(
     has_two_bits = ours is live and any(group["bits"] == 2 for group in trained.values())
     second_moments = {}
     for param, group in trained.items() if has_two_bits or _TWO_BITS in recipes else ():
-        settings = group if has_two_bits else _following(ours, group, _RECIPES[_TWO_BITS])
+        settings = group if has_two_bits else _following(ours, group, RECIPES[_TWO_BITS])
         storage = _storage(ours, param, settings, param.dtype)
         if storage.encoding and storage.encoding.bits == 2:
             second_moments[names[param]] = "factored" if storage.small_slots else "4-bit"
@@ -213,34 +231,33 @@ def memory_report(
         x for x, group in trained.items() if isinstance(ours, Muon) and not uses_muon(group)
     ]
     with_adamw, name = sum(local(param).numel() for param in left_out), type(ours).__name__
-    return MemoryReport(
+    report = MemoryReport(
         name, count, trainable, recipes, unquantized, saving_nothing, with_adamw, second_moments
     )
+    return report, {key: dict(zip(names.values(), x, strict=True)) for key, x in itemised.items()}
 
 
 def own_usage(optimizer: Optimizer) -> Usage:
     """The first row of its report, for its trainable parameters alone."""
     groups = {x.param: x.group for x in optimizer.current_view().members() if x.param.requires_grad}
-    each = [_usage(optimizer, param, group, None, False) for param, group in groups.items()]
+    return _summed([_usage(optimizer, x, group, None, False) for x, group in groups.items()])
+
+
+def _summed(each: list[Usage]) -> Usage:
     return Usage(*map(sum, zip(Usage(0, 0, 0), *each, strict=True)))
 
 
-def dtype_of_recipe(name: str) -> torch.dtype:
-    """That of the weights."""
-    return _RECIPES[name].dtype
-
-
 def without_int8_recipes(report: MemoryReport) -> MemoryReport:
-    kept = {name: x for name, x in report.recipes.items() if not _RECIPES[name].has_int8_weights}
+    kept = {name: x for name, x in report.recipes.items() if not RECIPES[name].has_int8_weights}
     return replace(report, recipes=kept)
 
 
-def _for_int8(source: object, params: list[torch.Tensor]) -> set[torch.Tensor]:
+def _for_int8(source: object, params: list[torch.Tensor], experts: bool) -> set[torch.Tensor]:
     """Those that `quantize_weights` takes. Without a model, every large matrix counts."""
     if any(map(selection.is_sharded, params)):
         return set()
     if isinstance(source, torch.nn.Module):
-        return set(params) - selection.reasons_to_leave_alone(source).keys()
+        return set(params) - selection.reasons_to_leave_alone(source, experts=experts).keys()
     return {param for param in params if not selection.why_unsuited(param)}
 
 
@@ -262,7 +279,7 @@ def _storage(
     return Storage(rule.slots, encoding, full_precision(dtype))
 
 
-def _suits(optimizer: Optimizer, recipe: _Recipe) -> bool:
+def _suits(optimizer: Optimizer, recipe: Recipe) -> bool:
     groups = optimizer.param_groups
     if recipe.has_int8_weights and isinstance(optimizer, AdamWScheduleFree):
         return False
@@ -272,7 +289,7 @@ def _suits(optimizer: Optimizer, recipe: _Recipe) -> bool:
     return recipe.mode != "step_in_backward" or not needs_totals
 
 
-def _following(optimizer: Optimizer, group: Group, recipe: _Recipe) -> Group:
+def _following(optimizer: Optimizer, group: Group, recipe: Recipe) -> Group:
     """A group that has asked for 32 bits, where the others have fewer, keeps them."""
     options = {key: x for key, x in DEFAULTS.items() if key in FORMAT_OPTIONS}
     options |= {FACTORED: False} | recipe.options
@@ -288,7 +305,7 @@ def _usage(
     optimizer: Optimizer,
     param: torch.Tensor,
     group: Group | None,
-    recipe: _Recipe | None,
+    recipe: Recipe | None,
     suits_int8: bool,
 ) -> Usage:
     cast = recipe and param.dtype in (torch.float32, torch.bfloat16, torch.float16)

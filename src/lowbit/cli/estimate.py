@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import count
 from typing import Annotated, Any
 
@@ -14,11 +15,13 @@ import torch
 import typer
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from lowbit.cli import setups
-from lowbit.cli.errors import UserError
+from lowbit.cli import advice, setups
+from lowbit.cli.dry_run import Job
+from lowbit.cli.errors import UserError, first_line
 from lowbit.cli.flags import AsJson
+from lowbit.cli.peaks import peaks_of
 from lowbit.groups import param_groups
-from lowbit.memory import memory_report, without_int8_recipes
+from lowbit.memory import itemised_report, without_int8_recipes
 from lowbit.optim.catalogue import BY_LOWER_CASE_NAME, OPTIMIZERS, with_any_lr
 from lowbit.optim.muon import Muon
 
@@ -48,9 +51,32 @@ def estimate(
         bool, typer.Option("--base-4bit", help="With --lora, keep the frozen layers in 4 bits.")
     ] = False,
     ranks: Annotated[int, typer.Option(metavar="N", min=1, help="Shard over N with FSDP2.")] = 1,
+    tokens: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=1, max=1 << 24, help="In a sequence. Shows the peak of a whole step."
+        ),
+    ] = None,
+    batch: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, max=1 << 20, help="Sequences in a pass. Default: 1."),
+    ] = None,
+    accumulation: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Passes in a step. Default: 1.")
+    ] = None,
+    checkpointing: Annotated[
+        bool, typer.Option("--checkpointing", help="Compute each layer again in backward.")
+    ] = False,
+    chunked_loss: Annotated[
+        bool, typer.Option("--chunked-loss", help="The loss never holds all logits.")
+    ] = False,
+    memory: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Such as 24GB. Picks a recipe, and prints its command."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show the memory that training a model takes with each recipe.
+    """Show the memory that training a model takes with each recipe, and whether a job fits.
 
     It reads config.json alone: it downloads no weights, and runs none of the model's own code.
     """
@@ -61,29 +87,72 @@ def estimate(
         raise UserError("--lora-targets and --base-4bit need --lora RANK")
     if experts and (kind is not Muon or lora):
         raise UserError("--experts needs --optimizer Muon, and no --lora")
-    logging.disable(logging.WARNING)  # transformers imports whatever is installed, noisily
-    try:
+    if not tokens and (
+        batch or accumulation or checkpointing or chunked_loss or memory is not None
+    ):
+        raise UserError(
+            "--batch, --accumulation, --checkpointing, --chunked-loss and --memory need --tokens N"
+        )
+    if tokens and ranks > 1:
+        raise UserError(
+            "--tokens cannot count the layers that FSDP2 gathers; leave out --tokens or --ranks. "
+            "Without --ranks, the peak is for one device"
+        )
+    limit = None if memory is None else _bytes_in(memory)
+    with _quietly():
         built = _without_weights(model)
         base_layers = setups.linear_layers(built).values()
         if lora:
-            setups.add_adapters(built, lora, lora_targets.replace(",", " ").split())
-    finally:
-        logging.disable(logging.NOTSET)
+            targets = lora_targets.replace(",", " ").split()
+            setups.add_adapters(built, lora, targets, must_run=bool(tokens))
     try:
         groups = param_groups(built, experts=experts)
     except ValueError as error:
         raise UserError(f"--experts does not apply: {error}") from None
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*are 3-D")  # the report's first line says so
-        report = memory_report(built, lambda _: with_any_lr(kind, groups, **momentum))
+        ours = with_any_lr(kind, groups, **momentum)
+        # `lowbit run --quantize-weights` converts stacked experts too.
+        report, shares = itemised_report(built, lambda _: ours, experts=True)
     if base_4bit or ranks > 1:  # neither can have 8-bit weights
         report = without_int8_recipes(report)
     report = setups.with_4_bit_base(report, base_layers) if base_4bit else report
     report = setups.for_each_rank(report, ranks)
-    if as_json:
-        print(json.dumps(report.to_dict() | {"ranks": ranks}, indent=2))
-    else:
-        print(f"On each of {ranks} ranks: " * (ranks > 1) + repr(report))
+    values, printed = report.to_dict(), f"On each of {ranks} ranks: " * (ranks > 1) + repr(report)
+    if tokens:
+        job = Job(tokens, batch or 1, accumulation or 1, checkpointing, chunked_loss)
+        with _quietly():
+            peaks = peaks_of(built, job, report, shares, base_layers if base_4bit else ())
+        verdict = advice.Verdict(built, report, job, peaks, limit, lora, base_4bit)
+        values, printed = verdict.to_dict(), str(verdict)
+    print(json.dumps(values | {"ranks": ranks}, indent=2) if as_json else printed)
+
+
+def _bytes_in(size: str) -> int:
+    """
+    >>> _bytes_in("24GB"), _bytes_in("1.5 g"), _bytes_in("24576MiB")
+    (24000000000, 1500000000, 25769803776)
+    """
+    if parts := re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*([kmgt])(i?)b?", size.strip().lower()):
+        number, prefix, is_binary = parts.groups()
+        unit = (1024 if is_binary else 1000) ** " kmgt".index(prefix)
+        if found := round(float(number) * unit):
+            return int(found)
+    raise UserError(
+        f"--memory takes a size above 0 with its unit, such as 24GB, 7.5GB or 24576MiB, not {size!r}"
+    )
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """transformers imports whatever is installed, noisily, and advises on settings of ours."""
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _without_weights(name: str) -> torch.nn.Module:
@@ -102,15 +171,21 @@ def _without_weights(name: str) -> torch.nn.Module:
         ]
         if config.architectures and not known:
             raise ValueError(f"transformers has no {config.architectures[0]}")
-        # A config can name attention code on the hub, which building the model would fetch.
-        safe: dict[str, Any] = {"attn_implementation": "eager"}
-        with torch.device("meta"), _limit_on_tensors():
-            if known:
-                built: torch.nn.Module = known[0]._from_config(config, **safe)
-            else:
-                built = transformers.AutoModel.from_config(config, trust_remote_code=False, **safe)
+        build = partial(transformers.AutoModel.from_config, trust_remote_code=False)
+        build = known[0]._from_config if known else build
+        # A config can name code on the hub for attention and experts, which the model would fetch.
+        config._experts_implementation = None
+        with torch.device("meta"):
+            try:
+                with _limit_on_tensors():
+                    built: torch.nn.Module = build(config, attn_implementation="sdpa")
+            except ValueError as error:
+                if "scaled_dot_product_attention" not in str(error):
+                    raise
+                with _limit_on_tensors():
+                    built = build(config, attn_implementation="eager")
     except Exception as error:  # a config can be wrong in any way at all
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        reason = first_line(error)
         if "trust_remote_code" in str(error):
             reason = "it needs code of its own, which this never runs; use lowbit.memory_report"
         raise UserError(f"cannot build {name!r}: {reason}") from None

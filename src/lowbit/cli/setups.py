@@ -12,7 +12,7 @@ from torch import nn
 from lowbit.cli.errors import UserError
 from lowbit.groups import stacked_experts
 from lowbit.ir.layout import ceil_div
-from lowbit.memory import MemoryReport, Usage, dtype_of_recipe
+from lowbit.memory import RECIPES, MemoryReport, Usage
 
 # bitsandbytes' default for 4 bits: blocks of this many weights, with an fp32 scale each.
 _BLOCK_OF_BASE = 64
@@ -29,9 +29,16 @@ def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def add_adapters(model: nn.Module, rank: int, targets: Sequence[str]) -> None:
-    """Freeze the model, and give the layers whose names end so, or else all, LoRA's matrices."""
+def add_adapters(model: nn.Module, rank: int, targets: Sequence[str], must_run: bool) -> None:
+    """Freeze the model, and give the layers whose names end so, or else all, LoRA's matrices.
+
+    If the model `must_run`, they are PEFT's, since its forward pass decides their activations.
+    """
     layers = linear_layers(model)
+    if must_run:
+        if not find_spec("peft"):
+            raise UserError("--tokens with --lora needs PEFT's layers: pip install peft")
+        return _add_pefts_adapters(model, rank, targets)
     if stacked_experts(model):
         if find_spec("peft"):
             return _add_pefts_adapters(model, rank, targets)
@@ -85,7 +92,7 @@ def with_4_bit_base(report: MemoryReport, layers: Iterable[nn.Module]) -> Memory
     sizes = [layer.get_parameter("weight").numel() for layer in layers]
     packed = sum(ceil_div(size, 2) + 4 * ceil_div(size, _BLOCK_OF_BASE) for size in sizes)
     recipes = {
-        name: x._replace(weights=x.weights - sum(sizes) * dtype_of_recipe(name).itemsize + packed)
+        name: x._replace(weights=x.weights - sum(sizes) * RECIPES[name].dtype.itemsize + packed)
         for name, x in report.recipes.items()
     }
     return replace(report, recipes=recipes)

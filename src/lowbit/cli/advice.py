@@ -1,0 +1,232 @@
+"""What `lowbit estimate --tokens` says: the peaks, the recipe to take, and what would save more."""
+
+import shlex
+import textwrap
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lowbit import text
+from lowbit.cli.dry_run import Job
+from lowbit.cli.peaks import Peak
+from lowbit.memory import RECIPES, MemoryReport
+
+#: The recipes that are offered, from the one that gives up least.
+_PREFERRED = (
+    "8-bit",
+    "bf16, master_bits=24",
+    "bf16",
+    "bf16, quantize_gradients",
+    "bf16, step_in_backward",
+    "int8 weights, quantize_gradients",
+    "bf16, step_in_backward, 4-bit",
+    "int8 weights, quantize_gradients, factored",
+    "int8 weights, step_in_backward",
+    "bf16, step_in_backward, factored, 4-bit",
+    "int8 weights, step_in_backward, factored",
+)
+_MODES = {"quantize_gradients": "quantized", "step_in_backward": "backward"}
+
+
+def command_for(name: str) -> str:
+    """
+    >>> command_for("bf16, step_in_backward, factored, 4-bit")
+    'lowbit run --gradients backward --factored --bits 4 train.py'
+    """
+    recipe = RECIPES[name]
+    flags = ["--quantize-weights"] * recipe.has_int8_weights
+    flags += ["--gradients", _MODES[recipe.mode]] if recipe.mode else []
+    for option, value in recipe.options.items():
+        flags += [f"--{option.replace('_', '-')}", *[str(value)] * (value is not True)]
+    return shlex.join(["lowbit", "run", *flags, "train.py"])
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`peaks` has the recipes that can run the job, and `memory` is the limit in bytes, if any."""
+
+    model: Any
+    report: MemoryReport
+    job: Job
+    peaks: dict[str, Peak]
+    memory: int | None
+    lora: int | None
+    has_4_bit_base: bool
+
+    def to_dict(self) -> dict[str, Any]:
+        values = self.report.to_dict()
+        for name, row in values["recipes"].items():
+            peak = self.peaks.get(name)
+            row.update(peak=peak and peak.total, at_peak=peak and peak._asdict())
+        name, item = self._subject, self._items_by_size()[0]
+        largest = {"recipe": name, "item": item, "remedy": self._remedy(item)}
+        fit = {"recipe": name, "command": command_for(name), "settings": self._settings()}
+        return values | {
+            "job": self.job._asdict(),
+            "largest": largest,
+            "memory": self.memory,
+            "fit": fit if self._fitting else None,
+            "notes": self._notes(),
+        }
+
+    def __str__(self) -> str:
+        headings = ("recipe", *map(_label, Peak._fields), "peak")
+        rows = [(name, *map(text.size, (*x, x.total))) for name, x in self.peaks.items()]
+        job, report = self.job, self.report
+        passes = "one pass" if job.accumulation == 1 else f"{job.accumulation:,} passes"
+        title = (
+            f"{report.parameters:,} parameters, of which {report.trainable:,} are trained with "
+            f"{report.algorithm}\nWhat is live at the peak of a step, with {passes} of "
+            f"{job.batch:,} x {job.tokens:,} tokens:"
+        )
+        parts = [title, text.table(headings, rows), _wrapped(" ".join(self._notes()))]
+        return "\n\n".join([*parts, *self._conclusion()])
+
+    @property
+    def _offered(self) -> list[str]:
+        return [name for name in _PREFERRED if name in self.peaks]
+
+    @property
+    def _fitting(self) -> list[str]:
+        return [name for name in self._offered if self.peaks[name].total <= (self.memory or 0)]
+
+    @property
+    def _subject(self) -> str:
+        """The recipe that the advice is about: the first that fits, or else the smallest."""
+        smallest = min(self._offered, key=lambda name: self.peaks[name].total)
+        return next(iter(self._fitting), smallest)
+
+    def _items_by_size(self) -> list[str]:
+        sizes = self.peaks[self._subject]._asdict()
+        return sorted(sizes, key=lambda item: -sizes[item])
+
+    def _conclusion(self) -> list[str]:
+        name, items = self._subject, self._items_by_size()
+        peak = self.peaks[name]
+
+        def about(item: str) -> str:
+            return f"{_label(item)}, {text.size(getattr(peak, item))}. {self._remedy(item)}"
+
+        smallest = f'"{name}", at {text.size(peak.total)}'
+        largest = f"Its largest item is the {about(items[0])}"
+        if self.memory is None:
+            hint = "With --memory SIZE, this picks a recipe and prints its command."
+            return [_wrapped(f"The smallest recipe is {smallest}. {largest}"), hint]
+        limit = text.size(self.memory)
+        if not self._fitting:
+            large = [x for x in items if getattr(peak, x) >= peak.total / 20]
+            heading = f"No recipe fits in {limit}. The smallest is {smallest}. Its largest items:"
+            return [_listed(heading, [f"The {about(item)}" for item in large])]
+        spare = text.size(self.memory - peak.total)
+        lines = [
+            _wrapped(
+                f'The first recipe that fits in {limit} is "{name}", with {spare} to spare. '
+                f"{largest} To train with it, run:"
+            ),
+            f"    {command_for(name)}",
+            _listed("The program itself must:", self._settings()),
+        ]
+        clipping = [x for x in self._fitting if not _steps_in_backward(x)]
+        if _steps_in_backward(name) and clipping:
+            other = f'"{clipping[0]}" fits too, at {text.size(self.peaks[clipping[0]].total)}'
+            lines += [f"If it has to clip, {other}:", f"    {command_for(clipping[0])}"]
+        return lines
+
+    def _settings(self) -> list[str]:
+        """What no flag of `lowbit run` can do for the program."""
+        job, dtype = self.job, RECIPES[self._subject].dtype
+        found = [f"Load the model with dtype={dtype}."]
+        if self.has_4_bit_base:
+            found += [f"Load it in 4 bits too, with bnb_4bit_compute_dtype={dtype}."]
+        if self.lora:
+            same_dtype = ", and autocast_adapter_dtype=False" * (dtype != torch.float32)
+            found += [f"Add PEFT's LoRA adapters with r={self.lora}{same_dtype}."]
+        if self.report.algorithm != "AdamW":
+            found += [f"Build {self.report.algorithm} from a library that `lowbit run` patches."]
+        found += [f"Pass at most {job.batch:,} x {job.tokens:,} tokens at a time."]
+        if job.checkpointing:
+            found += ["Turn on gradient checkpointing, with use_reentrant=False."]
+        if job.chunked_loss:
+            found += ["Use a chunked loss, such as torch's linear_cross_entropy with options=."]
+        if _steps_in_backward(self._subject):
+            found += [
+                "Neither clip nor accumulate gradients. For Trainer, that is max_grad_norm=0 and "
+                "gradient_accumulation_steps=1."
+            ]
+        elif job.accumulation == 1:
+            found += ["Not accumulate gradients, unless it still fits with --accumulation."]
+        return found
+
+    def _remedy(self, item: str) -> str:
+        job, recipe = self.job, RECIPES[self._subject]
+        shorter = "Shorter sequences need less."
+        if job.batch > 1:
+            shorter = "A smaller --batch needs less, and --accumulation makes up for it."
+        adapters = "A lower rank needs less." if self.lora else "Training with --lora needs less."
+        match item:
+            case "activations" if not job.checkpointing:
+                return "Gradient checkpointing (--checkpointing) saves most of that."
+            case "logits" if not job.chunked_loss:
+                return "A chunked loss (--chunked-loss) saves nearly all of that."
+            case "activations" | "logits":
+                return shorter
+            case "new_gradients":
+                trained = {k: x for k, x in self.model.named_parameters() if x.requires_grad}
+                name = text.printable(max(trained, key=lambda key: trained[key].numel()))
+                return f"Freezing {name}, which has the largest, needs less."
+            case "state":
+                return "`lowbit run --offload` keeps that in the host's memory."
+            case "gradients" if recipe.mode:
+                return "`lowbit run --offload` keeps one-byte sums in the host's memory."
+            case "gradients":
+                return f"A gradient mode needs less. {adapters}"
+        if self.has_4_bit_base:
+            return "Only a smaller model, or several devices, would need less."
+        if recipe.has_int8_weights:
+            return "Adapters on a 4-bit base (--lora RANK --base-4bit) need about half of that."
+        return "A recipe with narrower weights needs less, and so does --lora RANK --base-4bit."
+
+    def _notes(self) -> list[str]:
+        """What the figures leave out."""
+        job, config = self.job, self.model.config
+        found = ["A CUDA context and the allocator's fragmentation come on top."]
+        if job.accumulation > 1:
+            found += ["Stepping in backward is left out, since it cannot accumulate."]
+        if job.chunked_loss and (head := self.model.get_output_embeddings().weight).requires_grad:
+            found += [
+                "The chunked loss is torch's. TRL's also sums the head's gradient in fp32, which "
+                f"takes {text.size(4 * head.numel())}."
+            ]
+        if config._attn_implementation == "eager":
+            found += ["transformers has no SDPA for this model, so attention keeps its matrices."]
+        if config.is_encoder_decoder:
+            found += ["The encoder and the decoder each get that many tokens."]
+        elif config.get_text_config() is not config:
+            found += ["The activations are for text alone, with no images or sound."]
+        if (
+            0
+            < (most := getattr(config.get_text_config(), "max_position_embeddings", 0))
+            < job.tokens
+        ):
+            found += [f"The model's config allows only {most:,} tokens in a sequence."]
+        if self.report.algorithm == "Muon":
+            found += ["Muon makes a few copies of one matrix as it steps, which are left out."]
+        return found
+
+
+def _steps_in_backward(name: str) -> bool:
+    return RECIPES[name].mode == "step_in_backward"
+
+
+def _label(item: str) -> str:
+    return item.replace("_", " ")
+
+
+def _wrapped(sentences: str, bullet: str = "") -> str:
+    indent = " " * len(bullet)
+    return textwrap.fill(bullet + sentences, 100, subsequent_indent=indent, break_on_hyphens=False)
+
+
+def _listed(heading: str, points: list[str]) -> str:
+    return "\n".join([_wrapped(heading), *(_wrapped(point, "- ") for point in points)])

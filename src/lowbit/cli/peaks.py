@@ -1,0 +1,86 @@
+"""The peak of a step with each recipe: what the recipe holds, laid over a dry run's timeline."""
+
+from collections.abc import Iterable, Mapping
+from functools import cache
+from itertools import accumulate
+from typing import NamedTuple
+
+from torch import nn
+
+from lowbit.cli.dry_run import Job, dry_run
+from lowbit.cli.timeline import Timeline
+from lowbit.memory import RECIPES, MemoryReport, Recipe, Usage
+
+PANEL = 64_000_000
+
+
+class Peak(NamedTuple):
+    """The bytes of each item at the moment when their sum is largest.
+
+    `weights` includes any that are decoded just then. `new_gradients` are those that backward has
+    made and not yet handed over, such as the head's part of a tied embedding's.
+    """
+
+    weights: int
+    gradients: int
+    state: int
+    activations: int
+    logits: int
+    new_gradients: int
+
+    @property
+    def total(self) -> int:
+        return sum(self)
+
+
+def peaks_of(
+    model: nn.Module,
+    job: Job,
+    report: MemoryReport,
+    shares: Mapping[str, Mapping[str, Usage]],
+    in_4_bits: Iterable[nn.Module],
+) -> dict[str, Peak]:
+    """For each of the report's recipes that can run the job. `shares` is by recipe and parameter."""
+    params = dict(model.named_parameters())
+    of_base = {layer.get_parameter("weight") for layer in in_4_bits}
+    timeline_for = cache(lambda dtype: dry_run(model, job, dtype))
+    peaks = {}
+    for name, usage in report.recipes.items():
+        recipe = RECIPES[name]
+        if job.accumulation > 1 and recipe.mode == "step_in_backward":
+            continue
+        timeline = timeline_for(recipe.dtype)
+        floats = {key: x.numel() * recipe.dtype.itemsize for key, x in params.items()}
+        in_8_bits = {key for key, share in shares[name].items() if share.weights < floats[key]}
+        weights = [usage.weights] * timeline.moments
+        for moment, key in (timeline.products | timeline.whole_reads).items():
+            if key in in_8_bits:
+                is_whole = moment in timeline.whole_reads
+                weights[moment] += floats[key] if is_whole else min(floats[key], PANEL)
+            elif params[key] in of_base:  # bitsandbytes decodes a whole layer
+                weights[moment] += floats[key]
+        moments = zip(
+            weights,
+            _held_gradients(timeline, job, recipe, shares[name]),
+            [usage.state] * timeline.moments,
+            *map(timeline.sizes, ("activations", "logits", "new_gradients")),
+            strict=True,
+        )
+        peaks[name] = Peak(*max(moments, key=sum))
+    return peaks
+
+
+def _held_gradients(
+    timeline: Timeline, job: Job, recipe: Recipe, shares: Mapping[str, Usage]
+) -> list[int]:
+    """At each moment. After a step's first pass, all are held from the start.
+
+    So is that of a parameter which the pass did not use, since other inputs may.
+    """
+    # A one-byte sum is made beside the new gradient, and a plain one is that same tensor.
+    delay = 0 if recipe.mode else 1
+    changes = [0] * (timeline.moments + 1)
+    for name, share in shares.items():
+        is_new = job.accumulation == 1 and name in timeline.arrivals
+        changes[timeline.arrivals[name] + delay if is_new else 0] += share.gradients
+    return list(accumulate(changes[:-1]))
