@@ -209,3 +209,15 @@ def test_noise_bias_tells_a_bias_from_other_errors(benchmark, run):
     assert benchmark("noise_bias").bias_and_error(moved, truth) == "-3.00% / 5.00%"
     code, output, _ = run("noise_bias", "--steps", 3)
     assert (code, output.count("% / ")) == (0, 6)
+
+
+def test_estimate_is_compared_with_each_recipe_that_can_run_the_job(run):
+    pytest.importorskip("transformers")
+    if not hasattr(torch.nn, "LinearCrossEntropyOptions"):
+        pytest.skip("this torch has no chunked loss")
+    chosen = ("--models", "GPT2", "--recipes", "8-bit", "bf16, step_in_backward", "--jobs", 4)
+    code, output, _ = run(
+        "estimate", *chosen, "--width", 64, "--layers", 1, "--tokens", 16, "--no-70b"
+    )
+    assert_exit_code_follows_the_targets(code, output, targets=1)
+    assert re.search(r"--accumulation 2 \| [\d.]+ \([+-][\d.]+%\) +\| +\|", output)

@@ -30,6 +30,12 @@ RECIPES = {
         {"factored": True, "bits": 4},
         lowbit.step_in_backward,
     ),
+    "int8 weights, quantize_gradients": (torch.bfloat16, {}, lowbit.quantize_gradients),
+    "int8 weights, quantize_gradients, factored": (
+        torch.bfloat16,
+        {"factored": True},
+        lowbit.quantize_gradients,
+    ),
     "int8 weights, step_in_backward": (torch.bfloat16, {}, lowbit.step_in_backward),
     "int8 weights, step_in_backward, factored": (
         torch.bfloat16,

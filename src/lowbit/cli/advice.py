@@ -1,5 +1,6 @@
 """What `lowbit estimate --tokens` says: the peaks, the recipe to take, and what would save more."""
 
+import re
 import shlex
 import textwrap
 from dataclasses import dataclass
@@ -85,7 +86,9 @@ class Verdict:
 
     @property
     def _offered(self) -> list[str]:
-        return [name for name in _PREFERRED if name in self.peaks]
+        """fp32 products would be slow, and would gain nothing from weights of 4 bits."""
+        unsuited = torch.float32 if self.has_4_bit_base else None
+        return [x for x in _PREFERRED if x in self.peaks and RECIPES[x].dtype != unsuited]
 
     @property
     def _fitting(self) -> list[str]:
@@ -109,7 +112,7 @@ class Verdict:
             return f"{_label(item)}, {text.size(getattr(peak, item))}. {self._remedy(item)}"
 
         smallest = f'"{name}", at {text.size(peak.total)}'
-        largest = f"Its largest item is the {about(items[0])}"
+        largest = f"The largest item at its peak is the {about(items[0])}"
         if self.memory is None:
             hint = "With --memory SIZE, this picks a recipe and prints its command."
             return [_wrapped(f"The smallest recipe is {smallest}. {largest}"), hint]
@@ -137,6 +140,9 @@ class Verdict:
         """What no flag of `lowbit run` can do for the program."""
         job, dtype = self.job, RECIPES[self._subject].dtype
         found = [f"Load the model with dtype={dtype}."]
+        if dtype == torch.float32:
+            copies = text.size(2 * self.report.parameters)
+            found += [f"Have up to {copies} to spare if it uses autocast, which copies weights."]
         if self.has_4_bit_base:
             found += [f"Load it in 4 bits too, with bnb_4bit_compute_dtype={dtype}."]
         if self.lora:
@@ -155,7 +161,7 @@ class Verdict:
                 "gradient_accumulation_steps=1."
             ]
         elif job.accumulation == 1:
-            found += ["Not accumulate gradients, unless it still fits with --accumulation."]
+            found += ["Take one pass for each step. To accumulate, estimate with --accumulation."]
         return found
 
     def _remedy(self, item: str) -> str:
@@ -163,7 +169,6 @@ class Verdict:
         shorter = "Shorter sequences need less."
         if job.batch > 1:
             shorter = "A smaller --batch needs less, and --accumulation makes up for it."
-        adapters = "A lower rank needs less." if self.lora else "Training with --lora needs less."
         match item:
             case "activations" if not job.checkpointing:
                 return "Gradient checkpointing (--checkpointing) saves most of that."
@@ -177,10 +182,10 @@ class Verdict:
                 return f"Freezing {name}, which has the largest, needs less."
             case "state":
                 return "`lowbit run --offload` keeps that in the host's memory."
-            case "gradients" if recipe.mode:
-                return "`lowbit run --offload` keeps one-byte sums in the host's memory."
+            case "gradients" if job.accumulation > 1 and recipe.mode:
+                return "A job that neither accumulates nor clips can step in backward, with none."
             case "gradients":
-                return f"A gradient mode needs less. {adapters}"
+                return "One-byte sums halve bf16 gradients, and stepping in backward keeps none."
         if self.has_4_bit_base:
             return "Only a smaller model, or several devices, would need less."
         if recipe.has_int8_weights:
@@ -199,7 +204,7 @@ class Verdict:
                 f"takes {text.size(4 * head.numel())}."
             ]
         if config._attn_implementation == "eager":
-            found += ["transformers has no SDPA for this model, so attention keeps its matrices."]
+            found += ["This model has no SDPA, so its plain code is counted, with no fused kernel."]
         if config.is_encoder_decoder:
             found += ["The encoder and the decoder each get that many tokens."]
         elif config.get_text_config() is not config:
@@ -224,8 +229,10 @@ def _label(item: str) -> str:
 
 
 def _wrapped(sentences: str, bullet: str = "") -> str:
-    indent = " " * len(bullet)
-    return textwrap.fill(bullet + sentences, 100, subsequent_indent=indent, break_on_hyphens=False)
+    """A size stays on one line with its unit."""
+    joined, indent = re.sub(r" (?=[kMGT]?B\b)", "\xa0", bullet + sentences), " " * len(bullet)
+    lines = textwrap.fill(joined, 100, subsequent_indent=indent, break_on_hyphens=False)
+    return lines.replace("\xa0", " ")
 
 
 def _listed(heading: str, points: list[str]) -> str:

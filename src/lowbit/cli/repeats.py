@@ -12,7 +12,7 @@ from lowbit.cli.timeline import Timeline
 
 
 def skip_repeated_layers(model: nn.Module, timeline: Timeline) -> None:
-    """Of each kind of layer in a stack, the first two and the last really run.
+    """Of each kind of layer in a stack, the first three and the last really run.
 
     Memory changes by the same amount from each to the next, so no peak lies between those. The
     very first is no pattern for the rest, since its input may need no gradient.
@@ -24,8 +24,8 @@ def skip_repeated_layers(model: nn.Module, timeline: Timeline) -> None:
         for position, layer in enumerate(stack):
             kinds[_signature(layer)].append(position)
         for positions in kinds.values():
-            if len(positions) > 3:
-                pattern = _Pattern([stack[x] for x in positions[2:-1]], timeline)
+            if len(positions) > 4:
+                pattern = _Pattern([stack[x] for x in positions[3:-1]], timeline)
                 pattern.measure(stack[positions[1]], stack[positions[1] + 1])
 
 
