@@ -10,6 +10,7 @@ import contextlib
 import gc
 import io
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -157,6 +158,7 @@ def main():
     parser.add_argument("--tokens", type=command.at_least(2), default=256)
     parser.add_argument("--no-70b", action="store_true", help="leave out the timing")
     args = parser.parse_args()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce each start
     torch.set_num_threads(1)  # the profiler does not hear from other threads
     shape, rows, checks = (args.batch, args.tokens), [], []
     for name in args.models:

@@ -4,6 +4,7 @@ They claim to be on the CPU. Where a GPU would keep other tensors, the pass imit
 """
 
 import copy
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -95,7 +96,7 @@ def _loss(model: Any, job: Job, timeline: Timeline) -> Any:
         return model(**inputs)[0].sum()
     if job.chunked_loss:
         start_logits(hidden := model.base_model(**inputs)[0])
-        return _ChunkedLoss.apply(hidden, head.weight, timeline)  # type: ignore[no-untyped-call]
+        return _ChunkedLoss.apply(hidden, head.weight)  # type: ignore[no-untyped-call]
     head.register_forward_pre_hook(lambda _, args: start_logits(args[0]))
     return model(**inputs, labels=tokens).loss
 
@@ -107,16 +108,15 @@ class _ChunkedLoss(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, timeline: Timeline) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
         of_weight = torch.empty_like(weight) if weight.requires_grad else None
         ctx.gradients = [torch.empty_like(hidden), of_weight]
-        chunk = torch.empty_like(hidden)
-        timeline.read_whole(weight)
-        return chunk.sum()
+        rows = math.ceil(hidden.numel() / len(weight))
+        return torch.mm(hidden.new_empty(rows, weight.shape[1]), weight.T).sum()
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        return *vars(ctx).pop("gradients"), None
+        return tuple(vars(ctx).pop("gradients"))
 
 
 class _FusedAttention(torch.autograd.Function):

@@ -139,7 +139,7 @@ def _bytes_in(size: str) -> int:
         if found := round(float(number) * unit):
             return int(found)
     raise UserError(
-        f"--memory takes a size above 0 with its unit, such as 24GB, 7.5GB or 24576MiB, not {size!r}"
+        f"--memory takes a size above 0 with a unit, such as 24GB, 7.5GB or 24576MiB, not {size!r}"
     )
 
 

@@ -10,8 +10,7 @@ from torch import nn
 from lowbit.cli.dry_run import Job, dry_run
 from lowbit.cli.timeline import Timeline
 from lowbit.memory import RECIPES, MemoryReport, Recipe, Usage
-
-PANEL = 64_000_000
+from lowbit.state.int8.window import PANEL_BYTES
 
 
 class Peak(NamedTuple):
@@ -40,7 +39,7 @@ def peaks_of(
     shares: Mapping[str, Mapping[str, Usage]],
     in_4_bits: Iterable[nn.Module],
 ) -> dict[str, Peak]:
-    """For each of the report's recipes that can run the job. `shares` is by recipe and parameter."""
+    """For the report's recipes that can run the job. `shares` is by recipe and parameter."""
     params = dict(model.named_parameters())
     of_base = {layer.get_parameter("weight") for layer in in_4_bits}
     timeline_for = cache(lambda dtype: dry_run(model, job, dtype))
@@ -53,17 +52,18 @@ def peaks_of(
         floats = {key: x.numel() * recipe.dtype.itemsize for key, x in params.items()}
         in_8_bits = {key for key, share in shares[name].items() if share.weights < floats[key]}
         weights = [usage.weights] * timeline.moments
-        for moment, key in (timeline.products | timeline.whole_reads).items():
-            if key in in_8_bits:
-                is_whole = moment in timeline.whole_reads
-                weights[moment] += floats[key] if is_whole else min(floats[key], PANEL)
+        for moment, key in timeline.products.items():
+            if key in in_8_bits:  # a panel lies within one matrix of a stack
+                weights[moment] += min(floats[key] // params[key].shape[:-2].numel(), PANEL_BYTES)
             elif params[key] in of_base:  # bitsandbytes decodes a whole layer
                 weights[moment] += floats[key]
         moments = zip(
             weights,
             _held_gradients(timeline, job, recipe, shares[name]),
             [usage.state] * timeline.moments,
-            *map(timeline.sizes, ("activations", "logits", "new_gradients")),
+            timeline.sizes("activations"),
+            timeline.sizes("logits"),
+            timeline.sizes("new_gradients"),
             strict=True,
         )
         peaks[name] = Peak(*max(moments, key=sum))

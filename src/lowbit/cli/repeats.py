@@ -1,7 +1,6 @@
 """Shortens a dry run: a layer that repeats an earlier one only takes the memory that it took."""
 
 from collections import defaultdict
-from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
@@ -29,7 +28,7 @@ def skip_repeated_layers(model: nn.Module, timeline: Timeline) -> None:
                 pattern.measure(stack[positions[1]], stack[positions[1] + 1])
 
 
-def _signature(layer: nn.Module) -> Hashable:
+def _signature(layer: nn.Module) -> tuple[object, ...]:
     """Switches and names tell apart such layers as those with a sliding window."""
     settings = [
         (type(module), key, value)

@@ -12,8 +12,8 @@ from lowbit.memory import tensors_in
 
 Kind = Literal["activations", "logits", "new_gradients"]
 
-_PRODUCTS = ("mm", "addmm", "bmm", "_grouped_mm")
-#: Some models loop over their tokens in Python. Others need a tenth of this.
+_PRODUCTS = ("mm", "addmm", "bmm", "_grouped_mm", "grouped_mm_fallback")
+#: Some models loop over their tokens in Python. That would take minutes to follow.
 _MOST_MOMENTS = 60_000
 
 
@@ -33,16 +33,14 @@ class Timeline(TorchDispatchMode):
         live: the bytes that are now allocated, without the parameters.
         arrivals: by name, the moment at which each parameter's gradient is complete.
         products: by moment, the parameter by which that operation multiplies.
-        whole_reads: by moment, a parameter that is handed to a kernel that knows nothing of lowbit.
     """
 
     def __init__(self, params: dict[str, Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.kind: Kind = "activations"
         self.moments = self.live = 0
         self.arrivals: dict[str, int] = {}
         self.products: dict[int, str] = {}
-        self.whole_reads: dict[int, str] = {}
         self._names = {_address(param): name for name, param in params.items()}
         self._allocations: list[_Allocation] = []
         self._by_address: dict[int, _Allocation] = {}
@@ -64,10 +62,6 @@ class Timeline(TorchDispatchMode):
             self._note(tensor)
         self.moments += 1
         return result
-
-    def read_whole(self, param: Tensor) -> None:
-        """Note that the last operation needed all of the parameter as floats."""
-        self.whole_reads[self.moments - 1] = self._names[_address(param)]
 
     def backward(self, loss: Tensor) -> None:
         """What a node hands to a parameter is a gradient, even while it waits for a tied part."""
@@ -121,7 +115,7 @@ class Timeline(TorchDispatchMode):
 
 
 def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def _grouped_product(left: Tensor, right: Tensor, offsets: Tensor, *_: Any) -> Tensor:

@@ -50,7 +50,7 @@ def at_peak(found, recipe="bf16, step_in_backward"):
     ],
 )
 def test_the_peak_is_near_a_real_steps(model, recipe, checkpointing, accumulation, monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     bench = importlib.import_module("estimate")
     config, job = bench.config_of(model, 128, 2), bench.Job(checkpointing, False, accumulation)
     real = bench.measured(config, bench.RECIPES[recipe], job, (2, 64))
