@@ -80,7 +80,7 @@ def loss_of(model, tokens, is_chunked):
     if not is_chunked:
         return model(tokens, labels=tokens, use_cache=False).loss
     hidden = model.base_model(tokens, use_cache=False)[0].flatten(0, 1)
-    # By default the CPU would keep fp32 copies of a bf16 head, where a GPU keeps none.
+    # These are a GPU's defaults, with the sums' dtype for which the CPU follows them.
     options = torch.nn.LinearCrossEntropyOptions(
         acc_policy="compact", acc_dtype=hidden.dtype, chunking_method="aspect_ratio:2"
     )

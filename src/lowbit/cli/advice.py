@@ -198,11 +198,6 @@ class Verdict:
         found = ["A CUDA context and the allocator's fragmentation come on top."]
         if job.accumulation > 1:
             found += ["Stepping in backward is left out, since it cannot accumulate."]
-        if job.chunked_loss and (head := self.model.get_output_embeddings().weight).requires_grad:
-            found += [
-                "The chunked loss is torch's. TRL's also sums the head's gradient in fp32, which "
-                f"takes {text.size(4 * head.numel())}."
-            ]
         if config._attn_implementation == "eager":
             found += ["This model has no SDPA, so its plain code is counted, with no fused kernel."]
         if config.is_encoder_decoder:

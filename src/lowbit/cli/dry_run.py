@@ -96,27 +96,32 @@ def _loss(model: Any, job: Job, timeline: Timeline) -> Any:
         return model(**inputs)[0].sum()
     if job.chunked_loss:
         start_logits(hidden := model.base_model(**inputs)[0])
-        return _ChunkedLoss.apply(hidden, head.weight)  # type: ignore[no-untyped-call]
+        return _ChunkedLoss.apply(hidden, head.weight, timeline)  # type: ignore[no-untyped-call]
     head.register_forward_pre_hook(lambda _, args: start_logits(args[0]))
     return model(**inputs, labels=tokens).loss
 
 
 class _ChunkedLoss(torch.autograd.Function):
-    """The tensors of torch's `linear_cross_entropy`, with its default options on a GPU.
+    """The tensors of torch's `linear_cross_entropy`, which computes both gradients in forward.
 
-    It computes both gradients in forward. Its chunk of logits is about as large as its input.
+    Its chunk of logits is about as large as its input. For a moment the head's gradient has a
+    twin, which is counted in fp32, as TRL's chunked loss and torch's on a CPU have it.
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, timeline: Timeline) -> Tensor:
         of_weight = torch.empty_like(weight) if weight.requires_grad else None
-        ctx.gradients = [torch.empty_like(hidden), of_weight]
+        ctx.gradients, ctx.timeline = (torch.empty_like(hidden), of_weight), timeline
         rows = math.ceil(hidden.numel() / len(weight))
         return torch.mm(hidden.new_empty(rows, weight.shape[1]), weight.T).sum()
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        return tuple(vars(ctx).pop("gradients"))
+        of_hidden, of_weight = vars(ctx).pop("gradients")
+        if of_weight is not None:
+            ctx.timeline.kind = "new_gradients"
+            torch.empty_like(of_weight, dtype=torch.float32)
+        return of_hidden, of_weight, None
 
 
 class _FusedAttention(torch.autograd.Function):
