@@ -127,7 +127,7 @@ def test_memory_picks_the_first_recipe_that_fits(estimate):
         "CUDA context",
     ):
         assert part in said
-    assert "If it has to clip" in within(peaks["bf16, step_in_backward"])
+    assert "has to clip" in within(peaks["bf16, step_in_backward"])
     said = within(min(peaks.values()) - 1)
     assert ("No recipe fits" in said, "--offload" in said, "train.py" in said) == (
         True,

@@ -123,17 +123,15 @@ class Verdict:
             return [_listed(heading, [f"The {about(item)}" for item in large])]
         spare = text.size(self.memory - peak.total)
         lines = [
-            _wrapped(
-                f'The first recipe that fits in {limit} is "{name}", with {spare} to spare. '
-                f"{largest} To train with it, run:"
-            ),
+            _wrapped(f'The first recipe that fits in {limit} is "{name}", with {spare} to spare:'),
             f"    {command_for(name)}",
             _listed("The program itself must:", self._settings()),
+            _wrapped(largest),
         ]
         clipping = [x for x in self._fitting if not _steps_in_backward(x)]
         if _steps_in_backward(name) and clipping:
             other = f'"{clipping[0]}" fits too, at {text.size(self.peaks[clipping[0]].total)}'
-            lines += [f"If it has to clip, {other}:", f"    {command_for(clipping[0])}"]
+            lines += [f"If the program has to clip, {other}:", f"    {command_for(clipping[0])}"]
         return lines
 
     def _settings(self) -> list[str]:
