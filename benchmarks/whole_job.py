@@ -5,11 +5,13 @@
     small   SmolLM2-135M at 1,024 tokens, accumulating and clipping: examples/fit_with_trainer.py
 
 The figure is the process's anonymous memory, which is what it cannot give back, as Linux counts
-it every 2 ms. Mapped files are left out. Afterwards plain transformers opens the saved folder.
+it every 2 ms. Mapped files are left out, and glibc is told to give freed tensors back.
+Afterwards plain transformers opens the saved folder.
 """
 
 import argparse
 import json
+import os
 import re
 import subprocess
 import sys
@@ -21,6 +23,7 @@ from pydoc_data.topics import topics
 import command
 import report
 import torch
+from memory import RETURN_FREED_MEMORY
 from safetensors.torch import save_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -40,7 +43,8 @@ print(model.model.layers[0].mlp.up_proj.weight[0].tolist())
 def peak_of(*arguments):
     """The most anonymous memory that the command holds, in bytes, and its time in seconds."""
     start, peak = time.perf_counter(), 0
-    with subprocess.Popen(list(map(str, arguments)), stdout=sys.stderr.fileno()) as process:
+    words, environment = list(map(str, arguments)), os.environ | RETURN_FREED_MEMORY
+    with subprocess.Popen(words, stdout=sys.__stderr__, env=environment) as process:
         while process.poll() is None:
             status = Path(f"/proc/{process.pid}/status").read_text()
             peak = max([peak, *(1024 * int(x) for x in re.findall(r"RssAnon:\s+(\d+)", status))])
@@ -91,7 +95,7 @@ def small(folder, args):
     text.write_text("".join(topics.values())[:20_000], "utf-8")  # from Python's manual
     imports, _ = peak_of(*RUN, "quantized", script, "--help")
     peak, seconds = peak_of(
-        *RUN, "quantized", script, args.model, text, folder / "out", "--steps", 3
+        *RUN, "quantized", script, args.model, text, folder / "out", "--steps", 2
     )
     above = (peak - imports) / 1e6
     print(f"{args.model}: {above:.0f} MB above {imports / 1e6:.0f} of imports, in {seconds:.0f} s")

@@ -221,3 +221,10 @@ def test_estimate_is_compared_with_each_recipe_that_can_run_the_job(run):
     )
     assert_exit_code_follows_the_targets(code, output, targets=1)
     assert re.search(r"--accumulation 2 \| [\d.]+ \([+-][\d.]+%\) +\| +\|", output)
+
+
+def test_the_whole_job_runs_at_a_small_size_and_opens_its_result(run):
+    pytest.importorskip("transformers")
+    code, output, _ = run("whole_job", "large", "--layers", 1, "--width", 128)
+    assert_exit_code_follows_the_targets(code, output, targets=2)
+    assert "met    plain transformers opens" in output

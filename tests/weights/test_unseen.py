@@ -143,3 +143,11 @@ def test_dequantizing_leaves_nothing_behind():
     lowbit.dequantize_weights(model := unseen())
     assert vars(model[1]).keys() == vars(tied()[1]).keys()
     assert b"lowbit" not in pickle.dumps(model)
+
+
+def test_a_pickle_of_detached_weights_is_plain():
+    quantize_unseen(layer := nn.Linear(128, 64))
+    saved = pickle.dumps([layer.weight.data, layer.weight.detach().T])
+    assert b"lowbit" not in saved
+    assert [type(x) for x in pickle.loads(saved)] == [torch.Tensor] * 2
+    assert torch.equal(pickle.loads(saved)[1], layer.weight.clone().T)

@@ -117,7 +117,7 @@ class Int8Weight(Tensor):
     def on_same_bytes(self, dtype: torch.dtype, geometry: Geometry) -> Int8Weight:
         with torch.inference_mode(self.is_inference()):  # a view is of its base's kind
             view = Int8Weight(self.packed, self.matrix_shape, dtype, geometry)
-        view._views_frozen_weight = self.is_frozen
+        view._views_frozen_weight, view.is_unseen = self.is_frozen, self.is_unseen
         return view
 
     @classmethod
@@ -201,17 +201,19 @@ class Int8Weight(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self.is_unseen:
-            return self._as_plain_parameter("cpu").__reduce_ex__(protocol)
+            return self._plain_copy("cpu").__reduce_ex__(protocol)
         made_from = self.packed, self.matrix_shape, self.dtype, tuple(Geometry.of(self))
         return rebuilt, (made_from, self.requires_grad, added_attributes(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if self.is_unseen:
-            return self._as_plain_parameter(self.device)
+            return self._plain_copy(self.device)
         return rebuilt(*copy.deepcopy(self.__reduce_ex__(None)[1], memo))
 
-    def _as_plain_parameter(self, device: torch.device | str) -> Tensor:
-        param = nn.Parameter(self.detach().clone().to(device), self.requires_grad)
+    def _plain_copy(self, device: torch.device | str) -> Tensor:
+        param = self.detach().clone().to(device)
+        if isinstance(self, nn.Parameter):
+            param = nn.Parameter(param, self.requires_grad)
         vars(param).update({k: x for k, x in added_attributes(self).items() if k != "_is_param"})
         return param
 
