@@ -154,7 +154,7 @@ class Patch:
         if optimizer in self._stepped or unwrapped(optimizer) is not optimizer:
             return
         if isinstance(optimizer, Optimizer):
-            self._say(self._recipe.summary(optimizer))
+            self._say(self._recipe.summary(optimizer), start="\n")  # after any progress bar
         else:
             self._name_if_left(optimizer)
         self._stepped.add(optimizer)
@@ -180,11 +180,11 @@ class Patch:
         if not self._has_replaced and not self._on_replacing:
             self._say(NOTHING_REPLACED.removeprefix("lowbit: "))
 
-    def _say(self, message: str) -> None:
+    def _say(self, message: str, start: str = "") -> None:
         """Once, and on one rank. A warning could be filtered out, or turned into an error."""
         if message not in self._said and is_first_rank():
             self._said.add(message)
-            print(f"lowbit: {printable(message)}", file=sys.stderr, flush=True)
+            print(f"{start}lowbit: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def watched_modules(libraries: tuple[str, ...]) -> list[str]:
