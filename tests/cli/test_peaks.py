@@ -109,7 +109,7 @@ def test_a_job_that_accumulates_holds_all_gradients_and_never_steps_in_backward(
 
 
 def test_memory_picks_the_first_recipe_that_fits(estimate):
-    flags = ("--tokens", 8, "--checkpointing", "--chunked-loss")
+    flags = ("--tokens", 8, "--checkpointing")
     peaks = {k: x["peak"] for k, x in estimate(*flags, "--json")["recipes"].items()}
 
     def within(size, *more):
@@ -122,11 +122,11 @@ def test_memory_picks_the_first_recipe_that_fits(estimate):
         "--gradients backward --factored --bits 4 train.py",
         "dtype=torch.bfloat16",
         "gradient checkpointing",
-        "Use a chunked loss",
         "max_grad_norm=0",
         "CUDA context",
     ):
         assert part in said
+    assert "Use a chunked loss" in within(10**9, "--chunked-loss")
     assert "has to clip" in within(peaks["bf16, step_in_backward"])
     said = within(min(peaks.values()) - 1)
     assert ("No recipe fits" in said, "--offload" in said, "train.py" in said) == (
@@ -197,6 +197,7 @@ def test_a_pass_that_goes_on_too_long_is_stopped(estimate, monkeypatch):
         (["--batch", 1], "LlamaForCausalLM", "need --tokens"),
         (["--tokens", 8, "--ranks", 2], "LlamaForCausalLM", "FSDP2 gathers"),
         (["--tokens", 8], "ViTForImageClassification", "takes pixel_values"),
+        (["--tokens", 8], "LongformerModel", "depends on the values"),
         (["--tokens", 8, "--chunked-loss"], "BertModel", "makes no logits"),
         (["--tokens", 8, "--checkpointing"], "AlbertModel", "has no checkpointing"),
         *(
