@@ -33,6 +33,7 @@ TESTS = {
     "streams-waiting-and-memory": ("tests/backends/test_gpu.py",),
     "grad-scaler": ("tests/gradients/test_grad_scaler.py",),
     "offload": ("tests/backends/test_offload.py", "-k", "adamw and auto8 or residuals"),
+    "offloaded-sums": ("tests/backends/test_offload.py", "-k", "sums and factored"),
     "past-2-to-the-31": ("tests/backends/test_huge.py",),
 }
 WORKLOADS = {"gpt2": "float32", "1b": "bfloat16", "lora": "float32", "resnet101": "float32"}

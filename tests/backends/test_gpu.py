@@ -71,6 +71,22 @@ def test_peak_memory_is_that_of_the_state(bits, most_bytes):
     assert 0 < peak < most_bytes * sum(param.numel() for param in params) + 16e6
 
 
+@pytest.mark.parametrize(("offload", "most_bytes"), [(False, 3.1), (True, 1.03)])
+def test_the_card_holds_only_8_bit_weights_beside_offloaded_sums(offload, most_bytes):
+    before = torch.cuda.memory_allocated()
+    model = torch.nn.ModuleList(torch.nn.Embedding(4096, 4096) for _ in range(8)).bfloat16()
+    lowbit.quantize_weights(model)
+    params = list(model.parameters())
+    optimizer = lowbit.AdamW(params, factored=True, gradients="quantized", offload=offload)
+    for _ in range(2):
+        optimizer.step()
+        for param in params * 2:
+            param.backward(torch.randn_like(param))
+        torch.nn.utils.clip_grad_norm_(params, 1.0)
+    held = torch.cuda.memory_allocated() - before
+    assert 0 < held < most_bytes * sum(param.numel() for param in params) + 2e6
+
+
 @over(["adamw", "lamb"], ["auto8"])
 def test_a_step_runs_on_the_current_stream(setup):
     side, plain = setup.ours(weights((64, 512))), setup.ours(weights((64, 512)))

@@ -22,6 +22,7 @@ from table import (
 import lowbit
 from lowbit.backends import staging
 from lowbit.engine import plan
+from lowbit.gradients.gradient_tensor import holder_of
 from lowbit.memory import state_bytes
 
 SHAPES = [(40, 301), (3, 9000), (8, 8), (0, 5), (64, 128)]
@@ -115,6 +116,60 @@ def test_the_streams_wait_for_each_other_and_the_buffers_are_bounded(queue, monk
     codes = "exp_avg:ratio8:128:codes"
     staged = [job.tensors[codes].untyped_storage() for jobs in LateQueue.launches for job in jobs]
     assert max(storage.nbytes() for storage in staged) <= 3 * staging.BATCH_BYTES
+
+
+def trained_with_sums(offload, between=lambda optimizer: None, **options):
+    torch.manual_seed(0)
+    layers = torch.nn.ModuleList(torch.nn.Linear(x, 300, dtype=torch.bfloat16) for x in (301, 9))
+    lowbit.quantize_weights(layers)
+    params = list(layers.parameters())
+    optimizer = lowbit.AdamW(params, gradients="quantized", offload=offload, **options)
+    for _ in range(3):
+        for _ in range(2):
+            torch.autograd.backward(params, [torch.randn_like(x) for x in params])
+            params[0].grad[3].zero_()
+        norm = torch.nn.utils.clip_grad_norm_(params, 2.0)
+        between(optimizer)
+        optimizer.step()
+    return layers.state_dict(), optimizer.state_dict(), norm, optimizer.grad_norm
+
+
+@pytest.mark.parametrize(
+    "queue", [staging.Queue, LateQueue, HastyQueue][: 3 if DEVICE == "cpu" else 1]
+)
+@pytest.mark.parametrize(
+    "options", [{"factored": True}, {"max_grad_norm": 1.0, "bits": 32}], ids=str
+)
+def test_offloaded_sums_change_no_bit(queue, options, monkeypatch):
+    monkeypatch.setattr(staging, "Queue", queue)
+    assert_identical(trained_with_sums(True, **options), trained_with_sums(False, **options))
+
+
+def test_offload_may_be_switched_while_there_are_sums():
+    def switch(optimizer):
+        optimizer.defaults["offload"] = not optimizer.defaults["offload"]
+
+    assert_identical(trained_with_sums(True, switch), trained_with_sums(False))
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="stands in for a GPU's streams")
+def test_no_kernel_is_given_an_offloaded_sum_itself(monkeypatch):
+    monkeypatch.setattr(staging, "Queue", LateQueue)
+    [param] = weights((300, 1000))
+    optimizer = lowbit.AdamW([param], gradients="quantized", offload=True, max_grad_norm=1.0)
+
+    def staged_codes(action):
+        LateQueue.launches.clear()
+        action()
+        codes = [job.tensors[name] for jobs in LateQueue.launches for job in jobs]
+        assert max(x.untyped_storage().nbytes() for x in codes) <= 3 * staging.BATCH_BYTES
+        return sum(x.numel() for x in codes) / param.numel()
+
+    param.backward(torch.randn_like(param))
+    name = next(key for key in holder_of(param.grad).tensors if key.endswith("codes"))
+    assert staged_codes(lambda: param.backward(torch.randn_like(param))) == 1
+    assert staged_codes(param.grad.norm) == 1
+    assert staged_codes(optimizer.step) == 2  # for the norm, and for the update
 
 
 @pytest.mark.parametrize("saved_with", [False, True])

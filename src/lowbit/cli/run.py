@@ -52,7 +52,7 @@ def run(
         bool, typer.Option("--factored", help="Halve AdamW's state. This changes the algorithm.")
     ] = False,
     offload: Annotated[
-        bool, typer.Option("--offload", help="Keep the state in host memory.")
+        bool, typer.Option("--offload", help="Keep state and one-byte sums in host memory.")
     ] = False,
     option: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Any other of lowbit's options.")

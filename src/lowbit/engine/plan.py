@@ -137,7 +137,8 @@ def _new_plan(settings: Settings, param: torch.Tensor, gradient: torch.dtype | E
             "it is complex, and this optimizer works on real rows and columns; use plain "
             "AdamW for it"
         )
-    staged = frozenset([*(x.key for x in residual), *(x.name for x in operands.state.buffers)])
+    on_host = (*operands.state.buffers, *(stored.buffers if stored.encoding else ()))
+    staged = frozenset([*(x.key for x in residual), *(x.name for x in on_host)])
 
     def build(graph: Graph) -> Kernel:
         kernel = kernel_for(graph, param.device, settings.backend, layout.row_length, layout.rows)

@@ -192,7 +192,7 @@ def _new_noise_id(
     """The noise id, with the weight's checksum mixed in."""
     param, (weight, stored, *_), gradient = member.param, plan.operands, None
     if may_stand_still(param, weight):
-        gradient = dense_gradient(stored, job.tensors, plan.shard, view.backend)
+        gradient = dense_gradient(stored, job.tensors, plan.shard, param.device, view.backend)
     return mixed_noise_id(state["number"], param, weight, job.tensors, gradient, view.backend)
 
 

@@ -32,12 +32,15 @@ def gradient_storage(dtype: torch.dtype, encoding: Encoding | None = None) -> St
 
 
 def dense_gradient(
-    storage: Storage, tensors: Mapping[str, torch.Tensor], shard: Shard, backend: str
+    storage: Storage,
+    tensors: Mapping[str, torch.Tensor],
+    shard: Shard,
+    device: torch.device,
+    backend: str,
 ) -> torch.Tensor:
-    """The values of a gradient whose parts are among these tensors."""
+    """The values of a gradient whose parts are among these tensors, which may be on the host."""
     if storage.encoding is None:
         return tensors[GRADIENT]
-    device = tensors[storage.buffers[0].name].device
     dense = replace(storage, encoding=None)
     return recode(tensors, storage, dense, shard, device, backend)[GRADIENT]
 

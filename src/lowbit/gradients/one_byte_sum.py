@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from lowbit.backends import kernel_for
+from lowbit.backends.base import Kernel
 from lowbit.backends.jobs import Inputs, Job
 from lowbit.engine.params_to_step import Factor, QuantizedGradient
+from lowbit.engine.plan import staged_kernel
 from lowbit.engine.sums import BlockSums
 from lowbit.engine.tracing import (
     DEFAULT_BLOCK_SIZE,
@@ -27,6 +29,8 @@ from lowbit.ir.noise import key_for
 from lowbit.sharding.dtensors import is_dtensor, shard_of
 from lowbit.sharding.shard import Shard
 from lowbit.sharding.sharded_jobs import with_global_indices
+from lowbit.state.offload import is_offloaded, on_state_device, state_device
+from lowbit.state.optimizer_view import OptimizerView
 from lowbit.state.options import Precision
 from lowbit.state.recode import recode
 from lowbit.state.storage import Encoding, Storage, full_precision
@@ -57,19 +61,28 @@ class OneByteSum(Holder):
     """
 
     def __init__(
-        self, gradient: Tensor, encoding: Encoding, shard: Shard, backend: str, noise: NoiseOrigin
+        self,
+        gradient: Tensor,
+        encoding: Encoding,
+        shard: Shard,
+        view: OptimizerView,
+        noise: NoiseOrigin,
     ) -> None:
         super().__init__(gradient)
         self._storage = gradient_storage(full_precision(gradient.dtype), encoding)
-        self._shard, self._backend, self._noise = shard, backend, noise
+        self._shard, self._noise = shard, noise
+        self._backend, self._offload = view.backend, view.offload
         self._layout = shard.layout(gradient.is_complex())
         self._noise_id, self._writes = noise.noise_id, 0
         self._fresh_starts: Counter[Source] = Counter()
-        self.tensors = self._storage.zeros(shard, self.device)
+        zeros = self._storage.zeros(shard, state_device(self.device, view.offload))
+        self.tensors = self._placed(zeros, view.offload)
         self.factor: Factor = 1.0
 
     def values(self) -> Tensor:
-        values = dense_gradient(self._storage, self.tensors, self._shard, self._backend)
+        values = dense_gradient(
+            self._storage, self.tensors, self._shard, self.device, self._backend
+        )
         return values.mul_(self.factor)
 
     def assign(self, values: Tensor, source: Source) -> None:
@@ -86,9 +99,9 @@ class OneByteSum(Holder):
         write = (self._noise.earlier_sums << 64) + self._writes + 1
         key = key_for(self._noise.seed, self._noise_id, self._noise.step, write)
         job = Job(tensors, self._layout, {"factor": self.factor, "alpha": alpha}, key)
-        layout, is_complex = self._layout, self.like.is_complex()
-        kernel = kernel_for(graph, self.device, self._backend, layout.row_length, layout.rows)
-        kernel.run(with_global_indices(graph, job, self._shard, is_complex))
+        self._kernel_for(graph).run(
+            with_global_indices(graph, job, self._shard, self.like.is_complex())
+        )
         self.factor, self._writes = 1.0, self._writes + 1
 
     def scale(self, factor: Factor) -> None:
@@ -102,20 +115,35 @@ class OneByteSum(Holder):
         graph, layout = squares_graph(self._storage.simplest()), self._layout
         if not layout.size:
             return torch.zeros((), device=self.device)
-        kernel = kernel_for(graph, self.device, self._backend, layout.row_length, layout.rows)
+        kernel = self._kernel_for(graph)
         squares = _sums_with(kernel, layout).per_tensor(Inputs.of([Job(self.tensors, layout)]))
         norm: Tensor = (squares.view(()).sqrt() * self.factor).abs()
         return norm
 
-    def in_encoding(self, encoding: Encoding | None) -> Tensor | QuantizedGradient:
-        """The sum without its factor, for a step that wants that encoding."""
+    def in_encoding(self, encoding: Encoding | None, offload: bool) -> Tensor | QuantizedGradient:
+        """The sum without its factor, for a step with those options."""
         tensors = self.tensors
         if encoding != self._storage.encoding:
             wanted = replace(self._storage, encoding=encoding)
             tensors = recode(
                 tensors, self._storage, wanted, self._shard, self.device, self._backend
             )
-        return QuantizedGradient(encoding, tensors) if encoding else tensors[GRADIENT]
+        if encoding is None:
+            return tensors[GRADIENT]
+        is_in_place = tensors is self.tensors and offload == self._offload
+        return QuantizedGradient(
+            encoding, tensors if is_in_place else self._placed(tensors, offload)
+        )
+
+    def _placed(self, tensors: dict[str, Tensor], offload: bool) -> dict[str, Tensor]:
+        """The codes are kept where the state is."""
+        return {name: on_state_device(x, self.device, offload) for name, x in tensors.items()}
+
+    def _kernel_for(self, graph: Graph) -> Kernel:
+        layout = self._layout
+        kernel = kernel_for(graph, self.device, self._backend, layout.row_length, layout.rows)
+        is_on_host = is_offloaded(self.device, self._offload)
+        return staged_kernel(kernel, frozenset(self.tensors)) if is_on_host else kernel
 
 
 def encoding_for_gradient(param: Tensor, precision: Precision) -> Encoding | None:

@@ -80,7 +80,7 @@ class QuantizeGradients(Mode):
         else:
             noise = _noise_origin(view, listed, grad, self._sums_started[param])
             self._sums_started[param] += 1
-            holder = OneByteSum(grad, encoding, dtensors.shard_of(param), view.backend, noise)
+            holder = OneByteSum(grad, encoding, dtensors.shard_of(param), view, noise)
             holder.assign(grad, "ranks") if is_shared else holder.add(grad, 1.0)
         param.grad = gradient_for(param, holder)
 
@@ -136,7 +136,7 @@ def _with_sums(todo: ParamsToStep) -> ParamsToStep:
             which = todo.view.describe(todo.indices[position])
             raise RuntimeError(f"cannot step {which}: {error}") from None
         encoding = encoding_for_gradient(param, precisions[todo.group_indices[position]])
-        gradients.append(holder.in_encoding(encoding))
+        gradients.append(holder.in_encoding(encoding, todo.view.offload))
         factors[position] = holder.factor
     return todo._replace(gradients=gradients, factors=factors)
 

@@ -234,6 +234,8 @@ class Shadow:
             return job.tensors[GRADIENT].aminmax()
         device, layout = job.tensors[WEIGHT].device, job.layout
         kernel = kernel_for(squares_graph(gradient), device, self._backend, layout.row_length)
+        on_device = {x.name: job.tensors[x.name].to(device) for x in gradient.buffers}  # `offload`
+        job = job._replace(tensors=on_device)
         squares = BlockSums(kernel, [layout], share_launch=False).per_tensor(Inputs.of([job]))
         return [squares.sum().sqrt().float()] * 2
 
