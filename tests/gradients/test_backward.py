@@ -182,7 +182,7 @@ def test_a_second_gradient_raises(cause):
 
 @pytest.mark.parametrize("set_to_none", [True, False])
 def test_a_retry_after_an_exception_in_backward_names_the_cause_and_a_way_on(set_to_none):
-    first, last = (nn.Parameter(torch.zeros(4)) for _ in range(2))
+    first, last = (nn.Parameter(torch.zeros(1, 4)) for _ in range(2))
     optimizer = lowbit.SGD([first, last], lr=1.0, gradients="backward")
 
     def backward():
@@ -196,7 +196,32 @@ def test_a_retry_after_an_exception_in_backward_names_the_cause_and_a_way_on(set
     with nullcontext() if set_to_none else pytest.warns(UserWarning, match="discards nothing"):
         optimizer.step()
     backward(), optimizer.step()
-    assert (first[0], last[0]) == (-1, -2)
+    assert (first[0, 0], last[0, 0]) == (-1, -2)
+
+
+def test_short_vectors_step_together_at_the_end_of_backward():
+    shapes = (4,), (), (5,), (1, 4), (20_000,)
+    first, *params = (nn.Parameter(torch.zeros(shape)) for shape in shapes)
+    optimizer = lowbit.SGD([first, *params], lr=1.0, gradients="backward")
+    have_moved = []
+    first.register_hook(lambda _: have_moved.extend(bool(x.any()) for x in params))
+    with mock.patch.object(optimizer.step_engine, "step", wraps=optimizer.step_engine.step) as step:
+        sum(x.sum() for x in (first, *params)).backward()
+    assert (have_moved, step.call_count) == ([False, False, True, True], 3)
+    for param in first, *params:
+        assert (param == -1).all()
+        assert param.grad.norm().item() == pytest.approx(param.numel() ** 0.5)
+
+
+@pytest.mark.parametrize("discards", [True, False])
+def test_a_vector_that_waits_when_backward_fails_keeps_a_plain_gradient(discards):
+    first, last = (nn.Parameter(torch.zeros(4)) for _ in range(2))
+    optimizer = lowbit.SGD([first, last], lr=1.0, gradients="backward")
+    with first.register_hook(mock.Mock(side_effect=MemoryError)), pytest.raises(MemoryError):
+        (first.clone() + last).sum().backward()
+    optimizer.zero_grad() if discards else optimizer.step()
+    (first + last).sum().backward(), optimizer.step()
+    assert (first[0], last[0]) == (-1, -1 if discards else -2)
 
 
 @pytest.mark.parametrize("lr", [float, torch.tensor])

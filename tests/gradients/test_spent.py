@@ -37,6 +37,31 @@ def test_the_norm_is_the_true_one_and_a_limit_that_is_not_reached_is_silent(norm
     optimizer.step()
 
 
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((67, 301), {}),
+        ((2000, 3), {}),
+        ((300, 16), {}),
+        ((67, 301), {"bits": 4, "maximize": True}),
+        ((131, 133), {"factored": True}),
+    ],
+)
+def test_the_update_of_a_quantized_tensor_gives_the_norm(shape, options, backend):
+    param = nn.Parameter(torch.zeros(shape, dtype=torch.bfloat16))
+    optimizer = lowbit.AdamW([param], gradients="backward", backend=backend, **options)
+    for is_strided in False, False, True:
+        grad = torch.randn_like(param)
+        if is_strided:
+            param.data = param.data.T.contiguous().T
+        with mock.patch.object(spent, "_norm_of", side_effect=AssertionError):
+            feed(param, grad)
+        found = torch.linalg.vector_norm(param.grad, dtype=torch.float32)
+        torch.testing.assert_close(found, grad.double().norm().float())
+        optimizer.step()
+
+
 def test_the_norm_of_an_fp16_gradient_does_not_overflow():
     param, _optimizer = stepping(torch.float16)
     feed(param, torch.full((64, 64), 2000.0))

@@ -50,7 +50,7 @@ class Job(NamedTuple):
 
 
 class Slices:
-    """A column of parts of one flat tensor. Making a view for each would take too long."""
+    """A column of parts of one contiguous tensor. A view for each would take too long to make."""
 
     def __init__(self, tensor: torch.Tensor, starts: Sequence[int], sizes: Sequence[int]) -> None:
         self._tensor, self._starts, self._sizes = tensor, starts, sizes
@@ -58,16 +58,16 @@ class Slices:
     @staticmethod
     def of_each_row(values: torch.Tensor) -> Slices:
         """Of each entry along the first dimension of a contiguous tensor."""
-        count = len(values)
+        count = values.shape[0]
         size = values.numel() // count
-        return Slices(values.view(-1), [i * size for i in range(count)], [size] * count)
+        return Slices(values, [i * size for i in range(count)], [size] * count)
 
     @staticmethod
     def repeating(value: torch.Tensor, count: int) -> Slices:
         return Slices(value.reshape(1), [0] * count, [1] * count)
 
     def __getitem__(self, i: int) -> torch.Tensor:
-        return self._tensor.narrow(0, self._starts[i], self._sizes[i])
+        return self._tensor.view(-1).narrow(0, self._starts[i], self._sizes[i])
 
     def only(self, jobs: Choice) -> Slices:
         return Slices(self._tensor, _only(self._starts, jobs), _only(self._sizes, jobs))
@@ -136,7 +136,7 @@ class Inputs(NamedTuple):
         return Inputs(tensors, self.scalar_sets, sets, keys)
 
     def with_tensors(self, more: Mapping[str, Column]) -> Inputs:
-        return self._replace(tensors={**self.tensors, **more})
+        return Inputs({**self.tensors, **more}, *self[1:])
 
 
 def _only(values: Sequence[T], jobs: Choice) -> Sequence[T]:

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lowbit.backends.jobs import Inputs, Located, Region, addresses
+from lowbit.backends.jobs import Column, Inputs, Located, Region, addresses
 from lowbit.ir.expr import Buffer, Graph
 from lowbit.ir.layout import ceil_div
 
@@ -90,8 +90,8 @@ class Table:
         header_size: int = 0,
         splits_bands: bool = False,
     ) -> None:
-        self._graph, self._records, self._header_size = graph, Records.of(graph), header_size
-        words, rest = [0] * header_size, [0] * (self._records.steady_size - Field.SCALARS)
+        self._graph, records = graph, Records.of(graph)
+        words, rest = [0] * header_size, [0] * (records.steady_size - Field.SCALARS)
         self.tasks, self.stop_tasks = 0, []
         for region in regions:
             rows, length = rows_of(graph, region)
@@ -104,23 +104,30 @@ class Table:
             words += (first, self.tasks, blocks, length, region.first_element, region.row_gap)
             words += (layout.matrix_rows, *rest)
         self.first_changing = len(words)
-        self.blank = array(_WORD, words + [0] * (len(regions) * self._records.changing_size))
+        self.blank = array(_WORD, words + [0] * (len(regions) * records.changing_size))
+
+        def in_steady(place: int) -> slice:
+            return slice(header_size + place, self.first_changing, records.steady_size)
+
+        def in_changing(place: int) -> slice:
+            return slice(self.first_changing + place, None, records.changing_size)
+
+        # Each of these selects one word for every job.
+        self._scalar_starts, self._keys = in_steady(Field.SCALARS), in_changing(KEY)
+        self._pointers = [(x.name, in_steady(place)) for x, place in records.steady.items()]
+        self._pointers += [(x.name, in_changing(place)) for x, place in records.changing.items()]
 
     def filled(self, inputs: Inputs) -> Filled:
-        graph, records, words = self._graph, self._records, self.blank[:]
+        graph, words = self._graph, self.blank[:]
         floats_per_word = words.itemsize // graph.float_dtype.itemsize
         first_float, set_size = len(words) * floats_per_word, len(graph.scalars)
         set_starts = [first_float + i * set_size for i in range(len(inputs.scalar_sets))]
         job_starts = list(map(set_starts.__getitem__, inputs.scalar_set_of_job))
-
-        steady = {place: _pointers(x, inputs) for x, place in records.steady.items()}
-        steady[Field.SCALARS] = array(_WORD, job_starts)
-        for place, column in steady.items():
-            words[self._header_size + place : self.first_changing : records.steady_size] = column
-        changing = {place: _pointers(x, inputs) for x, place in records.changing.items()}
-        changing[KEY] = array(_WORD, inputs.noise_keys)
-        for place, column in changing.items():
-            words[self.first_changing + place :: records.changing_size] = column
+        words[self._scalar_starts] = array(_WORD, job_starts)
+        words[self._keys] = array(_WORD, inputs.noise_keys)
+        for name, places in self._pointers:
+            column = inputs.tensors[name]
+            words[places] = column.addresses if type(column) is Located else _checked(name, column)
 
         floats: list[Any] = [x[name] for x in inputs.scalar_sets for name in graph.scalars]
         pending = {}
@@ -133,10 +140,9 @@ class Table:
         return Filled(words, pending)
 
 
-def _pointers(buffer: Buffer, inputs: Inputs) -> array[int]:
-    found = addresses(tensors := inputs.tensors[buffer.name])
-    if not isinstance(tensors, Located) and 0 in found:
-        raise RuntimeError(f"{buffer.name!r} has no memory")
+def _checked(name: str, column: Column) -> array[int]:
+    if 0 in (found := addresses(column)):
+        raise RuntimeError(f"{name!r} has no memory")
     return found
 
 

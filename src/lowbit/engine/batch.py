@@ -19,11 +19,11 @@ from torch import Tensor
 from lowbit.backends.base import Launcher
 from lowbit.backends.fingerprints import fingerprints
 from lowbit.backends.jobs import Located, addresses
-from lowbit.backends.tensors import ints_on
 from lowbit.engine.params_to_step import ParamsToStep, distinct
 from lowbit.engine.plan import PhaseName
 from lowbit.engine.preparation import Prepared
-from lowbit.engine.sums import BlockSums, MatrixSums, widest_float
+from lowbit.engine.small_values import SmallValues
+from lowbit.engine.sums import BlockSums, MatrixSums
 from lowbit.engine.tracing import GRADIENT
 from lowbit.formats.weights import WEIGHT
 from lowbit.sharding import dtensors
@@ -183,11 +183,8 @@ class Batch:
         return self._sums[phase]
 
     @cached_property
-    def element_counts(self) -> Tensor:
-        """Of each whole parameter, and at least 1. A complex number counts twice."""
-        device, per_element = self.plan.update_kernel.device, 1 + self.plan.storage.dtype.is_complex
-        counts = [max(x.plan.shard.size * per_element, 1) for x in self.prepared]
-        return ints_on(device, counts).to(widest_float(device))
+    def small_values(self) -> SmallValues:
+        return SmallValues([x.plan for x in self.prepared])
 
 
 def batches_of(prepared: Mapping[int, Prepared], apart: Collection[int] = ()) -> list[Batch]:

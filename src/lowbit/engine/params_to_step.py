@@ -51,6 +51,9 @@ class ParamsToStep(NamedTuple):
     key: Hashable
     #: The scalars that have been worked out in this step: see `scalars`.
     known_scalars: dict[Hashable, Any]
+    #: With a dict here, an update that can measure its gradient on the way puts the L2 norm in it,
+    #: under the parameter's index.
+    norms: dict[int, Tensor] | None = None
 
     @staticmethod
     def of(
@@ -91,7 +94,8 @@ class ParamsToStep(NamedTuple):
     def outline(self) -> tuple[Any, ...]:
         """While this stays equal, so do the groups' `Settings`, which are slower to make."""
         defaults, groups = self.view.defaults, self.groups
-        switches = defaults["backend"], defaults["offload"], self.limit, bool(self.factors)
+        machine = defaults["backend"], defaults["offload"]
+        switches = *machine, self.limit, bool(self.factors), self.norms is None
         maximizing = [bool(group.get("maximize")) for group in groups]
         options, sizes = list(map(_options_of, groups)), list(map(len, groups))
         rules = list(map(self.view.algorithm.rule, groups))

@@ -117,7 +117,7 @@ def _sums_of_pass(pass_index: int, works: Sequence[Work]) -> list[list[Tensor]]:
     sums = []
     alike: dict[Hashable, tuple[Tensor, dict[int, tuple[Tensor, ...]]]] = {}
     for work in works:
-        inputs = work.small_values.inputs_for(work.plan.trace.passes[pass_index].graph)
+        inputs = work.inputs_for(work.plan.trace.passes[pass_index].graph)
         sums.append(stacks := list(work.batch.sums_for(pass_index).per_tensor(inputs)))
         if sharding := dtensors.sharding_key(param := work.todo.params[0]):
             _, by_position = alike.setdefault(sharding, (param, {}))
@@ -132,7 +132,7 @@ def _sums_of_pass(pass_index: int, works: Sequence[Work]) -> list[list[Tensor]]:
 
 def _add_means(pass_index: int, works: Sequence[Work], sums: list[list[Tensor]]) -> None:
     for work, own in zip(works, sums, strict=True):
-        work.small_values.take_sums(pass_index, own)
+        work.batch.small_values.take_sums(work.known_values, pass_index, own)
 
 
 def _transformed_matrices(works: Sequence[Work]) -> list[Tensor]:

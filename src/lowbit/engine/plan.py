@@ -23,6 +23,7 @@ from lowbit.engine.tracing import (
     squares_graph,
     totals_graph,
     trace_of,
+    with_squares,
 )
 from lowbit.ir.expr import WHOLE_TENSOR, Graph
 from lowbit.ir.layout import Layout
@@ -53,6 +54,7 @@ class Settings(NamedTuple):
     maximize: bool = False
     clips: bool = False
     has_factors: bool = False  # see `ParamsToStep.factors`
+    wants_norms: bool = False  # see `ParamsToStep.norms`
     seed: int = 0
     rule_hash: int = 0  # it shows a rule that has been changed in place
 
@@ -72,7 +74,8 @@ def _settings_of(todo: ParamsToStep, group: Group) -> Settings:
         )
     check_bits(rule, group["bits"])
     machine = view.backend, view.offload
-    switches = bool(group.get("maximize")), todo.limit is not None, bool(todo.factors)
+    clips, wants_norms = todo.limit is not None, todo.norms is not None
+    switches = bool(group.get("maximize")), clips, bool(todo.factors), wants_norms
     return Settings(rule, Precision.of(group), *machine, *switches, group["seed"], hash(rule))
 
 
@@ -90,6 +93,7 @@ class Plan(NamedTuple):
     state_device: torch.device
     specs: tuple[TensorSpec, ...]  # of this rank's part of the state
     has_int8_weight: bool
+    measures_gradient: bool  # does its update write `SQUARES`?
     #: Those to work out before any phase. A `MatrixRule` adds those of its update later.
     needed_scalars: frozenset[str]
     #: Does its rule need scratch memory for every element? It then steps by itself, so
@@ -151,8 +155,11 @@ def _new_plan(settings: Settings, param: torch.Tensor, gradient: torch.dtype | E
     needed = {name for graph in graphs.values() for name in graph.scalars}
     if MATRIX not in graphs:
         needed |= trace.scalars
+    # A CPU would otherwise spend a fifth as long on the norm as on the update.
+    has_blocks = trace.update.block_size not in (None, WHOLE_TENSOR)
+    measures = settings.wants_norms and param.is_cpu and has_blocks and not shard.cuts
     return Plan(
-        update_kernel=build(trace.update),
+        update_kernel=build(with_squares(trace.update, stored) if measures else trace.update),
         phase_kernels={name: build(graph) for name, graph in graphs.items()},
         rule=rule,
         trace=trace,
@@ -163,6 +170,7 @@ def _new_plan(settings: Settings, param: torch.Tensor, gradient: torch.dtype | E
         state_device=state_device(param.device, settings.offload),
         specs=(*residual, *storage.specs(shard)),
         has_int8_weight=weight.is_int8,
+        measures_gradient=measures,
         needed_scalars=frozenset(needed).difference(feedback_scalars.NAMES),
         steps_alone=MATRIX in graphs or (trace.uses_rows_or_columns and operands.spreads),
     )

@@ -1,113 +1,155 @@
-"""The values per row, column or tensor of one batch in one step: see `passes`."""
+"""The values per row, column or tensor of one batch: see `passes`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from lowbit.backends.eager import OPERATIONS
 from lowbit.backends.jobs import Column, Inputs, Slices
-from lowbit.engine.batch import Batch
+from lowbit.backends.tensors import ints_on
+from lowbit.engine.plan import Plan
 from lowbit.engine.sums import widest_float
 from lowbit.formats.base import Per
 from lowbit.ir.expr import Expr, Graph
+from lowbit.sharding.shard import Shard
+
+#: The values that one step has so far.
+Known: TypeAlias = dict[Expr, Tensor]
+
+
+class _Operation(NamedTuple):
+    node: Expr
+    #: It takes the values of the node's arguments. If there are none, it takes the step's `Inputs`.
+    function: Callable[..., Tensor]
 
 
 class SmallValues:
     """Computes them with torch, for all of the batch's parameters at once.
 
     Each is whole on every rank, and has a first dimension that counts the parameters. If the rule
-    uses rows or columns, the parameters have one shape, whose dimensions follow that one.
+    uses rows or columns, the parameters have one shape, whose dimensions follow that one. All that
+    is the same in every step is worked out here once, since in backward each matrix is a batch.
     """
 
-    def __init__(self, batch: Batch, inputs: Inputs) -> None:
-        self._batch, self._inputs, self._plan = batch, inputs, batch.plan
-        self._count, self._dtype = len(batch.positions), self._plan.operands.state.dtype
-        self._device = self._plan.update_kernel.device
-        self._shape = self._plan.shard.whole if self._plan.trace.uses_rows_or_columns else ()
-        self._known: dict[Expr, Tensor] = {}
+    def __init__(self, plans: list[Plan]) -> None:
+        plan, trace = plans[0], plans[0].trace
+        self._plan, self._count = plan, len(plans)
+        self._dtype, self._device = plan.operands.state.dtype, plan.update_kernel.device
+        shape = plan.shard.whole if trace.uses_rows_or_columns else ()
+        self._summed_dims = {per: per.summed_dims(len(shape)) for per in Per}
+        whole = plan.shard if trace.uses_rows_or_columns else Shard(())
+        self._shards = {per: whole.stacked(len(plans), x) for per, x in self._summed_dims.items()}
+        self._from_passes = {node for x in trace.passes for node in x.means.values()}
+        if any(node.detail.per is Per.TENSOR for node in self._from_passes):
+            per_element = 1 + plan.storage.dtype.is_complex
+            counts = [max(x.shard.size * per_element, 1) for x in plans]
+            self._element_counts = ints_on(self._device, counts).to(widest_float(self._device))
+        self.constants: Known = {}
+        graphs = trace.update, *(x.graph for x in trace.passes)
+        self._inputs = {g: [x for x in trace.inputs if x.buffer in g.buffers] for g in graphs}
+        self._for_inputs = {g: self._towards(x.node for x in self._inputs[g]) for g in graphs}
+        self._for_slots = self._towards(trace.small_slots.values())
 
-    def take_sums(self, pass_index: int, sums: list[Tensor]) -> None:
+    def take_sums(self, known: Known, pass_index: int, sums: list[Tensor]) -> None:
         """Turn the sums of that pass, over all ranks, into its means."""
         means = self._plan.trace.passes[pass_index].means
         for node, total in zip(means.values(), sums, strict=True):
             if node.detail.per is Per.TENSOR:
-                count: Tensor | int = self._batch.element_counts.view(total.shape)
+                count: Tensor | int = self._element_counts.view(total.shape)
             else:
-                count = max(self._plan.shard.size // max(total[0].numel(), 1), 1)
-            self._known[node] = self._finished(node, total / count)
+                count = max(self._plan.shard.size // max(total.numel() // self._count, 1), 1)
+            known[node] = self._finished(node, total / count)
 
-    def inputs_for(self, graph: Graph) -> Inputs:
+    def inputs_for(self, known: Known, inputs: Inputs, graph: Graph) -> Inputs:
+        """The inputs, with the small values that this graph reads."""
+        _run(self._for_inputs[graph], known, inputs)
         columns: dict[str, Column] = {}
-        for buffer, node, per in self._plan.trace.inputs:
-            if buffer in graph.buffers:
-                shard = self._plan.shard.stacked(self._count, per.summed_dims(len(self._shape)))
-                values = self._value(node)
-                if per is Per.TENSOR:
-                    own = values.reshape(-1).expand(self._count).contiguous()
-                    columns[buffer.name] = Slices.of_each_row(own)
-                else:
-                    own = shard.select(values.expand(shard.whole)).contiguous()
-                    columns[buffer.name] = [*own] if per is Per.ELEMENT else Slices.of_each_row(own)
-        return self._inputs.with_tensors(columns)
+        for buffer, node, per in self._inputs[graph]:
+            values, shard = known[node], self._shards[per]
+            if per is Per.TENSOR:
+                values = values.reshape(-1).expand(self._count)
+            elif shard.cuts or values.shape != shard.whole:
+                values = shard.select(values.expand(shard.whole))
+            own = values.contiguous()
+            columns[buffer.name] = [*own] if per is Per.ELEMENT else Slices.of_each_row(own)
+        return inputs.with_tensors(columns) if columns else inputs
 
-    def new_slots(self) -> Mapping[str, Tensor]:
+    def new_slots(self, known: Known, inputs: Inputs) -> Mapping[str, Tensor]:
         """The small slots' new values, in the shape and on the device of the state's own."""
+        _run(self._for_slots, known, inputs)
         found = {}
         for name, node in self._plan.trace.small_slots.items():
-            stored = self._inputs.tensors[name][0]
-            values = self._value(node).expand(self._stacked_shape(self._per_of(name)))
+            stored, values = inputs.tensors[name][0], known[node].expand(self._shape_of(name))
             found[name] = values.reshape(self._count, *stored.shape).to(stored.device)
         return found
 
-    def _value(self, node: Expr) -> Tensor:
-        if node not in self._known:
-            self._known[node] = self._compute(node, list(map(self._value, node.args)))
-        return self._known[node]
+    def _towards(self, roots: Iterable[Expr]) -> list[_Operation]:
+        """In order, the operations that give those values from the constants and the passes."""
+        found: dict[Expr, _Operation] = {}
 
-    def _compute(self, node: Expr, args: list[Tensor]) -> Tensor:
-        match node.op:
-            case "const":
+        def visit(node: Expr) -> None:
+            if node.op == "const":
                 dtype = self._dtype if node.kind == "float" else torch.int32
-                return torch.full((), node.detail, dtype=dtype, device=self._device)
+                self.constants[node] = torch.full((), node.detail, dtype=dtype, device=self._device)
+            elif node not in found and node not in self._from_passes:
+                for arg in node.args:
+                    visit(arg)
+                found[node] = _Operation(node, self._function_for(node))
+
+        for root in roots:
+            visit(root)
+        return list(found.values())
+
+    def _function_for(self, node: Expr) -> Callable[..., Tensor]:
+        match node.op:
             case "scalar":
-                return self._scalar(node.detail)
+                return partial(self._scalar, node.detail)
             case "load":
-                column, per = self._inputs.tensors[node.detail.name], self._per_of(node.detail.name)
-                stacked = torch.stack([column[i] for i in range(self._count)])
-                return stacked.to(self._device).view(self._stacked_shape(per))
+                return partial(self._stacked, node.detail.name, self._shape_of(node.detail.name))
             case "mean":
-                dims = [dim + 1 for dim in node.detail.per.summed_dims(len(self._shape))]
-                wide = args[0].to(widest_float(self._device))
-                return self._finished(node, wide.mean(dims, True) if dims and wide.dim() else wide)
+                dims = [dim + 1 for dim in self._summed_dims[node.detail.per]]
+                return partial(self._mean, node, dims)
             case "fma":  # torch may fuse in some lanes only, and so by a value's place in the batch
-                return args[0] * args[1] + args[2]
+                return lambda a, b, c: a * b + c
             case "to_float":
-                return args[0].to(self._dtype)
+                return partial(Tensor.to, dtype=self._dtype)
             case op:
-                return OPERATIONS[op](*args)
+                return OPERATIONS[op]
+
+    def _mean(self, node: Expr, dims: list[int], values: Tensor) -> Tensor:
+        wide = values.to(widest_float(self._device))
+        return self._finished(node, wide.mean(dims, True) if dims and wide.dim() else wide)
 
     def _finished(self, node: Expr, mean: Tensor) -> Tensor:
         return (mean.sqrt() if node.detail.is_root else mean).to(self._dtype)
 
-    def _scalar(self, name: str) -> Tensor:
-        full = partial(torch.full, (), dtype=self._dtype, device=self._device)
-        given = (scalars[name] for scalars in self._inputs.scalar_sets)
+    def _stacked(self, name: str, shape: tuple[int, ...], inputs: Inputs) -> Tensor:
+        column = inputs.tensors[name]
+        return torch.stack([column[i] for i in range(self._count)]).to(self._device).view(shape)
+
+    def _scalar(self, name: str, inputs: Inputs) -> Tensor:
         values = [
-            x.to(self._device, self._dtype).reshape(()) if isinstance(x, Tensor) else full(x)
-            for x in given
+            x.to(self._device, self._dtype).reshape(())
+            if isinstance(x := scalars[name], Tensor)
+            else torch.scalar_tensor(x, dtype=self._dtype, device=self._device)
+            for scalars in inputs.scalar_sets
         ]
         if len(values) == 1:
             return values[0]
-        for_each = torch.stack([values[i] for i in self._inputs.scalar_set_of_job])
-        return for_each.view(self._stacked_shape(Per.TENSOR))
+        for_each = torch.stack([values[i] for i in inputs.scalar_set_of_job])
+        return for_each.view(self._shards[Per.TENSOR].whole)
 
-    def _per_of(self, name: str) -> Per:
+    def _shape_of(self, name: str) -> tuple[int, ...]:
         """Beside small slots, the gradient's factor is loaded."""
         slot = self._plan.storage.small_slots.get(name)
-        return slot.per if slot else Per.TENSOR
+        return self._shards[slot.per if slot else Per.TENSOR].whole
 
-    def _stacked_shape(self, per: Per) -> tuple[int, ...]:
-        summed = per.summed_dims(len(self._shape))
-        return self._count, *(1 if dim in summed else n for dim, n in enumerate(self._shape))
+
+def _run(operations: list[_Operation], known: Known, inputs: Inputs) -> None:
+    value_of = known.__getitem__
+    for node, function in operations:
+        if node not in known:
+            known[node] = function(*map(value_of, node.args)) if node.args else function(inputs)

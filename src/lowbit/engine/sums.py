@@ -97,33 +97,36 @@ class MatrixSums:
     def __init__(
         self, kernel: Kernel, pers: Mapping[Buffer, Per], shard: Shard, count: int, shares: bool
     ) -> None:
-        self._kernel, self._pers, self._shard, self._count = kernel, pers, shard, count
-        self._layout = shard.layout()
-        self._launches = list(_launches(kernel, [self._layout] * count, shares))
+        layout, size, dims = shard.layout(), kernel.graph.block_size, len(shard.whole)
+        self._device, self._launches = kernel.device, [*_launches(kernel, [layout] * count, shares)]
+        self._shards = [shard.stacked(count, per.summed_dims(dims)) for per in pers.values()]
+        #: For each buffer, one tensor's scratch memory, and the dimensions to sum in a stack of it.
+        self._scratch = []
+        for buffer, per in pers.items():
+            is_spread = buffer.level == Level.ELEMENT and not buffer.per
+            shape = shard.shape if is_spread else layout.shape_for(buffer, size)
+            self._scratch.append((buffer, shape, [dim + 1 for dim in per.summed_dims(len(shape))]))
 
     def per_tensor(self, inputs: Inputs) -> list[Tensor]:
         """This rank's sums, stacked, in the whole tensor's dimensions. Other ranks' rows get 0."""
         parts = [self._run(inputs, launch) for launch in self._launches]
         found = []
-        for per, sums in zip(self._pers.values(), zip(*parts, strict=True), strict=True):
-            shard = self._shard.stacked(self._count, per.summed_dims(len(self._shard.whole)))
+        for shard, sums in zip(self._shards, zip(*parts, strict=True), strict=True):
             joined = torch.cat(sums) if len(sums) > 1 else sums[0]
             found.append(shard.in_zeros(joined.view(shard.shape)))
         return found
 
     def _run(self, inputs: Inputs, launch: _Launch) -> list[Tensor]:
-        size, device, scratch = self._kernel.graph.block_size, self._kernel.device, {}
-        for buffer in self._pers:
-            is_spread = buffer.level == Level.ELEMENT and not buffer.per
-            shape = self._shard.shape if is_spread else self._layout.shape_for(buffer, size)
-            count = len(launch.sizes)
-            scratch[buffer.name] = torch.empty(count, *shape, dtype=buffer.dtype, device=device)
+        count, device, wide = len(launch.sizes), self._device, widest_float(self._device)
+        scratch = {
+            buffer.name: torch.empty(count, *shape, dtype=buffer.dtype, device=device)
+            for buffer, shape, _ in self._scratch
+        }
         launch.run(inputs, {name: Slices.of_each_row(x) for name, x in scratch.items()})
-        found, wide = [], widest_float(device)
-        for values, per in zip(scratch.values(), self._pers.values(), strict=True):
-            dims = [dim + 1 for dim in per.summed_dims(values.dim() - 1)]
-            found.append(values.sum(dims, dtype=wide) if dims else values.to(wide))
-        return found
+        return [
+            values.sum(dims, dtype=wide) if dims else values.to(wide)
+            for values, (_, _, dims) in zip(scratch.values(), self._scratch, strict=True)
+        ]
 
 
 @cache

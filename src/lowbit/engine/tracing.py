@@ -19,8 +19,9 @@ from lowbit.state.storage import Encoding, Storage, full_precision
 from lowbit.state.weight import Weight
 
 #: The names of some buffers: an unquantized gradient, the factor that clips or scales a gradient,
-#: and the checksums of a weight's blocks.
-GRADIENT, GRADIENT_FACTOR, CHECKSUMS = "grad", "gradient scale", "checksums"
+#: the sums of squares of a gradient's blocks, and the checksums of a weight's blocks.
+GRADIENT, GRADIENT_FACTOR = "grad", "gradient scale"
+SQUARES, CHECKSUMS = "gradient squares", "checksums"
 #: For graphs that need blocks, where the state has none.
 DEFAULT_BLOCK_SIZE = 128
 
@@ -201,10 +202,17 @@ def totals_graph(rule: TotalsRule, operands: Operands) -> Graph:
 def squares_graph(gradient: Storage) -> Graph:
     """Write each block's sum of squares."""
     [grad] = gradient.decode().values()
-    squares = Buffer("squares", full_precision(gradient.dtype), Level.BLOCK)
+    squares = Buffer(SQUARES, full_precision(gradient.dtype), Level.BLOCK)
     size = gradient.block_size or DEFAULT_BLOCK_SIZE
     stores = {squares: block_sum(grad * grad)}
     return Graph(stores, size, gradient.buffers, _gradient_samples(gradient))
+
+
+@cache
+def with_squares(update: Graph, gradient: Storage) -> Graph:
+    """The update, which then does the work of `squares_graph` too, in its own blocks."""
+    stores = update.stores | squares_graph(gradient).stores
+    return Graph(stores, update.block_size, update.buffers, update.samples, update.estimable)
 
 
 @cache

@@ -17,9 +17,10 @@ from lowbit.engine.batch import Batch, Columns
 from lowbit.engine.params_to_step import ParamsToStep
 from lowbit.engine.plan import Plan
 from lowbit.engine.scalars import scalars_for
-from lowbit.engine.small_values import SmallValues
-from lowbit.engine.tracing import GRADIENT_FACTOR
+from lowbit.engine.small_values import Known
+from lowbit.engine.tracing import GRADIENT_FACTOR, SQUARES
 from lowbit.formats.weights import WEIGHT
+from lowbit.ir.expr import Graph
 from lowbit.ir.layout import real_view
 from lowbit.sharding.sharded_jobs import with_global_indices
 from lowbit.state import live
@@ -92,21 +93,28 @@ class Work:
         return self.inputs.jobs([Region(x.plan.layout) for x in self.batch.prepared])
 
     @cached_property
-    def small_values(self) -> SmallValues:
-        return SmallValues(self.batch, self.inputs)
+    def known_values(self) -> Known:
+        """The small values that this step has so far."""
+        return dict(self.batch.small_values.constants)
+
+    def inputs_for(self, graph: Graph) -> Inputs:
+        """With the small values that this graph reads."""
+        return self.batch.small_values.inputs_for(self.known_values, self.inputs, graph)
 
     def add_small_values(self) -> None:
         """Work out those that the update reads or stores. Call this after the last phase."""
         if self.plan.trace.has_small_values:
-            self.inputs = self.small_values.inputs_for(self.plan.trace.update)
-            self._new_small_slots = self.small_values.new_slots()
-            del self.small_values
+            self.inputs = self.inputs_for(self.plan.trace.update)
+            small = self.batch.small_values
+            self._new_small_slots = small.new_slots(self.known_values, self.inputs)
+            del self.known_values
 
     def update(self, watcher: Watcher | None) -> None:
         """Write the weights and the state, count the step, and free the scratch memory."""
         batch, todo = self.batch, self.todo
         if watcher:
             watcher.before(todo.view, updates := self._updates())
+        squares = self._add_room_for_squares() if self.plan.measures_gradient else []
         self._launch()
         batch.count(self._steps)
         for name, values in self._new_small_slots.items():
@@ -118,7 +126,17 @@ class Work:
                 live.put(todo.view, todo.listed(position), state)
         if watcher:
             watcher.after(updates)
+        if squares and todo.norms is not None:
+            todo.norms.update(zip(todo.indices, (x.sum().sqrt() for x in squares), strict=True))
         del self.inputs
+
+    def _add_room_for_squares(self) -> list[Tensor]:
+        graph, device = self.plan.update_kernel.graph, self.plan.update_kernel.device
+        assert graph.block_size is not None
+        shapes = (x.plan.layout.shape_of(graph.block_size) for x in self.batch.prepared)
+        squares = [torch.empty(x, dtype=graph.float_dtype, device=device) for x in shapes]
+        self.inputs = self.inputs.with_tensors({SQUARES: squares})
+        return squares
 
     def _launch(self) -> None:
         plan = self.plan

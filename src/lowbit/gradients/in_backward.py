@@ -1,6 +1,7 @@
 """`step_in_backward`: each parameter steps as soon as its gradient is complete."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -11,17 +12,25 @@ from lowbit.engine.engine import Engine
 from lowbit.engine.params_to_step import Factor, ParamsToStep
 from lowbit.engine.phases import Results
 from lowbit.engine.rule import TotalsRule
+from lowbit.engine.uncompiled import uncompiled
 from lowbit.formats.weights import WEIGHT
 from lowbit.gradients.gradient_tensor import gradient_for, holder_of
 from lowbit.gradients.mode import Mode
 from lowbit.gradients.spent import USE_SUMS, LateUses, SpentGradient
+from lowbit.sharding.dtensors import has_ranks
 from lowbit.state.optimizer_view import OptimizerView
-from lowbit.state.torch_private import is_in_backward
+from lowbit.state.torch_private import at_end_of_backward, backward_id, is_in_backward
 from lowbit.state.weight import tensors_of
+
+_LONGEST_WAITING = 1 << 14  # elements
 
 
 class StepInBackward(Mode):
-    """The hook steps a parameter, and leaves a `SpentGradient` in `.grad` until `step()`."""
+    """The hook steps a parameter, and leaves a `SpentGradient` in `.grad` until `step()`.
+
+    On a CPU, short vectors such as biases wait for the end of the backward pass, and step together.
+    Their gradients take next to no memory, and a step for each would be nearly all Python.
+    """
 
     name = "step_in_backward"
 
@@ -29,6 +38,8 @@ class StepInBackward(Mode):
         self._spent: dict[Tensor, SpentGradient] = {}  # since the last `step()`
         self._late_uses = LateUses()
         self._hyperparameters: list[dict[str, Any]] = []  # of each group, when this backward began
+        self._waiting: list[Tensor] = []
+        self._waiting_in = -1  # the id of their backward pass
         _refuse_own_limit(current_view())
         super().__init__(engine, current_view)
 
@@ -36,12 +47,31 @@ class StepInBackward(Mode):
         _refuse_own_limit(view)
         if param in self._spent:
             self._refuse_second_gradient(view, param)
+        if not _can_wait(param):
+            self._spend(engine, view, [param])
+            return
+        if self._waiting_in != backward_id():
+            self._waiting_in, self._waiting = backward_id(), []
+            at_end_of_backward(partial(self._spend_waiting, engine, view, self._waiting))
+        self._waiting.append(param)
+
+    @uncompiled
+    def _spend_waiting(self, engine: Engine, view: OptimizerView, params: list[Tensor]) -> None:
+        """A nested backward pass may have stepped some of them, or the mode may have ended."""
+        with self._lock, torch.no_grad():
+            left = [x for x in dict.fromkeys(params) if x in self.listings and x not in self._spent]
+            if left:
+                self._spend(engine, view, left)
+
+    def _spend(self, engine: Engine, view: OptimizerView, params: list[Tensor]) -> None:
         if not self._spent:
             self._hyperparameters = _hyperparameters(view)
-        todo = ParamsToStep.of(view, None, self.listings[param])
-        engine.step(todo)
-        self._spent[param] = spent = SpentGradient(todo.gradients[0], self._late_uses)
-        param.grad = gradient_for(param, spent)
+        norms: dict[int, Tensor] = {}
+        listed = [x for param in params for x in self.listings[param]]
+        engine.step(todo := ParamsToStep.of(view, None, listed)._replace(norms=norms))
+        for param, index, gradient in zip(todo.params, todo.indices, todo.gradients, strict=True):
+            self._spent[param] = spent = SpentGradient(gradient, norms.get(index), self._late_uses)
+            param.grad = gradient_for(param, spent)
 
     def step(self, engine: Engine, view: OptimizerView, factor: Factor | None) -> Results:
         """Step the parameters whose gradient no hook has seen, and clear all gradients."""
@@ -104,6 +134,12 @@ class StepInBackward(Mode):
                 f"{which} shares memory with another, which would change it while backward "
                 "needs it; tie weights by using one Parameter"
             )
+
+
+def _can_wait(param: Tensor) -> bool:
+    """With ranks, it is the spent gradient that notices DDP, so that must be there at once."""
+    is_short_vector = param.dim() <= 1 and param.numel() <= _LONGEST_WAITING
+    return is_short_vector and param.is_cpu and is_in_backward() and not has_ranks()
 
 
 def refuse(conflict: str, other_remedy: str = "") -> NoReturn:

@@ -64,12 +64,10 @@ class SpentGradient(Holder):
         is_used: the program has asked for its values, or has tried to change them.
     """
 
-    def __init__(self, gradient: Tensor, late_uses: LateUses) -> None:
+    def __init__(self, gradient: Tensor, norm: Tensor | None, late_uses: LateUses) -> None:
+        """Give the norm if the step has found it."""
         super().__init__(gradient)
-        # In fp16 it could overflow. For bf16, a CPU would first make a wide copy.
-        is_wide_enough = gradient.is_cpu and gradient.dtype is torch.bfloat16
-        dtype = None if is_wide_enough else full_precision(gradient.dtype)
-        self._norm: Tensor = torch.linalg.vector_norm(gradient.to_dense(), dtype=dtype)
+        self._norm = _norm_of(gradient) if norm is None else norm
         self._late_uses = late_uses
         self.is_zeroed = self.is_used = False
 
@@ -102,6 +100,14 @@ class SpentGradient(Holder):
 
     def norm(self) -> Tensor:
         return self._norm
+
+
+def _norm_of(gradient: Tensor) -> Tensor:
+    # In fp16 it could overflow. For bf16, a CPU would first make a wide copy.
+    is_wide_enough = gradient.is_cpu and gradient.dtype is torch.bfloat16
+    dtype = None if is_wide_enough else full_precision(gradient.dtype)
+    norm: Tensor = torch.linalg.vector_norm(gradient.to_dense(), dtype=dtype)
+    return norm
 
 
 def _refuse(conflict: str, done_later: str) -> None:

@@ -135,7 +135,7 @@ class Shadow:
         self._backend = backend = view.backend
         weight, gradient, state = plan.operands[:3]
         # Clipping and a rule's passes have added these.
-        computed = [x for x in plan.update_kernel.graph.buffers if x not in plan.operands.buffers]
+        computed = [x for x in plan.trace.update.buffers if x not in plan.operands.buffers]
         is_followed = not isinstance(plan.rule, MatrixRule)
         jobs, precisions = [], {}
         for update in filter(_can_lose, updates):

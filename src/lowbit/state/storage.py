@@ -109,7 +109,7 @@ class Storage:
     def element_slots(self) -> tuple[Slot, ...]:
         return tuple(slot for slot in self.slots if slot.per is Per.ELEMENT)
 
-    @property
+    @cached_property
     def small_slots(self) -> dict[str, Slot]:
         """Those per row, column or tensor, by name."""
         return {slot.name: slot for slot in self.slots if slot.per is not Per.ELEMENT}
