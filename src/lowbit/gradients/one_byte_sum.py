@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lowbit.backends import kernel_for
 from lowbit.backends.base import Kernel
-from lowbit.backends.jobs import Inputs, Job
+from lowbit.backends.jobs import Inputs, Job, Scalars
 from lowbit.engine.params_to_step import Factor, QuantizedGradient
 from lowbit.engine.plan import staged_kernel
 from lowbit.engine.sums import BlockSums
@@ -23,7 +23,7 @@ from lowbit.engine.tracing import (
 )
 from lowbit.formats import BLOCK_SIZES
 from lowbit.gradients.gradient_tensor import Holder, Source
-from lowbit.ir.expr import Buffer, Graph, load, scalar
+from lowbit.ir.expr import Buffer, Expr, Graph, load, scalar
 from lowbit.ir.layout import real_view
 from lowbit.ir.noise import key_for
 from lowbit.sharding.dtensors import is_dtensor, shard_of
@@ -36,6 +36,7 @@ from lowbit.state.recode import recode
 from lowbit.state.storage import Encoding, Storage, full_precision
 
 _ADDED = "added"
+_specs_of = lru_cache(maxsize=1024)(Storage.specs)
 _sums_with = lru_cache(maxsize=1024)(lambda kernel, layout: BlockSums(kernel, [layout], True))
 
 
@@ -67,7 +68,9 @@ class OneByteSum(Holder):
         shard: Shard,
         view: OptimizerView,
         noise: NoiseOrigin,
+        source: Source,
     ) -> None:
+        """It starts as that gradient."""
         super().__init__(gradient)
         self._storage = gradient_storage(full_precision(gradient.dtype), encoding)
         self._shard, self._noise = shard, noise
@@ -75,9 +78,10 @@ class OneByteSum(Holder):
         self._layout = shard.layout(gradient.is_complex())
         self._noise_id, self._writes = noise.noise_id, 0
         self._fresh_starts: Counter[Source] = Counter()
-        zeros = self._storage.zeros(shard, state_device(self.device, view.offload))
-        self.tensors = self._placed(zeros, view.offload)
         self.factor: Factor = 1.0
+        room = _room_for(self._storage, shard, state_device(self.device, view.offload))
+        self.tensors = self._placed(room, True) if is_offloaded(self.device, view.offload) else room
+        self.assign(gradient, source)
 
     def values(self) -> Tensor:
         values = dense_gradient(
@@ -90,15 +94,17 @@ class OneByteSum(Holder):
             self._fresh_starts[source] += 1
             self._noise_id = self._noise.shared_noise_id
             self._writes = (2 * self._fresh_starts[source] + (source == "copy")) << 32
-        self.zero()
-        self.add(values, 1.0)
+        self._write(_assigning_graph(self._storage, values.dtype), values, {})
 
     def add(self, values: Tensor, alpha: float) -> None:
-        graph = _adding_graph(self._storage.simplest(), values.dtype.to_real())
+        scalars = {"factor": self.factor, "alpha": alpha}
+        self._write(_adding_graph(self._storage, values.dtype), values, scalars)
+
+    def _write(self, graph: Graph, values: Tensor, scalars: Scalars) -> None:
         tensors = {name: real_view(x) for name, x in (self.tensors | {_ADDED: values}).items()}
         write = (self._noise.earlier_sums << 64) + self._writes + 1
         key = key_for(self._noise.seed, self._noise_id, self._noise.step, write)
-        job = Job(tensors, self._layout, {"factor": self.factor, "alpha": alpha}, key)
+        job = Job(tensors, self._layout, scalars, key)
         self._kernel_for(graph).run(
             with_global_indices(graph, job, self._shard, self.like.is_complex())
         )
@@ -158,10 +164,27 @@ def encoding_for_gradient(param: Tensor, precision: Precision) -> Encoding | Non
     return None if precision.why_never_quantized(param) else Encoding("auto", 8, size)
 
 
+@torch.inference_mode(False)  # a sum must stay writable outside it
+def _room_for(storage: Storage, shard: Shard, device: torch.device) -> dict[str, Tensor]:
+    specs = _specs_of(storage, shard)
+    return {key: torch.empty(shape, dtype=dtype, device=device) for key, dtype, shape in specs}
+
+
 @cache
 def _adding_graph(storage: Storage, dtype: torch.dtype) -> Graph:
     """Add values of that dtype to the sum."""
-    [total], added = storage.decode().values(), Buffer(_ADDED, dtype)
-    total = total * scalar("factor") + load(added) * scalar("alpha")
+    [total], added = storage.simplest().decode().values(), Buffer(_ADDED, dtype.to_real())
+    return _storing(total * scalar("factor") + load(added) * scalar("alpha"), storage, added)
+
+
+@cache
+def _assigning_graph(storage: Storage, dtype: torch.dtype) -> Graph:
+    """Replace the sum with values of that dtype. It does not read the old codes."""
+    added = Buffer(_ADDED, dtype.to_real())
+    return _storing(load(added), storage, added)
+
+
+def _storing(total: Expr, storage: Storage, added: Buffer) -> Graph:
+    storage = storage.simplest()
     stores = storage.encode({GRADIENT: total}, None, "stochastic")
     return Graph(stores, storage.block_size, (*storage.buffers, added), storage.samples())

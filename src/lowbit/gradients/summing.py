@@ -16,6 +16,7 @@ from lowbit.gradients.gradient_tensor import (
     FloatSum,
     GradientTensor,
     Holder,
+    Source,
     gradient_for,
     holder_of,
 )
@@ -80,8 +81,8 @@ class QuantizeGradients(Mode):
         else:
             noise = _noise_origin(view, listed, grad, self._sums_started[param])
             self._sums_started[param] += 1
-            holder = OneByteSum(grad, encoding, dtensors.shard_of(param), view, noise)
-            holder.assign(grad, "ranks") if is_shared else holder.add(grad, 1.0)
+            source: Source = "ranks" if is_shared else "operation"
+            holder = OneByteSum(grad, encoding, dtensors.shard_of(param), view, noise, source)
         param.grad = gradient_for(param, holder)
 
     def step(self, engine: Engine, view: OptimizerView, factor: Factor | None) -> Results:
