@@ -28,6 +28,16 @@ def loop_size(graph: Graph, width: int) -> int:
     return width if graph.block_size else _TILE_SIZE
 
 
+def _wide_lanes(graph: Graph, width: int, target: Target) -> int:
+    """The lanes of the loop for full blocks. Four registers at a time share constants and upkeep.
+
+    A graph without blocks waits on memory, and a quick lookup takes just one register.
+    """
+    if not graph.block_size or any(node.op == "lookup" for node in graph.nodes):
+        return LANES
+    return min(4 * target.register_lanes, width)
+
+
 class Run(NamedTuple):
     """Blocks `first` to `stop` of one tensor, as LLVM values."""
 
@@ -69,7 +79,7 @@ class _Block(NamedTuple):
     first_column: Value  # among those of all matrices
     column_in_row: Value
     scratch_start: Value
-    shared: Mapping[Expr, Value]  # its own values, in every lane
+    shared: Mapping[Expr, Value]  # its own values
     totals: Mapping[Expr, Value]  # variables for the reductions under way
 
 
@@ -81,6 +91,7 @@ class TileWriter:
         self.register_lanes = target.register_lanes
         self.schedule = Schedule(graph, target.register_lanes)
         self.block_size = loop_size(graph, width)
+        self.wide_lanes = _wide_lanes(graph, width, target)
         self.tile_blocks = min(max(_TILE_SIZE // self.block_size, 1), _MOST_BLOCKS)
         sizes = {Level.BLOCK: self.tile_blocks, Level.ELEMENT: self.tile_blocks * self.block_size}
         self.scratch = {
@@ -194,7 +205,7 @@ class TileWriter:
                 b.write(value, self._address(buffer, tile), mask)
 
     def _block(self, phase: int, position: Value) -> None:
-        """One phase of one block: whole vectors, then what is left under a mask."""
+        """One phase of one block."""
         b, phase_of = self.b, self.schedule.phase
         if self.block_size == LANES:  # each is a row of one vector, which saves most of the upkeep
             start, length = b.add(b.get(self.edges, I64), b.mul(position, I64(LANES))), I64(LANES)
@@ -202,7 +213,7 @@ class TileWriter:
             start = b.get(self.edges, I64, position)
             length = b.sub(b.get(self.edges, I64, b.add(position, I64(1))), start)
         shared = {
-            node: b.splat(b.get(scratch, self._kept_type(node), position), LANES)
+            node: b.get(scratch, self._kept_type(node), position)
             for node, scratch in self.scratch.items()
             if node.level == Level.BLOCK and phase_of[node] <= phase
         }
@@ -219,17 +230,32 @@ class TileWriter:
             b.get(self.columns_in_row, I64, position),
         )
         block = _Block(phase, start, first_bytes, first_index, *columns, in_scratch, shared, totals)
-        whole = b.and_(length, I64(-LANES))
-        with b.loop(I64(0), whole, LANES) as offset:
-            self._prefetch(block, offset)
-            self._vector(block, offset, None)
-        with b.if_then(b.icmp_signed("<", whole, length), likely=False):
-            self._vector(block, whole, b.first_lanes(b.sub(length, whole), LANES))
+        if self.wide_lanes == LANES:
+            self._elements(block, length)
+        else:
+            is_full = b.icmp_signed("==", length, I64(self.block_size))
+            with b.if_else(is_full, likely=True) as (full, short):
+                with full:
+                    self._whole_vectors(block, I64(self.block_size), self.wide_lanes)
+                with short:
+                    self._elements(block, length)
         for node, total in totals.items():
             vector = b.read(total, self._kept_type(node), self.register_lanes)
             b.put(vector, self.unfinished[node], position)
 
-    def _vector(self, block: _Block, offset: Value, mask: Value) -> None:
+    def _elements(self, block: _Block, length: Value) -> None:
+        """Whole vectors, then what is left under a mask."""
+        b = self.b
+        self._whole_vectors(block, whole := b.and_(length, I64(-LANES)), LANES)
+        with b.if_then(b.icmp_signed("<", whole, length), likely=False):
+            self._vector(block, whole, LANES, b.first_lanes(b.sub(length, whole), LANES))
+
+    def _whole_vectors(self, block: _Block, length: Value, lanes: int) -> None:
+        with self.b.loop(I64(0), length, lanes) as offset:
+            self._prefetch(block, offset, lanes)
+            self._vector(block, offset, lanes)
+
+    def _vector(self, block: _Block, offset: Value, lanes: int, mask: Value = None) -> None:
         b, phase_of = self.b, self.schedule.phase
         in_scratch = b.add(block.scratch_start, offset)
 
@@ -238,20 +264,20 @@ class TileWriter:
 
         def source(node: Expr) -> Value:
             if node in block.shared:
-                return self._restored(node, block.shared[node])
+                return self._restored(node, b.splat(block.shared[node], lanes))
             if node in self.scratch and phase_of[node] < block.phase:
-                return self._restored(node, b.read(kept_at(node), self._kept_type(node), LANES))
+                return self._restored(node, b.read(kept_at(node), self._kept_type(node), lanes))
             if node.op == "load" and node.level != Level.TENSOR:
                 address = self._element_address(node.detail, block, offset)
                 if bits := node.detail.packed_bits:
-                    return packing.read(b, address, bits, node.detail.dtype.is_signed, LANES, mask)
-                return b.read(address, STORED[node.detail.dtype], LANES, mask)
+                    return packing.read(b, address, bits, node.detail.dtype.is_signed, lanes, mask)
+                return b.read(address, STORED[node.detail.dtype], lanes, mask)
             if node.op == "index":
                 first = b.add(block.first_index, b.trunc(offset, I32))
-                return b.add(b.splat(first, LANES), b.iota(LANES))
-            return self._input(node, LANES)
+                return b.add(b.splat(first, lanes), b.iota(lanes))
+            return self._input(node, lanes)
 
-        values = Vectors(b, self.graph, self.target, LANES, source)
+        values = Vectors(b, self.graph, self.target, lanes, source)
         for node in self.scratch:
             if node.level == Level.ELEMENT and phase_of[node] == block.phase:
                 self._keep(node, values[node], kept_at(node))
@@ -268,30 +294,30 @@ class TileWriter:
             if buffer.packed_bits:
                 packing.write(b, value, address, buffer.packed_bits, mask)
             elif buffer.per == "band":
-                so_far = b.read(address, STORED[buffer.dtype], LANES, mask)
+                so_far = b.read(address, STORED[buffer.dtype], lanes, mask)
                 b.write(b.fadd(so_far, value), address, mask)
             else:
                 b.write(value, address, mask)
 
     def _accumulate(self, node: Expr, total: Value, new: Value, mask: Value) -> None:
         """Fold into one register's worth: wider totals would push other values out to memory."""
-        b, width = self.b, self.register_lanes
+        b, width, lanes = self.b, self.register_lanes, new.type.count
         if mask is not None:
-            new = b.select(mask, new, self._neutral(node, LANES))
+            new = b.select(mask, new, self._neutral(node, lanes))
         so_far = b.read(total, self._kept_type(node), width)
-        for start in range(0, LANES, width):
+        for start in range(0, lanes, width):
             so_far = b.combine(node.op, so_far, b.pick(new, range(start, start + width)))
         b.put(so_far, total)
 
     def _neutral(self, reduction: Expr, lanes: int) -> Value:
         return self.b.splat(self._kept_type(reduction)(REDUCTIONS[reduction.op]), lanes)
 
-    def _prefetch(self, block: _Block, offset: Value) -> None:
+    def _prefetch(self, block: _Block, offset: Value, lanes: int) -> None:
         """Ask for the same place in the next tile. Past a tensor's end this does nothing."""
         b = self.b
         ahead = b.add(offset, I64(max(self.block_size, _TILE_SIZE)))
         for buffer in self.schedule.prefetched[block.phase]:
-            for byte in range(0, LANES * buffer.dtype.itemsize, _CACHE_LINE):
+            for byte in range(0, lanes * buffer.dtype.itemsize, _CACHE_LINE):
                 line = b.at(self._element_address(buffer, block, ahead), I8, byte)
                 b.intrinsic("prefetch", [POINTER], VOID, line, I32(0), I32(3), I32(1))
 
