@@ -2,10 +2,12 @@
 
 The weights have GPT-2 small's shapes, and backward only hands out gradients that are ready. So a
 turn times the optimizer's step and a gradient mode's work in backward, and none of the model's
-own. int8_weights.py times whole training steps. Run it with nothing else running.
+own. int8_weights.py times whole training steps. Run it with nothing else running. It exits with 1
+if a target is missed.
 """
 
 import argparse
+import os
 from functools import partial
 
 import command
@@ -15,10 +17,30 @@ from recipes import BASELINE, RECIPES
 from speed import WORKLOADS, describe
 from torch import nn
 from turns import Turns
+from workloads import in_a_new_process
 
+import lowbit
+from lowbit.backends.cpu import jit
 from lowbit.cli.timing import seconds
 
 CPU = torch.device("cpu")
+#: The recipes, and three that are only timed.
+TIMED = RECIPES | {
+    "int8 weights, factored, one-byte gradients": RECIPES["int8 weights, factored"]._replace(
+        mode=lowbit.quantize_gradients
+    ),
+    "fp32, 4-bit": RECIPES["fp32"]._replace(options={"bits": 4}),
+    "fp32, factored": RECIPES["fp32"]._replace(options={"factored": True}),
+}
+#: The most time, relative to fused torch's with fp32 weights.
+TARGETS = {
+    "in backward": 1.0,
+    "one-byte gradients": 1.5,
+    "int8 weights, factored": 1.5,
+    "int8 weights, factored, one-byte gradients": 2.0,
+    "fp32, 4-bit": 1.0,
+    "fp32, factored": 1.0,
+}
 
 
 def stepper(recipe):
@@ -47,18 +69,43 @@ def stepper(recipe):
     return step
 
 
+def measure(names, rounds, processor=None):
+    """The table's rows, each with its relative time last."""
+    if processor:
+        held_back = jit.host().held_to(processor)
+        jit.host = lambda: held_back
+    baseline, rows = stepper(RECIPES[BASELINE]), []
+    for name in names:
+        steps = baseline, stepper(TIMED[name])
+        turns = Turns([partial(seconds, step, CPU) for step in steps], rounds)
+        rows.append([name, *turns.milliseconds(), turns.ratio(1, 0)])
+    return rows
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES)[1:])
+    parser.add_argument("--recipes", nargs="+", choices=TIMED, default=list(TIMED)[1:])
     parser.add_argument("--rounds", type=command.at_least(1), default=9)
+    parser.add_argument("--avx2", action="store_true", help="hold our code and torch's to AVX2")
     args = parser.parse_args()
-    baseline, rows = stepper(RECIPES[BASELINE]), []
-    for name in args.recipes:
-        steps = baseline, stepper(RECIPES[name])
-        turns = Turns([partial(seconds, step, CPU) for step in steps], args.rounds)
-        rows.append([name, *turns.milliseconds(), f"{turns.ratio(1, 0):.2f}"])
-    print(f"torch {torch.__version__}, {describe(CPU)}")
-    report.print_table(["Recipe", "Fused fp32, ms", "The recipe, ms", "Relative time"], rows)
+    if args.avx2:
+        if not jit.host().has("avx2"):
+            parser.error("--avx2 needs a processor that has AVX2")
+        os.environ["ATEN_CPU_CAPABILITY"] = "avx2"  # torch reads it once in a process
+        found = in_a_new_process(measure, args.recipes, args.rounds, "haswell")
+    else:
+        found = measure(args.recipes, args.rounds)
+    print(f"torch {torch.__version__}, {describe(CPU)}{', held to AVX2' if args.avx2 else ''}")
+    rows = [[name, *times, f"{x:.2f}", TARGETS.get(name, "")] for name, *times, x in found]
+    headings = ["Recipe", "Fused fp32, ms", "The recipe, ms", "Relative time", "Target"]
+    report.print_table(headings, rows)
+    report.finish(
+        [
+            (f"{name}, at most {TARGETS[name]}: {ratio:.2f}", ratio <= TARGETS[name])
+            for name, *_, ratio in found
+            if name in TARGETS
+        ]
+    )
 
 
 if __name__ == "__main__":

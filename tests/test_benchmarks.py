@@ -110,8 +110,9 @@ def test_a_language_model_benchmark_prints_its_table(
 def test_each_recipe_is_timed(run, benchmark, monkeypatch):
     monkeypatch.setitem(benchmark("speed").WORKLOADS, "gpt2", [(64, 128), (128,)])
     code, table, _ = run("recipe_times", "--rounds", 1)
-    rows = re.findall(r"^\| .* \| \d+\.\d\d +\|$", table, re.M)
-    assert (code, len(rows)) == (0, len(benchmark("recipes").RECIPES) - 1)
+    rows = re.findall(r"^\| .* \| \d+\.\d\d +\|[ .\d]+\|$", table, re.M)
+    assert len(rows) == len(benchmark("recipe_times").TIMED) - 1
+    assert_exit_code_follows_the_targets(code, table, len(benchmark("recipe_times").TARGETS))
 
 
 def test_the_benchmark_of_8_bit_weights_replays_and_trains(run, monkeypatch):
