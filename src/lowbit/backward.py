@@ -37,7 +37,8 @@ def step_in_backward(opt: torch.optim.Optimizer) -> Handle:
     Keep the usual loop, `opt.step()` included; the result is the same to the bit. Until then,
     `.grad` holds a spent gradient, which knows only its norm. Clipping, changing or discarding it
     comes too late, and warns. A checkpointed function must not read a detached weight of a later
-    layer: when it is recomputed, that one has stepped.
+    layer: when it is recomputed, that one has stepped. On a CPU, short vectors such as biases
+    step together at the end of backward.
 
     Args:
         opt: a lowbit optimizer, or a framework's wrapper of one.

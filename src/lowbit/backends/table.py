@@ -127,7 +127,7 @@ class Table:
         words[self._keys] = array(_WORD, inputs.noise_keys)
         for name, places in self._pointers:
             column = inputs.tensors[name]
-            words[places] = column.addresses if type(column) is Located else _checked(name, column)
+            words[places] = column.addresses if type(column) is Located else pointers(name, column)
 
         floats: list[Any] = [x[name] for x in inputs.scalar_sets for name in graph.scalars]
         pending = {}
@@ -140,7 +140,8 @@ class Table:
         return Filled(words, pending)
 
 
-def _checked(name: str, column: Column) -> array[int]:
+def pointers(name: str, column: Column) -> array[int]:
+    """The addresses of a column, for compiled code."""
     if 0 in (found := addresses(column)):
         raise RuntimeError(f"{name!r} has no memory")
     return found

@@ -184,7 +184,7 @@ class Batch:
 
     @cached_property
     def small_values(self) -> SmallValues:
-        return SmallValues([x.plan for x in self.prepared])
+        return SmallValues([x.plan for x in self.prepared], self.first.settings.backend)
 
 
 def batches_of(prepared: Mapping[int, Prepared], apart: Collection[int] = ()) -> list[Batch]:

@@ -1,9 +1,9 @@
-"""Splitting a traced rule into what kernels compute, and what torch computes between them.
+"""Splitting a traced rule into what kernels compute, and what is computed between them.
 
 A rule writes `mean(x, per)` as if it were an ordinary operation. Each mean of values per element
 needs a *pass*: a kernel that reads the parameter and writes sums. Means that do not depend on
-each other share a pass. The *small values*, which are those per row, column or tensor, are left to
-torch, and reach later kernels as inputs.
+each other share a pass. The *small values*, which are those per row, column or tensor, are computed
+between kernels (see `small_values`), and reach later ones as inputs.
 """
 
 from collections.abc import Mapping

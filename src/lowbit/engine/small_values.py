@@ -1,57 +1,50 @@
 """The values per row, column or tensor of one batch: see `passes`."""
 
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
-from typing import NamedTuple, TypeAlias
+from collections.abc import Mapping
 
-import torch
 from torch import Tensor
 
-from lowbit.backends.eager import OPERATIONS
 from lowbit.backends.jobs import Column, Inputs, Slices
 from lowbit.backends.tensors import ints_on
 from lowbit.engine.plan import Plan
+from lowbit.engine.small_arithmetic import Known, Problem, Stack, arithmetic_for
 from lowbit.engine.sums import widest_float
+from lowbit.engine.tracing import GRADIENT_FACTOR
 from lowbit.formats.base import Per
-from lowbit.ir.expr import Expr, Graph
-from lowbit.sharding.shard import Shard
-
-#: The values that one step has so far.
-Known: TypeAlias = dict[Expr, Tensor]
-
-
-class _Operation(NamedTuple):
-    node: Expr
-    #: It takes the values of the node's arguments. If there are none, it takes the step's `Inputs`.
-    function: Callable[..., Tensor]
+from lowbit.ir.expr import Graph, in_order
 
 
 class SmallValues:
-    """Computes them with torch, for all of the batch's parameters at once.
+    """Takes them from a pass's sums to the inputs of later kernels, and to the small slots.
 
     Each is whole on every rank, and has a first dimension that counts the parameters. If the rule
     uses rows or columns, the parameters have one shape, whose dimensions follow that one. All that
     is the same in every step is worked out here once, since in backward each matrix is a batch.
     """
 
-    def __init__(self, plans: list[Plan]) -> None:
-        plan, trace = plans[0], plans[0].trace
-        self._plan, self._count = plan, len(plans)
-        self._dtype, self._device = plan.operands.state.dtype, plan.update_kernel.device
+    def __init__(self, plans: list[Plan], backend: str) -> None:
+        plan, trace, device = plans[0], plans[0].trace, plans[0].update_kernel.device
         shape = plan.shard.whole if trace.uses_rows_or_columns else ()
-        self._summed_dims = {per: per.summed_dims(len(shape)) for per in Per}
-        whole = plan.shard if trace.uses_rows_or_columns else Shard(())
-        self._shards = {per: whole.stacked(len(plans), x) for per, x in self._summed_dims.items()}
-        self._from_passes = {node for x in trace.passes for node in x.means.values()}
-        if any(node.detail.per is Per.TENSOR for node in self._from_passes):
+        self._plan, self._stack = plan, Stack(len(plans), shape, plan.operands.state.dtype, device)
+        self._shards = {x: plan.shard.stacked(len(plans), x.summed_dims(len(shape))) for x in Per}
+        given = {node: node.detail.per for x in trace.passes for node in x.means.values()}
+        if Per.TENSOR in given.values():
             per_element = 1 + plan.storage.dtype.is_complex
             counts = [max(x.shard.size * per_element, 1) for x in plans]
-            self._element_counts = ints_on(self._device, counts).to(widest_float(self._device))
-        self.constants: Known = {}
-        graphs = trace.update, *(x.graph for x in trace.passes)
-        self._inputs = {g: [x for x in trace.inputs if x.buffer in g.buffers] for g in graphs}
-        self._for_inputs = {g: self._towards(x.node for x in self._inputs[g]) for g in graphs}
-        self._for_slots = self._towards(trace.small_slots.values())
+            self._element_counts = ints_on(device, counts).to(widest_float(device))
+        pers = {name: slot.per for name, slot in plan.storage.small_slots.items()}
+        self._slot_shapes = {name: self._stack.shape_for(per) for name, per in pers.items()}
+        pers[GRADIENT_FACTOR] = Per.TENSOR
+        for node in in_order([*(x.node for x in trace.inputs), *trace.small_slots.values()]):
+            if node.op == "load" and node.detail.name in pers:
+                given[node] = pers[node.detail.name]
+        self._for_graph = {}
+        for graph in trace.update, *(x.graph for x in trace.passes):
+            read = [x for x in trace.inputs if x.buffer in graph.buffers]
+            slots = trace.small_slots.values() if graph is trace.update else ()
+            results = tuple(dict.fromkeys([*(x.node for x in read), *slots]))
+            problem = Problem(results, tuple(given.items()))
+            self._for_graph[graph] = read, arithmetic_for(problem, self._stack, backend)
 
     def take_sums(self, known: Known, pass_index: int, sums: list[Tensor]) -> None:
         """Turn the sums of that pass, over all ranks, into its means."""
@@ -60,17 +53,18 @@ class SmallValues:
             if node.detail.per is Per.TENSOR:
                 count: Tensor | int = self._element_counts.view(total.shape)
             else:
-                count = max(self._plan.shard.size // max(total.numel() // self._count, 1), 1)
-            known[node] = self._finished(node, total / count)
+                count = max(self._plan.shard.size // max(total.numel() // self._stack.size, 1), 1)
+            known[node] = self._stack.finished(node, total / count)
 
     def inputs_for(self, known: Known, inputs: Inputs, graph: Graph) -> Inputs:
         """The inputs, with the small values that this graph reads."""
-        _run(self._for_inputs[graph], known, inputs)
+        read, compute = self._for_graph[graph]
+        compute(known, inputs)
         columns: dict[str, Column] = {}
-        for buffer, node, per in self._inputs[graph]:
+        for buffer, node, per in read:
             values, shard = known[node], self._shards[per]
             if per is Per.TENSOR:
-                values = values.reshape(-1).expand(self._count)
+                values = values.reshape(-1).expand(self._stack.size)
             elif shard.cuts or values.shape != shard.whole:
                 values = shard.select(values.expand(shard.whole))
             own = values.contiguous()
@@ -78,78 +72,12 @@ class SmallValues:
         return inputs.with_tensors(columns) if columns else inputs
 
     def new_slots(self, known: Known, inputs: Inputs) -> Mapping[str, Tensor]:
-        """The small slots' new values, in the shape and on the device of the state's own."""
-        _run(self._for_slots, known, inputs)
+        """The small slots' new values, in the shape and on the device of the state's own.
+
+        They are known once the update has its inputs.
+        """
         found = {}
         for name, node in self._plan.trace.small_slots.items():
-            stored, values = inputs.tensors[name][0], known[node].expand(self._shape_of(name))
-            found[name] = values.reshape(self._count, *stored.shape).to(stored.device)
+            stored, values = inputs.tensors[name][0], known[node].expand(self._slot_shapes[name])
+            found[name] = values.reshape(self._stack.size, *stored.shape).to(stored.device)
         return found
-
-    def _towards(self, roots: Iterable[Expr]) -> list[_Operation]:
-        """In order, the operations that give those values from the constants and the passes."""
-        found: dict[Expr, _Operation] = {}
-
-        def visit(node: Expr) -> None:
-            if node.op == "const":
-                dtype = self._dtype if node.kind == "float" else torch.int32
-                self.constants[node] = torch.full((), node.detail, dtype=dtype, device=self._device)
-            elif node not in found and node not in self._from_passes:
-                for arg in node.args:
-                    visit(arg)
-                found[node] = _Operation(node, self._function_for(node))
-
-        for root in roots:
-            visit(root)
-        return list(found.values())
-
-    def _function_for(self, node: Expr) -> Callable[..., Tensor]:
-        match node.op:
-            case "scalar":
-                return partial(self._scalar, node.detail)
-            case "load":
-                return partial(self._stacked, node.detail.name, self._shape_of(node.detail.name))
-            case "mean":
-                dims = [dim + 1 for dim in self._summed_dims[node.detail.per]]
-                return partial(self._mean, node, dims)
-            case "fma":  # torch may fuse in some lanes only, and so by a value's place in the batch
-                return lambda a, b, c: a * b + c
-            case "to_float":
-                return partial(Tensor.to, dtype=self._dtype)
-            case op:
-                return OPERATIONS[op]
-
-    def _mean(self, node: Expr, dims: list[int], values: Tensor) -> Tensor:
-        wide = values.to(widest_float(self._device))
-        return self._finished(node, wide.mean(dims, True) if dims and wide.dim() else wide)
-
-    def _finished(self, node: Expr, mean: Tensor) -> Tensor:
-        return (mean.sqrt() if node.detail.is_root else mean).to(self._dtype)
-
-    def _stacked(self, name: str, shape: tuple[int, ...], inputs: Inputs) -> Tensor:
-        column = inputs.tensors[name]
-        return torch.stack([column[i] for i in range(self._count)]).to(self._device).view(shape)
-
-    def _scalar(self, name: str, inputs: Inputs) -> Tensor:
-        values = [
-            x.to(self._device, self._dtype).reshape(())
-            if isinstance(x := scalars[name], Tensor)
-            else torch.scalar_tensor(x, dtype=self._dtype, device=self._device)
-            for scalars in inputs.scalar_sets
-        ]
-        if len(values) == 1:
-            return values[0]
-        for_each = torch.stack([values[i] for i in inputs.scalar_set_of_job])
-        return for_each.view(self._shards[Per.TENSOR].whole)
-
-    def _shape_of(self, name: str) -> tuple[int, ...]:
-        """Beside small slots, the gradient's factor is loaded."""
-        slot = self._plan.storage.small_slots.get(name)
-        return self._shards[slot.per if slot else Per.TENSOR].whole
-
-
-def _run(operations: list[_Operation], known: Known, inputs: Inputs) -> None:
-    value_of = known.__getitem__
-    for node, function in operations:
-        if node not in known:
-            known[node] = function(*map(value_of, node.args)) if node.args else function(inputs)

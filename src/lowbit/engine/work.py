@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from operator import add
 from typing import NamedTuple, Protocol
 
@@ -17,7 +16,7 @@ from lowbit.engine.batch import Batch, Columns
 from lowbit.engine.params_to_step import ParamsToStep
 from lowbit.engine.plan import Plan
 from lowbit.engine.scalars import scalars_for
-from lowbit.engine.small_values import Known
+from lowbit.engine.small_arithmetic import Known
 from lowbit.engine.tracing import GRADIENT_FACTOR, SQUARES
 from lowbit.formats.weights import WEIGHT
 from lowbit.ir.expr import Graph
@@ -51,6 +50,7 @@ class Work:
     Attributes:
         todo: the batch's own parameters.
         inputs: of its kernels. Each phase adds to them.
+        known_values: the small values that this step has so far.
         factors: `todo.factors` as one tensor, if there are any.
     """
 
@@ -65,6 +65,7 @@ class Work:
             tensors = {name: list(map(real_view, column)) for name, column in tensors.items()}
         noise_keys = list(map(add, batch.first_noise_keys, steps))
         self.inputs = Inputs(tensors, sets, set_of_job, noise_keys)
+        self.known_values: Known = {}
         self._new_small_slots: Mapping[str, Tensor] = {}
         if momentum := plan.trace.feedback:
             self.inputs, self._new_debts = feedback_scalars.with_feedback(
@@ -92,11 +93,6 @@ class Work:
         """One for each parameter, on all of this rank's part."""
         return self.inputs.jobs([Region(x.plan.layout) for x in self.batch.prepared])
 
-    @cached_property
-    def known_values(self) -> Known:
-        """The small values that this step has so far."""
-        return dict(self.batch.small_values.constants)
-
     def inputs_for(self, graph: Graph) -> Inputs:
         """With the small values that this graph reads."""
         return self.batch.small_values.inputs_for(self.known_values, self.inputs, graph)
@@ -107,7 +103,7 @@ class Work:
             self.inputs = self.inputs_for(self.plan.trace.update)
             small = self.batch.small_values
             self._new_small_slots = small.new_slots(self.known_values, self.inputs)
-            del self.known_values
+            self.known_values = {}
 
     def update(self, watcher: Watcher | None) -> None:
         """Write the weights and the state, count the step, and free the scratch memory."""
