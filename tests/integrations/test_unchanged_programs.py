@@ -181,3 +181,19 @@ def test_a_program_that_accumulates_is_refused_before_backward(program, tmp_path
     monkeypatch.delattr(torch.autograd, "backward")
     with lowbit.patch(**IN_BACKWARD), pytest.raises(RuntimeError, match="--gradients quantized"):
         program(tmp_path, 2)
+
+
+def test_accelerates_save_model_writes_floats_after_an_explicit_conversion(tmp_path):
+    lowbit.quantize_weights(model := tiny_model())
+    pytest.importorskip("accelerate").Accelerator().save_model(model, tmp_path)
+    model.config.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert torch.equal(loaded.lm_head.weight, model.lm_head.weight.clone())
+
+
+def test_convert_gives_stacked_experts_their_shape(command, tmp_path):
+    lowbit.quantize_weights(model := tiny_mixture(), experts=True)
+    torch.save(model.state_dict(), tmp_path / "packed.pt")
+    assert command("convert", "packed.pt", "plain.pt")[0] in (0, None)
+    (plain := tiny_mixture()).load_state_dict(torch.load(tmp_path / "plain.pt"))
+    torch.testing.assert_close(plain(ROWS).logits, model(ROWS).logits)

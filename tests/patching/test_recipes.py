@@ -82,6 +82,37 @@ def test_frozen_layers_of_the_model_are_converted_and_an_average_beside_it_is_no
     assert "Frozen weights take 67." in capsys.readouterr().err
 
 
+def test_ddp_leaves_an_average_beside_the_model_in_floats(one_rank):
+    with lowbit.patch(quantize_weights=True):
+        both = nn.ModuleDict({"model": network(), "average": network().requires_grad_(False)})
+        DistributedDataParallel(both)
+    assert (has_8_bits(both.model), has_8_bits(both.average)) == (True, False)
+
+
+def test_a_model_that_is_unpickled_with_its_optimizer_gets_8_bits_again():
+    with lowbit.patch(**SMALLEST):
+        model = network()
+        train(model, optimizer := torch.optim.AdamW(model.parameters()))
+        saved = pickle.dumps((model, optimizer))
+    with lowbit.patch(**SMALLEST):
+        resumed, resumed_optimizer = pickle.loads(saved)
+        loss = train(resumed, resumed_optimizer)
+    assert has_8_bits(resumed)
+    assert loss == pytest.approx(train(model, optimizer), rel=1e-3)
+
+
+def test_a_line_says_that_a_kept_state_dict_does_not_follow_the_training(capsys):
+    with lowbit.patch(**SMALLEST):
+        model = network()
+        optimizer, kept = torch.optim.AdamW(model.parameters()), [model.state_dict()]
+        kept.clear()
+        train(model, optimizer)
+        assert "holds a state_dict()" not in capsys.readouterr().err
+        kept.append(model.state_dict())
+        train(model, optimizer)
+    assert capsys.readouterr().err.count("holds a state_dict()") == 1
+
+
 def test_a_parameter_in_no_known_module_is_refused_before_any_is_converted():
     earlier = network()
     with lowbit.patch(quantize_weights=True):

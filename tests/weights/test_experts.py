@@ -56,6 +56,7 @@ def test_a_stack_has_the_bytes_of_the_matrix_of_its_rows(shape, matrix):
     for converted in (model, other):
         lowbit.quantize_weights(converted, experts=True)
     other.load_state_dict(model.state_dict())
+    expected.packed[-28:-16] = torch.tensor(shape, dtype=torch.int32).view(torch.uint8)
     assert_identical(other.stack.packed, expected.packed)
     assert_identical(other.stack.detach().clone(), expected.clone().view(shape))
     with pytest.raises(ValueError, match="has shape"):

@@ -32,7 +32,7 @@ def test_decoded_floats_give_the_same_bytes(dtype, is_widened, shape):
     weight = trained(shape, dtype)
     values = floats.of(weight).float() if is_widened else floats.of(weight)
     assert not torch.equal(Int8Weight.of(values).packed, weight.packed)
-    assert_identical(grids.weight_of(values).packed, weight.packed)
+    assert_identical(floats.weight_of(values).packed, weight.packed)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
@@ -40,13 +40,13 @@ def test_ordinary_floats_are_rounded_to_nearest_without_a_search(dtype, monkeypa
     monkeypatch.delattr(grids, "_restore")
     values = torch.randn(300, 260, generator=torch.Generator().manual_seed(0)).to(dtype)
     values[:5] = 0
-    assert_identical(grids.weight_of(values).packed, Int8Weight.of(values).packed)
+    assert_identical(floats.weight_of(values).packed, Int8Weight.of(values).packed)
 
 
 def test_new_rows_are_rounded_and_the_others_are_kept():
     weight, new = trained((100, 256), torch.bfloat16), torch.randn(4, 256).bfloat16()
     new[0], new[1, 3] = 0, torch.nan
-    found = grids.weight_of(torch.cat([floats.of(weight), new]))
+    found = floats.weight_of(torch.cat([floats.of(weight), new]))
     for name in (WEIGHT, SCALES):
         expected = torch.cat([weight.parts[name], Int8Weight.of(new).parts[name]])
         torch.testing.assert_close(found.parts[name], expected, rtol=0, atol=0, equal_nan=True)
@@ -55,10 +55,10 @@ def test_new_rows_are_rounded_and_the_others_are_kept():
 def test_grids_are_found_where_all_sampled_blocks_are_zeros():
     weight = trained((64, 256), torch.float32)
     weight.parts[WEIGHT][:, :128] = 0
-    assert_identical(grids.weight_of(floats.of(weight)).parts[WEIGHT], weight.parts[WEIGHT])
+    assert_identical(floats.weight_of(floats.of(weight)).parts[WEIGHT], weight.parts[WEIGHT])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
 def test_a_block_that_lies_on_several_grids_keeps_its_values(dtype):
     values = floats.of(trained((200, 129), dtype))  # a row's last block has one element
-    assert_identical(floats.of(grids.weight_of(values)), values)
+    assert_identical(floats.of(floats.weight_of(values)), values)

@@ -151,3 +151,30 @@ def test_a_pickle_of_detached_weights_is_plain():
     assert b"lowbit" not in saved
     assert [type(x) for x in pickle.loads(saved)] == [torch.Tensor] * 2
     assert torch.equal(pickle.loads(saved)[1], layer.weight.clone().T)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_copying_its_own_floats_back_is_exact_and_other_floats_warn(dtype):
+    quantize_unseen(layer := nn.Linear(256, 64, dtype=dtype))
+    packed, saved = layer.weight.packed.clone(), layer.state_dict()["weight"]
+    with pytest.warns(UserWarning, match="copied into an 8-bit weight are rounded"):
+        layer.weight.data.copy_(torch.randn_like(saved))
+    layer.weight.data.copy_(saved)
+    assert_identical(layer.weight.packed, packed)
+
+
+def test_a_write_to_the_state_dict_that_torch_does_not_count_warns():
+    quantize_unseen(layer := nn.Linear(128, 64))
+    (saved := layer.state_dict())["weight"].numpy().fill(1)
+    with pytest.warns(UserWarning, match="was changed in place"):
+        saved.clear()
+
+
+@pytest.mark.parametrize("made", [torch.jit.script, lambda x: torch.jit.trace(x, torch.ones(128))])
+def test_torchscript_refuses_to_save_it_and_takes_a_copy(made, tmp_path):
+    quantize_unseen(layer := nn.Linear(128, 64))
+    for target in (tmp_path / "model", io.BytesIO()):
+        with pytest.raises(RuntimeError, match="TorchScript cannot save 8-bit weights"):
+            torch.jit.save(made(layer), target)
+        torch.jit.save(made(copy.deepcopy(layer)), target)
+    assert torch.equal(torch.jit.load(tmp_path / "model").weight, layer.weight.clone())

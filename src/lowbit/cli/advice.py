@@ -198,6 +198,8 @@ class Verdict:
             found += ["Stepping in backward is left out, since it cannot accumulate."]
         if config._attn_implementation == "eager":
             found += ["This model has no SDPA, so its plain code is counted, with no fused kernel."]
+        if not config.architectures:
+            found += ["The config names no architecture, so no output layer or logits are counted."]
         if config.is_encoder_decoder:
             found += ["The encoder and the decoder each get that many tokens."]
         elif config.get_text_config() is not config:

@@ -1,4 +1,4 @@
-"""Hugging Face's functions that save a model, wrapped so that they write 8-bit weights as floats.
+"""Other libraries' functions that save a model, wrapped to write 8-bit weights as floats.
 
 They take their tensors from `state_dict()`, whose hooks cannot tell who is asking. Around a model
 with no 8-bit weight, a wrapper does nothing.
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from lowbit.state import mapped
 from lowbit.state.int8 import floats
-from lowbit.state.int8.tensor import Int8Weight
+from lowbit.state.int8.tensor import REMEDY, Int8Weight
 from lowbit.state.torch_private import TorchDispatchMode
 
 _Function = Callable[..., Any]
@@ -49,10 +49,13 @@ def _wrap_again_as_models_are_built() -> None:
 
 
 def _saving_floats(save: _Function) -> _Function:
-    """For a method of a model, or of a Trainer."""
+    """For a method of a model, of a Trainer, or of an Accelerator, which is given the model."""
 
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (weights := _int8_weights(self if isinstance(self, nn.Module) else self.model)):
+        models = (self, getattr(self, "model", None), *args[:1], kwargs.get("model"))
+        if not (
+            weights := _int8_weights(next((x for x in models if isinstance(x, nn.Module)), None))
+        ):
             return save(self, *args, **kwargs)
 
         def in_floats(x: Any) -> Any:
@@ -76,6 +79,20 @@ def _picking_floats(pick: _Function) -> _Function:
         with floats.state_dicts_holding("weights"):
             given = state_dict and _unpacked(state_dict, weights)
             return floats.decoded(pick(model, given, *args, **kwargs))
+
+    return wrapper
+
+
+def _refusing(save: _Function) -> _Function:
+    """TorchScript reads a weight's memory in C++, and would crash."""
+
+    def wrapper(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if _int8_weights(model):
+            raise RuntimeError(
+                "TorchScript cannot save 8-bit weights; script or trace a plain model. Under "
+                f"lowbit run, copy.deepcopy(model) is one, and elsewhere {REMEDY}"
+            )
+        return save(model, *args, **kwargs)
 
     return wrapper
 
@@ -134,6 +151,12 @@ def _mapped_copy(values: Tensor) -> Tensor:
 _SAVERS = (
     ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", _saving_floats),
     ("transformers.trainer", "Trainer", "save_model", _saving_floats),
+    ("accelerate.accelerator", "Accelerator", "save_model", _saving_floats),
+    *(
+        ("torch.jit._script", kind, name, _refusing)
+        for kind in ("ScriptModule", "RecursiveScriptModule")
+        for name in ("save", "save_to_buffer")
+    ),
     ("diffusers.models.modeling_utils", "ModelMixin", "save_pretrained", _saving_floats),
     *(
         (module, None, "get_peft_model_state_dict", _picking_floats)

@@ -57,8 +57,9 @@ def attach(
     """Make a Trainer, or any subclass such as TRL's, train with one of lowbit's optimizers.
 
     Call it after building the trainer, and before `train()`. The hyperparameters come from
-    `trainer.args` as they are when training starts. With `gradients="quantized"`, a finite
-    `max_grad_norm` among the options replaces `args.max_grad_norm`.
+    `trainer.args` as they are when training starts, but what cannot step in backward is refused
+    at once. With `gradients="quantized"`, a finite `max_grad_norm` among the options replaces
+    `args.max_grad_norm`.
 
     Args:
         trainer: it must not have an optimizer yet.

@@ -37,11 +37,16 @@ from lowbit.patching.targets import (
     provided_packages,
     trial_of,
 )
+from lowbit.state.int8 import floats
 from lowbit.state.options import DEFAULTS, FACTORED, choice
 from lowbit.state.torch_private import tree_leaves
 from lowbit.text import printable
 
 NOTHING_REPLACED = "lowbit: no optimizer was replaced, since the program built none that we have"
+_HELD_STATE_DICT = (
+    "the program holds a state_dict() from before this step. With 8-bit weights that is a copy, "
+    "which does not follow the training; to save later weights, it must call state_dict() again"
+)
 
 _active: list[Patch] = []
 
@@ -151,9 +156,12 @@ class Patch:
 
     def note_step(self, optimizer: torch.optim.Optimizer) -> None:
         """At its first step, say what one of ours holds, or why another has been left."""
+        if self._options.get(QUANTIZE_WEIGHTS) and floats.are_handed_out():
+            self._say(_HELD_STATE_DICT, start="\n")
         if optimizer in self._stepped or unwrapped(optimizer) is not optimizer:
             return
         if isinstance(optimizer, Optimizer):
+            self._recipe.before_first_step(optimizer)
             self._say(self._recipe.summary(optimizer), start="\n")  # after any progress bar
         else:
             self._name_if_left(optimizer)

@@ -38,6 +38,12 @@ class KnownModules:
         return [_smallest_with(wanted.intersection(root.parameters()), root) for root in roots]
 
 
+def trained_part_of(model: nn.Module) -> nn.Module:
+    """The same for a model that is given: all of it if it is frozen, as a reference model is."""
+    trained: set[Tensor] = {param for param in model.parameters() if param.requires_grad}
+    return _smallest_with(trained, model) if trained else model
+
+
 def _smallest_with(params: set[Tensor], module: nn.Module) -> nn.Module:
     """With adapters, the parts of a transformers model that have none belong to it all the same."""
     if any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__):

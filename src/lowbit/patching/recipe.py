@@ -19,10 +19,10 @@ from lowbit import text, weights
 from lowbit.frameworks import accelerate, lightning, transformers
 from lowbit.gradients.in_backward import refuse
 from lowbit.integrations.transformers import QUANTIZE_WEIGHTS, check_takes_int8
-from lowbit.memory import own_usage, tensors_in
+from lowbit.memory import own_usage
 from lowbit.optim.base import Optimizer
 from lowbit.patching.methods import watching_attribute, wrapping
-from lowbit.patching.models import KnownModules
+from lowbit.patching.models import KnownModules, trained_part_of
 from lowbit.sharding.dtensors import local
 from lowbit.state.int8.tensor import Int8Weight
 from lowbit.weights import selection
@@ -101,7 +101,7 @@ class Recipe:
         if isinstance(model, nn.parallel.DistributedDataParallel):
             model = model.module
         if self._quantizes and isinstance(model, nn.Module):
-            weights.quantize_unseen(model)
+            weights.quantize_unseen(model := trained_part_of(model))
             self._converted.add(model)
 
     def convert_model_of(self, trial: Optimizer) -> None:
@@ -114,7 +114,7 @@ class Recipe:
         models, matrices = self._modules.models_of(trained), _matrices(trained)
         if unknown := matrices.difference(*(model.parameters() for model in models)):
             cause = f"a parameter of shape {tuple(unknown.pop().shape)} is in no known module"
-            _refuse_int8(cause, "build the model after lowbit.patch()")
+            _refuse_int8(cause, "put it in a module that is built under the patch")
         if matrices:
             try:
                 check_takes_int8(trial)
@@ -123,10 +123,16 @@ class Recipe:
         for model in models:
             self._convert(model)
 
+    def before_first_step(self, optimizer: Optimizer) -> None:
+        """One that was unpickled, or built from our own class, has not been seen before."""
+        if not self._converted:
+            self.convert_model_of(optimizer)
+
     def check_can_stay(self, params: Iterable[Tensor], label: str, reason: str) -> None:
         """Another library's optimizer would round 8-bit weights with no error feedback."""
         if self._quantizes and _matrices(x for x in params if x.requires_grad):
-            _refuse_int8(f"{label} cannot be replaced: {reason}", "change that")
+            remedy = "leave out --factored" if "'factored'" in reason else "change that"
+            _refuse_int8(f"{label} cannot be replaced: {reason}", remedy)
 
     def summary(self, optimizer: Optimizer) -> str:
         """The bytes that this run holds for each parameter."""
@@ -146,7 +152,7 @@ class Recipe:
             f"gradients and {usage.state / count:.2f} for state"
         )
         if frozen := {x for y in self._converted for x in y.parameters() if not x.requires_grad}:
-            line += f". Frozen weights take {text.size(sum(map(_stored_bytes, frozen)))}"
+            line += f". Frozen weights take {text.size(sum(map(weights.stored_bytes, frozen)))}"
         if self._has_buckets:
             line += ". DDP's buckets hold a float copy of the gradients"
         return line
@@ -165,10 +171,6 @@ def _checking(check: Callable[[Any], None]) -> Callable[..., Any]:
 def _matrices(params: Iterable[Tensor]) -> set[Tensor]:
     """Those that have 8 bits, or may get them."""
     return {x for x in params if not selection.why_unsuited(x)}
-
-
-def _stored_bytes(param: Tensor) -> int:
-    return sum(tensor.nbytes for tensor in tensors_in(param))
 
 
 def _refuse_int8(cause: str, remedy: str) -> NoReturn:

@@ -41,7 +41,7 @@ class Options(TypedDict, total=False):
             None, does not clip.
         backend: the code that runs the step: "cpu", "triton" or "torch". The default, "auto",
             takes the fastest that works on each device.
-        offload: True keeps the state of parameters on a GPU in pinned host memory.
+        offload: True keeps a GPU parameter's state and one-byte sum in pinned host memory.
         gradients: "quantized" starts `quantize_gradients`, and "backward" starts
             `step_in_backward`. The default, None, leaves gradients as they are.
     """

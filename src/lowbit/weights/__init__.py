@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lowbit import text
-from lowbit.state.int8 import grids
+from lowbit.state.int8 import floats
 from lowbit.state.int8.tensor import Int8Weight, added_attributes
 from lowbit.weights import moving, state_dicts, unseen
 from lowbit.weights.selection import MIN_SIZE, reasons_to_leave_alone
@@ -92,16 +92,16 @@ def _quantize(model: nn.Module, reasons: Mapping[Tensor, str], is_unseen: bool) 
             raise ValueError(
                 f"{name!r} holds infinity or NaN, which 8 bits cannot; skip its module"
             )
-    before = sum(map(_stored_bytes, named.values()))
+    before = sum(map(stored_bytes, named.values()))
     try:
-        _replace_each(new, grids.weight_of)
+        _replace_each(new, floats.weight_of)
     finally:
         for param in (new if is_unseen else chosen).values():
             if isinstance(param, Int8Weight):
                 param.is_unseen = is_unseen
         _update_modules(model)
     left_alone = {name: reasons[x] for name, x in named.items() if x in reasons}
-    return WeightReport(list(chosen), left_alone, before, sum(map(_stored_bytes, named.values())))
+    return WeightReport(list(chosen), left_alone, before, sum(map(stored_bytes, named.values())))
 
 
 def dequantize_weights(model: nn.Module) -> None:
@@ -122,7 +122,7 @@ def _check_is_module(model: object, function: str) -> None:
         raise TypeError(f"{function} takes a torch.nn.Module, not a {type(model).__name__}")
 
 
-def _stored_bytes(param: Tensor) -> int:
+def stored_bytes(param: Tensor) -> int:
     return param.packed.nbytes if isinstance(param, Int8Weight) else param.nbytes
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from lowbit.backends.tensors import is_plain
-from lowbit.state.int8 import floats, grids
+from lowbit.state.int8 import floats
 from lowbit.state.int8.tensor import REMEDY, Int8Weight
 
 HOOK_TABLES = ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
@@ -55,19 +55,25 @@ def save_bytes(module: nn.Module, state_dict: dict[str, Any], prefix: str, _: An
         elif weight.is_unseen:
             floats.put(state_dict, key, weight)
             values = state_dict[key]
-            weakref.finalize(values, _warn_if_written, values.detach(), values._version)
+            alias = values.detach()
+            weakref.finalize(values, _warn_if_written, alias, alias._version, _sample_of(alias))
         else:
             state_dict[key] = weight.packed if weight.is_whole else weight.detach().clone()
 
 
-def _warn_if_written(alias: Tensor, version: int) -> None:
+def _warn_if_written(alias: Tensor, version: int, sample: Any) -> None:
     """Nothing tells of a write to a plain tensor, so this looks when the program lets go of it."""
-    if alias._version != version:
+    if alias._version != version or _sample_of(alias) != sample:
         warnings.warn(
             "a tensor from state_dict() was changed in place. With 8-bit weights it is a copy, so "
             "the change reaches the model only through load_state_dict; or write to the parameter",
             stacklevel=1,
         )
+
+
+def _sample_of(values: Tensor) -> Any:
+    """A write by a collective, or through `.data` or NumPy, shows only in the values."""
+    return None if values.is_meta else values.reshape(-1)[:64].view(torch.uint8).tolist()
 
 
 def _refuse_offloading() -> None:
@@ -93,7 +99,7 @@ def load_bytes(module: nn.Module, state_dict: dict[str, Any], prefix: str, *othe
                 state_dict[key] = weight
         elif saved.shape == weight.shape:
             is_usable = saved.dtype in (torch.bfloat16, torch.float16)
-            state_dict[key] = grids.weight_of(saved if is_usable else saved.float(), weight.dtype)
+            state_dict[key] = floats.weight_of(saved if is_usable else saved.float(), weight.dtype)
 
 
 def _stay_unseen(module: nn.Module, _: Any) -> None:

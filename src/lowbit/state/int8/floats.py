@@ -16,7 +16,7 @@ from lowbit.backends.tensors import is_plain, plain_tensor
 from lowbit.formats.int8_weight import INT8_WEIGHT, SCALES
 from lowbit.formats.weights import WEIGHT
 from lowbit.state import mapped
-from lowbit.state.int8 import packing
+from lowbit.state.int8 import grids, packing
 from lowbit.state.int8.tensor import Int8Weight
 
 Form = Literal["floats", "weights"]
@@ -48,6 +48,16 @@ def of(weight: Int8Weight) -> Tensor:
     return mapped.tensor_of(pieces, weight.shape, weight.dtype)
 
 
+def weight_of(values: Tensor, dtype: torch.dtype | None = None) -> Int8Weight:
+    """The way back, which is exact for what `of` has given."""
+    return Int8Weight(grids.packed_of(values), values.shape, dtype or values.dtype)
+
+
+def are_handed_out() -> bool:
+    """Does a program still hold floats that a state dict has given it?"""
+    return bool(_handed_out)
+
+
 def put(state_dict: dict[Any, Any], key: Any, weight: Int8Weight) -> None:
     """Put its floats under that key. Tied weights get one tensor, by which savers know them."""
     if weight.is_meta or not weight.is_whole:
@@ -71,15 +81,15 @@ def decoded(state_dict: Mapping[Any, Any]) -> dict[Any, Any]:
     return result
 
 
-def packed_shape(value: object) -> tuple[int, int] | None:
-    """The rows and columns that its trailer gives, if it is meant as an 8-bit weight's bytes."""
+def packed_shape(value: object) -> tuple[int, ...] | None:
+    """The shape that it records, if it is meant as an 8-bit weight's bytes."""
     if not isinstance(value, Tensor) or not is_plain(value) or value.is_meta:
         return None
-    if value.dtype != torch.uint8 or value.dim() != 1 or len(value) < 16:
+    if value.dtype != torch.uint8 or value.dim() != 1 or len(value) < 32:
         return None
-    version, block_size, rows, columns = value[-16:].clone().view(torch.int32).tolist()
+    _, *stack, version, block_size, rows, columns = value[-32:].clone().view(torch.int32).tolist()
     is_ours = 0 < version < 256 and block_size == INT8_WEIGHT.block_size and min(rows, columns) > 0
-    return (rows, columns) if is_ours else None
+    return (tuple(stack) if min(stack) > 0 else (rows, columns)) if is_ours else None
 
 
 def weight_on(saved: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Int8Weight:

@@ -1,4 +1,4 @@
-"""From floats to an 8-bit weight. Floats that were decoded from one get its bytes back.
+"""From floats to an 8-bit weight's bytes. Floats that were decoded from one get its bytes back.
 
 Rounding to nearest would pick new scales, and so move every weight of a resumed run. But a scale is
 a bfloat16 near its block's largest value, so there are few enough to try them all.
@@ -10,8 +10,7 @@ from torch import Tensor
 from lowbit.formats.int8_weight import INT8_WEIGHT, SCALES
 from lowbit.formats.uniform import LARGEST_SCALE, SMALLEST_SCALE
 from lowbit.formats.weights import WEIGHT
-from lowbit.state.int8.packing import rows_and_columns
-from lowbit.state.int8.tensor import Int8Weight
+from lowbit.state.int8.packing import pack, parts_of, rows_and_columns
 
 _BLOCK, _TOP_CODE = INT8_WEIGHT.block_size, 127
 #: Scales that are tried, from just under the largest value to twice that. Training keeps a scale
@@ -23,18 +22,18 @@ _FIRST_FEW = 6  # elements of a block, which rule out nearly all scales that are
 
 
 @torch.no_grad()
-def weight_of(values: Tensor, dtype: torch.dtype | None = None) -> Int8Weight:
+def packed_of(values: Tensor) -> Tensor:
     """A block that lies on some scale's grid keeps its values. Any other is rounded to nearest."""
-    weight = Int8Weight.of(values, dtype)
+    parts = parts_of(packed := pack(values), values.shape)
     if values.is_meta:
-        return weight
+        return packed
     rows = values.detach().reshape(rows_and_columns(values.shape))
-    codes, scales = (weight.parts[name].view(len(rows), -1) for name in (WEIGHT, SCALES))
+    codes, scales = (parts[name].view(len(rows), -1) for name in (WEIGHT, SCALES))
     if _is_worth_searching(rows, scales):
         count = max(1, _PIECE // max(_BLOCK, rows.shape[1]))
         for piece in zip(rows.split(count), codes.split(count), scales.split(count), strict=True):
             _restore(*piece)
-    return weight
+    return packed
 
 
 def _is_worth_searching(rows: Tensor, scales: Tensor) -> bool:

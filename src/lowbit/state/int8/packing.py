@@ -4,7 +4,8 @@ One flat uint8 tensor holds these, each padded to a multiple of 16 bytes:
 
     codes    int8, one for each element
     scales   bfloat16, one for each block of a row
-    writes   int32: a counter that other code's writes move, for the noise that rounds them
+    writes   int32: a counter that other code's writes move, for the noise that rounds them.
+             For a stack, its three sizes follow.
     trailer  int32: the format's version, the block size, the rows and the columns
 
 A stack of matrices is packed as the matrix of all its rows, which `Layout` defines.
@@ -89,8 +90,9 @@ def check_packed(packed: Tensor, shape: tuple[int, ...]) -> None:
 def pack(values: Tensor) -> Tensor:
     """A matrix or a stack of them, rounded to nearest."""
     packed = torch.zeros(packed_size(values.shape), dtype=torch.uint8, device=values.device)
-    trailer = torch.tensor(_trailer(values.shape), dtype=torch.int32, device=values.device)
-    packed[-_TRAILER_BYTES:] = trailer.view(torch.uint8)
+    numbers = [*(values.shape if values.dim() == 3 else ()), *_trailer(values.shape)]
+    end = torch.tensor(numbers, dtype=torch.int32, device=values.device).view(torch.uint8)
+    packed[-len(end) :] = end
     if not values.is_meta:
         graph = _encode_graph(values.dtype, is_overwrite=False)
         run(graph, {**parts_of(packed, values.shape), _VALUES: values.detach()})

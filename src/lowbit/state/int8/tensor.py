@@ -38,6 +38,7 @@ from lowbit.state.torch_private import (
 _aten = torch.ops.aten
 REMEDY = "call lowbit.dequantize_weights(model) first"
 _OWN_ATTRIBUTES = ("packed", "matrix_shape", "parts", "is_unseen", "_views_frozen_weight")
+_SAVED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ON_WINDOWS = {**reads.OPERATIONS, **products.OPERATIONS}
 #: Other libraries' operators whose Python code only multiplies and indexes the weight.
 _OPENED = (
@@ -308,13 +309,15 @@ def _to_copy(weight: Int8Weight, **options: Any) -> Any:
 
 
 def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Any:
-    """From one whole weight to another, the copy is exact."""
-    if not isinstance(target, Int8Weight) or not isinstance(source, Int8Weight):
+    """From one whole weight to another the copy is exact, and so it is from its floats."""
+    if not isinstance(target, Int8Weight) or not target.is_whole or target.shape != source.shape:
         return NotImplemented
-    if not (target.is_whole and source.is_whole and target.shape == source.shape):
-        return NotImplemented
-    target.packed.copy_(source.packed, non_blocking)
-    return target
+    if isinstance(source, Int8Weight) and source.is_whole:
+        target.packed.copy_(source.packed, non_blocking)
+        return target
+    is_usable = type(source) in (Tensor, nn.Parameter) and source.dtype in _SAVED_DTYPES
+    is_usable = is_usable and source.layout is torch.strided and _has_real_bytes(target)
+    return target if is_usable and writes.copy_exactly(target, source) else NotImplemented
 
 
 #: The copies that decode nothing. Each returns NotImplemented for any other.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowbit.state.int8 import frozen, packing
+from lowbit.state.int8 import frozen, grids, packing
 from lowbit.state.int8.geometry import Geometry
 
 _aten = torch.ops.aten
@@ -32,6 +32,22 @@ def add_to_frozen(func: Any, weight: Any, *arguments: Any, **options: Any) -> An
     func(change.as_strided(*Geometry.of(weight)), *arguments, **options)
     frozen.add(weight.packed, weight.decoded(torch.float32), change)
     return weight
+
+
+def copy_exactly(weight: Any, source: Tensor) -> bool:
+    """Copy floats that were decoded from an 8-bit weight. Returns False for any others."""
+    parts = packing.parts_of(grids.packed_of(source.to(weight.device)), weight.shape)
+    is_exact = torch.equal(packing.decode(*parts.values(), source.dtype).to(source.device), source)
+    if is_exact:
+        torch._foreach_copy_(list(weight.parts.values()), list(parts.values()))
+    elif weight.is_unseen:
+        warnings.warn(
+            "values that are copied into an 8-bit weight are rounded. So an average of the weights "
+            "that is swapped in and out again, as by Lightning's WeightAveraging, gets less "
+            "precise each time; evaluate it in a copy of the model, or leave out --quantize-weights",
+            stacklevel=1,
+        )
+    return is_exact
 
 
 def warn_of_foreign_step() -> None:
