@@ -136,6 +136,37 @@ def test_memory_picks_the_first_recipe_that_fits(estimate):
     )
 
 
+def test_offloading_moves_what_a_recipe_holds_to_the_host(estimate, monkeypatch):
+    monkeypatch.setattr("lowbit.backends.staging.BATCH_BYTES", 0)
+    flags = ("--tokens", 8, "--accumulation", 2, "--json")
+    shallow, deep = (
+        estimate(*flags, config=config_of(num_hidden_layers=n))["recipes"] for n in (8, 16)
+    )
+    sums, floats = deep["int8 weights, quantize_gradients, factored"], deep["bf16"]
+    assert sums["offload"]["host"] == sums["state"] + sums["gradients"]
+    assert floats["offload"]["host"] == floats["state"]
+    assert all(sum(x["offload"].values()) == x["peak"] for x in (sums, floats))
+    assert floats["offload_model"]["host"] == floats["total"]
+    growth = floats["offload_model"]["device"] - shallow["bf16"]["offload_model"]["device"]
+    assert 0 <= growth < (floats["weights"] - shallow["bf16"]["weights"]) / 4  # only activations
+
+
+def test_memory_offers_to_offload_only_when_nothing_else_fits(estimate):
+    config = config_of(hidden_size=2048, intermediate_size=8192, num_hidden_layers=32)
+    flags = ("--tokens", 8, "--accumulation", 2, "--memory")
+
+    def offers(size):
+        found = estimate(*flags, size, "--json", config=config)["offloading"]
+        assert all(x["device"] <= float(size[:-2]) * 1e9 for x in found)
+        return {x["way"]: x["command"].split(" --", 1)[1] for x in found}
+
+    assert offers("8GB") == offers("0.1GB") == {}
+    smallest = "quantize-weights --gradients quantized --factored train.py"
+    assert offers("1.5GB") == {"offload_model": smallest}
+    assert offers("3GB")["offload"] == "quantize-weights --gradients quantized --offload train.py"
+    assert "Call lowbit.offload_model(model)" in estimate(*flags, "1.5GB", config=config)
+
+
 def test_recipes_with_8_bit_weights_count_stacked_experts(estimate):
     found = estimate("--json", config=config_of("MixtralForCausalLM"))
     assert found["recipes"][SMALLEST]["weights"] < 1.05 * found["parameters"]

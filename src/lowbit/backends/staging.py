@@ -17,7 +17,7 @@ from lowbit.ir.expr import WHOLE_TENSOR
 from lowbit.ir.layout import ceil_div
 
 BATCH_BYTES = 32 << 20
-_BUFFERS = 3  # one to fill, one to work on, one to drain
+BUFFERS = 3  # one to fill, one to work on, one to drain
 _ALIGNMENT = 256  # bytes
 
 _Copies: TypeAlias = list[tuple[torch.Tensor, torch.Tensor]]  # each target, with its source
@@ -81,7 +81,7 @@ class StagedKernel(Kernel):
     def launch(self, jobs: Sequence[Job]) -> None:
         batches = list(self._batches(jobs))
         size = max(sum(map(self._bytes, batch)) for batch in batches)
-        count = min(_BUFFERS, len(batches))
+        count = min(BUFFERS, len(batches))
         buffers = torch.empty(count, size, dtype=torch.uint8, device=self.device)
         (inward, outward), compute = self._queues, Queue(self.device, current=True)
         drained = [compute.mark()] * count  # the allocator's memory may be in use until here

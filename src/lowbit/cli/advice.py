@@ -10,6 +10,7 @@ import torch
 
 from lowbit import text
 from lowbit.cli.dry_run import Job
+from lowbit.cli.offloading import OFFLOAD, OFFLOAD_MODEL, WAYS, Split
 from lowbit.cli.peaks import Peak
 from lowbit.memory import RECIPES, MemoryReport
 
@@ -30,7 +31,7 @@ _PREFERRED = (
 _MODES = {"quantize_gradients": "quantized", "step_in_backward": "backward"}
 
 
-def command_for(name: str) -> str:
+def command_for(name: str, way: str | None = None) -> str:
     """
     >>> command_for("bf16, step_in_backward, factored, 4-bit")
     'lowbit run --gradients backward --factored --bits 4 train.py'
@@ -40,7 +41,7 @@ def command_for(name: str) -> str:
     flags += ["--gradients", _MODES[recipe.mode]] if recipe.mode else []
     for option, value in recipe.options.items():
         flags += [f"--{option.replace('_', '-')}", *[str(value)] * (value is not True)]
-    return shlex.join(["lowbit", "run", *flags, "train.py"])
+    return shlex.join(["lowbit", "run", *flags, *["--offload"] * (way == OFFLOAD), "train.py"])
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Verdict:
     report: MemoryReport
     job: Job
     peaks: dict[str, Peak]
+    splits: dict[str, dict[str, Split]]  # by recipe, and by the way to offload
     memory: int | None
     lora: int | None
     has_4_bit_base: bool
@@ -60,14 +62,22 @@ class Verdict:
         for name, row in values["recipes"].items():
             peak = self.peaks.get(name)
             row.update(peak=peak and peak.total, at_peak=peak and peak._asdict())
+            splits = self.splits.get(name, {})
+            row.update({way: splits[way]._asdict() if way in splits else None for way in WAYS})
         name, item = self._subject, self._items_by_size()[0]
         largest = {"recipe": name, "item": item, "remedy": self._remedy(item)}
-        fit = {"recipe": name, "command": command_for(name), "settings": self._settings()}
+        fit = {"recipe": name, "command": command_for(name), "settings": self._settings(name)}
+        offers = [
+            {"way": way, "recipe": x, "command": command_for(x, way)}
+            | {"settings": self._settings(x, way), **self.splits[x][way]._asdict()}
+            for way, x in self._offloading().items()
+        ]
         return values | {
             "job": self.job._asdict(),
             "largest": largest,
             "memory": self.memory,
             "fit": fit if self._fitting else None,
+            "offloading": offers,
             "notes": self._notes(),
         }
 
@@ -81,8 +91,44 @@ class Verdict:
             f"{report.algorithm}\nWhat is live at the peak of a step, with {passes} of "
             f"{job.batch:,} x {job.tokens:,} tokens:"
         )
-        parts = [title, text.table(headings, rows), _wrapped(" ".join(self._notes()))]
-        return "\n\n".join([*parts, *self._conclusion()])
+        parts = [title, text.table(headings, rows), *self._table_of_splits()]
+        return "\n\n".join([*parts, _wrapped(" ".join(self._notes())), *self._conclusion()])
+
+    def _table_of_splits(self) -> list[str]:
+        ways = list(self.splits[self._subject])
+        headings = ("recipe", *(x for way in ways for x in (f"{way}: device", "host")))
+        rows = [
+            (name, *(text.size(size) for way in ways for size in self.splits[name][way]))
+            for name in self.peaks
+            if name in self._offered
+        ]
+        return ["With some of that in the host's memory:", text.table(headings, rows)]
+
+    def _offloading(self) -> dict[str, str]:
+        """If no recipe fits by itself, a recipe for each way to offload with which one does.
+
+        A whole model on the host takes the least room there that still lets the program clip.
+        """
+        found = {}
+        for way in () if self._fitting or self.memory is None else self.splits[self._subject]:
+            splits = {name: self.splits[name][way] for name in self._offered}
+            names = [name for name in splits if splits[name].device <= (self.memory or 0)]
+            if way == OFFLOAD_MODEL:
+                names.sort(key=lambda name: (_steps_in_backward(name), splits[name].host))
+            if names:
+                found[way] = names[0]
+        return found
+
+    def _offer(self, way: str, name: str) -> list[str]:
+        device, host = map(text.size, self.splits[name][way])
+        how = "--offload" if way == OFFLOAD else "lowbit.offload_model"
+        return [
+            _wrapped(
+                f'With {how}, "{name}" fits, in {device} on the device and {host} on the host:'
+            ),
+            f"    {command_for(name, way)}",
+            _listed("The program itself must:", self._settings(name, way)),
+        ]
 
     @property
     def _offered(self) -> list[str]:
@@ -120,12 +166,13 @@ class Verdict:
         if not self._fitting:
             large = [x for x in items if getattr(peak, x) >= peak.total / 20]
             heading = f"No recipe fits in {limit}. The smallest is {smallest}. Its largest items:"
-            return [_listed(heading, [f"The {about(item)}" for item in large])]
+            lines = [_listed(heading, [f"The {about(item)}" for item in large])]
+            return lines + [x for offer in self._offloading().items() for x in self._offer(*offer)]
         spare = text.size(self.memory - peak.total)
         lines = [
             _wrapped(f'The first recipe that fits in {limit} is "{name}", with {spare} to spare:'),
             f"    {command_for(name)}",
-            _listed("The program itself must:", self._settings()),
+            _listed("The program itself must:", self._settings(name)),
             _wrapped(largest),
         ]
         clipping = [x for x in self._fitting if not _steps_in_backward(x)]
@@ -134,9 +181,9 @@ class Verdict:
             lines += [f"If the program has to clip, {other}:", f"    {command_for(clipping[0])}"]
         return lines
 
-    def _settings(self) -> list[str]:
+    def _settings(self, name: str, way: str | None = None) -> list[str]:
         """What no flag of `lowbit run` can do for the program."""
-        job, dtype = self.job, RECIPES[self._subject].dtype
+        job, dtype = self.job, RECIPES[name].dtype
         found = [f"Load the model with dtype={dtype}."]
         if dtype == torch.float32:
             copies = text.size(2 * self.report.parameters)
@@ -146,6 +193,8 @@ class Verdict:
         if self.lora:
             same_dtype = ", and autocast_adapter_dtype=False" * (dtype != torch.float32)
             found += [f"Add PEFT's LoRA adapters with r={self.lora}{same_dtype}."]
+        if way == OFFLOAD_MODEL:
+            found += ["Call lowbit.offload_model(model) in place of moving it to the device."]
         if self.report.algorithm != "AdamW":
             found += [f"Build {self.report.algorithm} from a library that `lowbit run` patches."]
         found += [f"Pass at most {job.batch:,} x {job.tokens:,} tokens at a time."]
@@ -153,7 +202,7 @@ class Verdict:
             found += ["Turn on gradient checkpointing, with use_reentrant=False."]
         if job.chunked_loss:
             found += ["Use a chunked loss, such as torch's linear_cross_entropy with options=."]
-        if _steps_in_backward(self._subject):
+        if _steps_in_backward(name):
             found += [
                 "Neither clip nor accumulate gradients. For Trainer, that is max_grad_norm=0 and "
                 "gradient_accumulation_steps=1."
@@ -194,6 +243,7 @@ class Verdict:
         """What the figures leave out."""
         job, config = self.job, self.model.config
         found = ["A CUDA context and the allocator's fragmentation come on top."]
+        found += ["The host needs more than is shown, since torch rounds pinned memory up."]
         if job.accumulation > 1:
             found += ["Stepping in backward is left out, since it cannot accumulate."]
         if config._attn_implementation == "eager":

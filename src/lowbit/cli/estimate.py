@@ -114,7 +114,7 @@ def estimate(
         ours = with_any_lr(kind, groups, **momentum)
         # `lowbit run --quantize-weights` converts stacked experts too.
         report, shares = itemised_report(built, lambda _: ours, experts=True)
-    if base_4bit or ranks > 1:  # neither can have 8-bit weights
+    if base_4bit:
         report = without_int8_recipes(report)
     report = setups.with_4_bit_base(report, base_layers) if base_4bit else report
     report = setups.for_each_rank(report, ranks)
@@ -122,8 +122,8 @@ def estimate(
     if tokens:
         job = Job(tokens, batch or 1, accumulation or 1, checkpointing, chunked_loss)
         with _quietly():
-            peaks = peaks_of(built, job, report, shares, base_layers if base_4bit else ())
-        verdict = advice.Verdict(built, report, job, peaks, limit, lora, base_4bit)
+            peaks, splits = peaks_of(built, job, report, shares, base_layers if base_4bit else ())
+        verdict = advice.Verdict(built, report, job, peaks, splits, limit, lora, base_4bit)
         values, printed = verdict.to_dict(), str(verdict)
     print(json.dumps(values | {"ranks": ranks}, indent=2) if as_json else printed)
 

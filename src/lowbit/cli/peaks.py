@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import nn
 
 from lowbit.cli.dry_run import Job, dry_run
+from lowbit.cli.offloading import OFFLOAD, OFFLOAD_MODEL, Split, with_offload, with_offload_model
 from lowbit.cli.timeline import Timeline
 from lowbit.memory import RECIPES, MemoryReport, Recipe, Usage
 from lowbit.state.int8.window import PANEL_BYTES
@@ -38,12 +39,15 @@ def peaks_of(
     report: MemoryReport,
     shares: Mapping[str, Mapping[str, Usage]],
     in_4_bits: Iterable[nn.Module],
-) -> dict[str, Peak]:
-    """For the report's recipes that can run the job. `shares` is by recipe and parameter."""
+) -> tuple[dict[str, Peak], dict[str, dict[str, Split]]]:
+    """For the report's recipes that can run the job: each one's peak, and its ways to offload.
+
+    `shares` is by recipe and parameter.
+    """
     params = dict(model.named_parameters())
     of_base = {layer.get_parameter("weight") for layer in in_4_bits}
     timeline_for = cache(lambda dtype: dry_run(model, job, dtype))
-    peaks = {}
+    peaks, splits = {}, {}
     for name, usage in report.recipes.items():
         recipe = RECIPES[name]
         if job.accumulation > 1 and recipe.mode == "step_in_backward":
@@ -57,7 +61,7 @@ def peaks_of(
                 weights[moment] += min(floats[key] // params[key].shape[:-2].numel(), PANEL_BYTES)
             elif params[key] in of_base:  # bitsandbytes decodes a whole layer
                 weights[moment] += floats[key]
-        moments = zip(
+        columns = zip(
             weights,
             _held_gradients(timeline, job, recipe, shares[name]),
             [usage.state] * timeline.moments,
@@ -66,8 +70,13 @@ def peaks_of(
             timeline.sizes("new_gradients"),
             strict=True,
         )
-        peaks[name] = Peak(*max(moments, key=sum))
-    return peaks
+        moments = [Peak(*sizes)._asdict() for sizes in columns]
+        peaks[name] = Peak(**max(moments, key=lambda x: sum(x.values())))
+        splits[name] = {OFFLOAD: with_offload(moments, usage, recipe)}
+        whole = with_offload_model(moments, usage, recipe, shares[name], model)
+        if whole and not of_base:  # FSDP2 cannot offload bitsandbytes' layers
+            splits[name][OFFLOAD_MODEL] = whole
+    return peaks, splits
 
 
 def _held_gradients(

@@ -44,7 +44,7 @@ def copy_exactly(weight: Any, source: Tensor) -> bool:
         warnings.warn(
             "values that are copied into an 8-bit weight are rounded. So an average of the weights "
             "that is swapped in and out again, as by Lightning's WeightAveraging, gets less "
-            "precise each time; evaluate it in a copy of the model, or leave out --quantize-weights",
+            "precise each time; evaluate it in a copy of the model",
             stacklevel=1,
         )
     return is_exact
