@@ -82,6 +82,17 @@ def test_frozen_layers_of_the_model_are_converted_and_an_average_beside_it_is_no
     assert "Frozen weights take 67." in capsys.readouterr().err
 
 
+def test_a_head_that_is_tied_to_the_trained_part_saves_floats_too():
+    with lowbit.patch(quantize_weights=True):
+        model = nn.ModuleDict({"body": network(), "head": nn.Linear(256, 64, bias=False)})
+        model.head.weight = model.body[0].weight
+        torch.optim.AdamW(model.parameters())
+    saved = model.state_dict()
+    assert has_8_bits(model)
+    assert type(saved["head.weight"]) is torch.Tensor
+    assert saved["head.weight"] is saved["body.0.weight"]
+
+
 def test_ddp_leaves_an_average_beside_the_model_in_floats(one_rank):
     with lowbit.patch(quantize_weights=True):
         both = nn.ModuleDict({"model": network(), "average": network().requires_grad_(False)})

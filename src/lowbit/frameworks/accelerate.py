@@ -32,6 +32,6 @@ class GuardedDefaults:
 
 def check_suits_backward(accelerator: Any) -> None:
     if (count := accelerator.gradient_accumulation_steps) > 1:
-        refuse(f"Accelerate's gradient_accumulation_steps={count}")
+        refuse(f"Accelerate's gradient_accumulation_steps={count}", ", or set it to 1")
     if accelerator.scaler is not None:
         refuse("a GradScaler, which mixed_precision='fp16' brings")

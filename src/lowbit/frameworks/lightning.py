@@ -48,7 +48,10 @@ def check_suits_backward(trainer: Any) -> None:
         setting = f"Lightning's gradient_clip_val={trainer.gradient_clip_val}"
         refuse_clipping(setting, "gradient_clip_val=None")
     if trainer.accumulate_grad_batches > 1:
-        refuse(f"Lightning's accumulate_grad_batches={trainer.accumulate_grad_batches}")
+        refuse(
+            f"Lightning's accumulate_grad_batches={trainer.accumulate_grad_batches}",
+            ", or set it to 1",
+        )
 
 
 def _clips(trainer: Any) -> bool:

@@ -51,7 +51,7 @@ def check_arguments_suit_backward(args: Any) -> None:
         setting = f"Trainer's max_grad_norm={args.max_grad_norm}"
         refuse_clipping(setting, "TrainingArguments(max_grad_norm=0)")
     if (count := args.gradient_accumulation_steps) > 1:
-        refuse(f"Trainer's gradient_accumulation_steps={count}")
+        refuse(f"Trainer's gradient_accumulation_steps={count}", ", or set it to 1")
 
 
 def _check_suits_backward(args: Any, optimizer: Any, mode: Mode) -> None:

@@ -86,7 +86,8 @@ class StepInBackward(Mode):
             )
         raise RuntimeError(
             f"{which} has a second gradient before step(), and step_in_backward has stepped with "
-            f"the first. Checkpoint with use_reentrant=False. {USE_SUMS}, to accumulate gradients"
+            f"the first. {USE_SUMS}, to accumulate gradients. If checkpointing has made the "
+            "second one, give it use_reentrant=False"
         )
 
     def check_parameters(self, view: OptimizerView) -> None:

@@ -44,8 +44,8 @@ from lowbit.text import printable
 
 NOTHING_REPLACED = "lowbit: no optimizer was replaced, since the program built none that we have"
 _HELD_STATE_DICT = (
-    "the program holds a state_dict() from before this step. With 8-bit weights that is a copy, "
-    "which does not follow the training; to save later weights, it must call state_dict() again"
+    "the program holds a state_dict() from before this step, and with 8-bit weights that is a "
+    "copy. That does no harm, as long as it calls state_dict() again for each save"
 )
 
 _active: list[Patch] = []

@@ -49,4 +49,13 @@ def _smallest_with(params: set[Tensor], module: nn.Module) -> nn.Module:
     if any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__):
         return module
     child = next((x for x in module.children() if params.issubset(x.parameters())), None)
-    return module if child is None else _smallest_with(params, child)
+    if child is None or _is_tied_to_rest(child, module):
+        return module
+    return _smallest_with(params, child)
+
+
+def _is_tied_to_rest(part: nn.Module, whole: nn.Module) -> bool:
+    """As an embedding is to a head beside it, which has to save, load and move 8 bits too."""
+    inside, params = set(map(id, part.modules())), set(part.parameters())
+    rest = (x for x in whole.modules() if id(x) not in inside)
+    return any(not params.isdisjoint(x.parameters(recurse=False)) for x in rest)

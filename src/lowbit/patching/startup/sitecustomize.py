@@ -87,7 +87,7 @@ def report(settings: dict[str, Any]) -> None:
     try:
         os.remove(settings["mark"])
     except FileNotFoundError:
-        if settings["if_idle"]:
+        if settings["if_idle"] and not hasattr(sys, "last_value"):  # an error says more
             print(settings["if_idle"], file=sys.stderr)
 
 
