@@ -7,6 +7,7 @@ import ctypes
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from llvmlite import ir
 
@@ -53,8 +54,8 @@ class SmallKernel:
         table = array("Q", inputs.scalar_set_of_job)
         for column in columns:
             table += pointers("a small value", column)
-        floats = array("f", [x[node.detail] for x in inputs.scalar_sets for node in self.scalars])
-        count = len(inputs.scalar_set_of_job)
+        given: list[Any] = [x[node.detail] for x in inputs.scalar_sets for node in self.scalars]
+        floats, count = array("f", given), len(inputs.scalar_set_of_job)
         self._function(count, *shape, table.buffer_info()[0], floats.buffer_info()[0])
 
 

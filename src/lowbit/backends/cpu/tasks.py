@@ -6,6 +6,7 @@ Each thread takes the next free task until none is left, so a slow core holds no
 from array import array
 from collections.abc import Sequence
 from enum import IntEnum
+from functools import lru_cache
 
 from llvmlite import ir
 
@@ -26,7 +27,15 @@ _Header = IntEnum("_Header", "NEXT_TASK TASKS FIRST_CHANGING FLOAT_MODE", start=
 
 
 def table_for(graph: Graph, width: int, regions: Sequence[Region]) -> Table:
+    """Those for one job are kept, since a one-byte sum asks for its own at every write."""
+    return (_kept_table if len(regions) == 1 else _new_table)(graph, width, tuple(regions))
+
+
+def _new_table(graph: Graph, width: int, regions: tuple[Region, ...]) -> Table:
     return Table(graph, regions, loop_size(graph, width), _task_blocks(graph, width), len(_Header))
+
+
+_kept_table = lru_cache(maxsize=256)(_new_table)
 
 
 def _task_blocks(graph: Graph, width: int) -> int:
