@@ -83,6 +83,20 @@ def test_with_32_bit_state_and_weights_it_finds_no_error(mode, dtype):
     assert all(x.update_error == x.lost_updates == 0 < x.largest_step for x in layers.values())
 
 
+@pytest.mark.parametrize("factored", [False, True])
+def test_it_finds_the_same_errors_in_backward(factored):
+    errors = []
+    for mode in None, "backward":
+        param = torch.nn.Parameter(torch.zeros(64, 301))
+        optimizer = lowbit.AdamW([param], factored=factored, gradients=mode)
+        monitor, generator = watch(optimizer), torch.Generator().manual_seed(0)
+        for _ in range(3):
+            (param * torch.randn(param.shape, generator=generator)).sum().backward()
+            optimizer.step(), optimizer.zero_grad()
+        errors.append(monitor.layers()["0"].update_error)
+    assert errors[0] == errors[1] > 0
+
+
 def test_loading_restarts_the_fp32_state_too():
     train(optimizer := lowbit.AdamW(weights((64, 301)), bits=32))
     early, monitor = copy.deepcopy(optimizer.state_dict()), watch(optimizer)
