@@ -228,3 +228,12 @@ def test_the_whole_job_runs_at_a_small_size_and_opens_its_result(run):
     code, output, _ = run("whole_job", "large", "--layers", 1, "--width", 128)
     assert_exit_code_follows_the_targets(code, output, targets=2)
     assert "met    plain transformers opens" in output
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP2 refuses 8-bit weights before")
+def test_an_offloaded_model_is_compared_with_the_run_without_it(run):
+    pytest.importorskip("transformers")
+    code, output, _ = run("offloaded_model", "--layers", 4, "--width", 128, "--steps", 2)
+    assert_exit_code_follows_the_targets(code, output, targets=3)
+    assert "met    the losses" in output
+    assert re.search(r"met    [123] of at most 3 blocks", output)

@@ -6,6 +6,7 @@ from lowbit.fitting import fit_codebook
 from lowbit.groups import param_groups
 from lowbit.memory import memory_report
 from lowbit.monitor import Monitor
+from lowbit.offloading import offload_model
 from lowbit.optim.adafactor import Adafactor
 from lowbit.optim.adagrad import Adagrad
 from lowbit.optim.adam import Adam, AdamW
@@ -46,6 +47,7 @@ __all__ = [
     "integrations",
     "memory_report",
     "nn",
+    "offload_model",
     "param_groups",
     "patch",
     "quantize",

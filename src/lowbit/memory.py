@@ -23,7 +23,7 @@ from lowbit.optim.schedule_free import AdamWScheduleFree
 from lowbit.sharding.dtensors import local, shard_of
 from lowbit.state.entry import bookkeeping_bytes
 from lowbit.state.int8.packing import packed_size
-from lowbit.state.int8.tensor import Int8Weight
+from lowbit.state.int8.tensor import int8_part
 from lowbit.state.optimizer_view import Group
 from lowbit.state.options import DEFAULTS, FACTORED, FORMAT_OPTIONS, Precision
 from lowbit.state.storage import Storage, TensorSpec, full_precision
@@ -310,7 +310,7 @@ def _usage(
 ) -> Usage:
     cast = recipe and param.dtype in (torch.float32, torch.bfloat16, torch.float16)
     dtype, shard = recipe.dtype if recipe and cast else param.dtype, shard_of(param)
-    is_int8 = (suits_int8 and recipe.has_int8_weights) if recipe else isinstance(param, Int8Weight)
+    is_int8 = (suits_int8 and recipe.has_int8_weights) if recipe else int8_part(param) is not None
     weights = packed_size(shard.shape) if is_int8 else math.prod(shard.shape) * dtype.itemsize
     if group is None:
         return Usage(weights, 0, 0)

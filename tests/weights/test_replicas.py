@@ -69,14 +69,15 @@ def test_replicas_get_the_same_bytes_whenever_ddp_sends_weights_and_stay_identic
 def _sharding():
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import Shard, distribute_tensor
 
     mesh = init_device_mesh("cpu", (2,))
-    with pytest.raises(RuntimeError, match=r"FSDP2 .* cannot shard 8-bit weights"):
-        fully_shard(quantized(Network()), mesh=mesh)
-    with pytest.raises(ValueError, match=r"FSDP2.* cannot hold 8-bit weights"):
+    with pytest.raises(RuntimeError, match="tensor parallelism cannot shard 8-bit weights"):
+        distribute_tensor(quantized(Network()).table.weight, mesh, [Shard(0)])
+    with pytest.raises(ValueError, match="convert it before fully_shard"):
         lowbit.quantize_weights(sharded := fully_shard(Network(), mesh=mesh))
     assert not any("int8" in name for name in lowbit.memory_report(sharded).recipes)
 
 
-def test_fsdp2_is_refused_by_name_in_either_order():
+def test_tensor_parallelism_and_a_sharded_model_are_refused_by_name():
     ranks.run(2, _sharding)

@@ -8,7 +8,7 @@ from lowbit.formats.int8_weight import INT8_WEIGHT
 from lowbit.formats.weights import WEIGHT
 from lowbit.sharding.dtensors import ORDINARY_TYPES, local
 from lowbit.sharding.fsdp1 import check_not_fsdp1
-from lowbit.state.int8.tensor import Int8Weight
+from lowbit.state.int8.tensor import int8_part
 from lowbit.state.options import Precision
 from lowbit.state.storage import full_precision
 from lowbit.state.weight import tensors_of
@@ -59,7 +59,7 @@ def check_suits_int8(param: torch.Tensor, precision: Precision) -> None:
 def check_parameter(param: torch.Tensor) -> None:
     """Raise ValueError unless a kernel can write to it."""
     check_not_fsdp1(param)
-    if isinstance(param, Int8Weight) and not param.is_whole:
+    if (int8 := int8_part(param)) is not None and not int8.is_whole:
         raise ValueError(
             "it is a view of an 8-bit weight, and only a whole one can step; give the optimizer "
             "the module's own parameter"

@@ -26,7 +26,7 @@ from lowbit.engine.tracing import (
 )
 from lowbit.ir.expr import WHOLE_TENSOR, Graph
 from lowbit.ir.layout import Layout
-from lowbit.sharding.dtensors import is_dtensor, shard_of
+from lowbit.sharding.dtensors import is_dtensor, local, shard_of
 from lowbit.sharding.shard import Shard
 from lowbit.state.offload import is_offloaded, state_device
 from lowbit.state.optimizer_view import Group
@@ -100,7 +100,7 @@ class Plan(NamedTuple):
 def plan_for(settings: Settings, param: torch.Tensor, gradient: torch.dtype | Encoding) -> Plan:
     """The plan with a gradient of that dtype, or one that is quantized in that way."""
     shape = shard_of(param) if is_dtensor(param) else param.shape
-    kind = (shape, type(param), param.dtype, param.device, gradient, is_pinned(param))
+    kind = (shape, type(local(param)), param.dtype, param.device, gradient, is_pinned(param))
     if (plan := _plans.get(key := (settings._replace(seed=0), kind))) is None:
         if len(_plans) >= _MOST_PLANS:  # prepared parameters keep their own
             _plans.clear()

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from lowbit.state import mapped
 from lowbit.state.int8 import floats
-from lowbit.state.int8.tensor import REMEDY, Int8Weight
+from lowbit.state.int8.tensor import REMEDY, is_int8
 from lowbit.state.torch_private import TorchDispatchMode
 
 _Function = Callable[..., Any]
@@ -83,6 +83,21 @@ def _picking_floats(pick: _Function) -> _Function:
     return wrapper
 
 
+def _sharding_floats(prepare: _Function) -> _Function:
+    """Accelerate may save a state dict, shard the model on the meta device, and load it again."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with floats.state_dicts_holding("floats"):
+            return prepare(*args, **kwargs)
+
+    return wrapper
+
+
+def _identifying(address_of: _Function) -> _Function:
+    """Meanwhile it knows an optimizer's parameters by their addresses, which 8-bit ones lack."""
+    return lambda param: id(param) if is_int8(param) else address_of(param)
+
+
 def _refusing(save: _Function) -> _Function:
     """TorchScript reads a weight's memory in C++, and would crash."""
 
@@ -97,12 +112,12 @@ def _refusing(save: _Function) -> _Function:
     return wrapper
 
 
-def _int8_weights(model: object) -> dict[str, Int8Weight]:
+def _int8_weights(model: object) -> dict[str, Tensor]:
     named = model.named_parameters(remove_duplicate=False) if isinstance(model, nn.Module) else ()
-    return {name: x for name, x in named if isinstance(x, Int8Weight)}
+    return {name: x for name, x in named if is_int8(x)}
 
 
-def _unpacked(state_dict: Mapping[str, Any], weights: dict[str, Int8Weight]) -> dict[str, Any]:
+def _unpacked(state_dict: Mapping[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
     """A state dict that the caller has made, with 8-bit weights in place of their bytes.
 
     A wrapper around the model may have put a prefix before its keys, or the caller taken one off.
@@ -152,6 +167,8 @@ _SAVERS = (
     ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", _saving_floats),
     ("transformers.trainer", "Trainer", "save_model", _saving_floats),
     ("accelerate.accelerator", "Accelerator", "save_model", _saving_floats),
+    ("accelerate.accelerator", None, "fsdp2_prepare_model", _sharding_floats),
+    ("accelerate.accelerator", None, "_get_parameter_id", _identifying),
     *(
         ("torch.jit._script", kind, name, _refusing)
         for kind in ("ScriptModule", "RecursiveScriptModule")

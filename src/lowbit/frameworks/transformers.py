@@ -1,4 +1,4 @@
-"""A gradient mode under Hugging Face's Trainer: the callback that `attach` and `patch` add."""
+"""A recipe under Hugging Face's Trainer: the callback and the checks of `attach` and `patch`."""
 
 import math
 from functools import cache
@@ -44,6 +44,14 @@ def mode_callback() -> type:
 def _mode_in(optimizer: object) -> Mode | None:
     engine = getattr(unwrapped(optimizer), "step_engine", None)
     return mode_of(engine) if engine else None
+
+
+def unsuited_sharder(trainer: Any) -> str | None:
+    """The name of what this trainer shards its model with, if that cannot hold 8-bit weights."""
+    if trainer.is_deepspeed_enabled:
+        return "DeepSpeed"
+    is_fsdp1 = trainer.is_fsdp_enabled and not getattr(trainer.accelerator, "is_fsdp2", False)
+    return "FSDP1" if is_fsdp1 else None
 
 
 def check_arguments_suit_backward(args: Any) -> None:

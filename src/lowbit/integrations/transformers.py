@@ -10,7 +10,11 @@ import torch
 
 from lowbit import text, weights
 from lowbit.engine.checks import check_suits_int8
-from lowbit.frameworks.transformers import check_arguments_suit_backward, mode_callback
+from lowbit.frameworks.transformers import (
+    check_arguments_suit_backward,
+    mode_callback,
+    unsuited_sharder,
+)
 from lowbit.frameworks.wrappers import unwrapped
 from lowbit.groups import param_groups
 from lowbit.optim.adam import AdamW
@@ -19,7 +23,7 @@ from lowbit.optim.catalogue import BY_LOWER_CASE_NAME, OPTIMIZERS
 from lowbit.optim.muon import Muon
 from lowbit.optim.schedule_free import AdamWScheduleFree
 from lowbit.optim.transformers_adafactor import Adafactor
-from lowbit.state.int8.tensor import Int8Weight
+from lowbit.state.int8.tensor import Int8Weight, is_int8
 from lowbit.state.options import Precision, choice
 
 __all__ = ["attach", "trainer_optimizer"]
@@ -97,7 +101,7 @@ def attach(
         quantize_weights = quantize_experts = True
     if quantize_experts and not quantize_weights:
         raise ValueError("quantize_experts=True has no effect without quantize_weights=True")
-    if quantize_weights or any(isinstance(x, Int8Weight) for x in trainer.model.parameters()):
+    if quantize_weights or any(map(is_int8, trainer.model.parameters())):
         _check_trainer_takes_int8(trainer, quantize_weights)
         check_takes_int8(trial)
     if quantize_weights:
@@ -143,9 +147,10 @@ def _wants_int8_weights(args: Any) -> bool:
 
 
 def _check_trainer_takes_int8(trainer: Any, is_converting: bool) -> None:
-    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
-        name = "FSDP" if trainer.is_fsdp_enabled else "DeepSpeed"
-        raise ValueError(f"{name} cannot shard 8-bit weights; use DDP, or leave them in floats")
+    if name := unsuited_sharder(trainer):
+        raise ValueError(
+            f"{name} cannot shard 8-bit weights; use DDP or FSDP2, or leave them in floats"
+        )
     if is_converting and trainer.model_init is not None:
         raise ValueError(
             "model_init builds a new model when training starts; call lowbit.quantize_weights "

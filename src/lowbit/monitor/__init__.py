@@ -15,7 +15,7 @@ from lowbit.monitor import display
 from lowbit.monitor.layers import Layer, judged
 from lowbit.monitor.shadow import Shadow
 from lowbit.optim.wrapped import lowbit_optimizer_in
-from lowbit.state.int8.tensor import Int8Weight
+from lowbit.state.int8.tensor import is_int8
 
 
 class Monitor:
@@ -96,7 +96,7 @@ class Monitor:
     def __str__(self) -> str:
         layers = self.layers()
         named = self._model.named_parameters()
-        int8_names = [name for name, x in named if isinstance(x, Int8Weight) and name in layers]
+        int8_names = [name for name, x in named if is_int8(x) and name in layers]
         return display.table(layers) + f"\n\n{display.verdict(layers, int8_names)}" * bool(layers)
 
     def __enter__(self) -> Monitor:

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from lowbit.monitor.shadow import Reading
-from lowbit.state.int8.tensor import Int8Weight
+from lowbit.state.int8.tensor import is_int8
 from lowbit.state.options import DEFAULTS, Precision
 
 FEWEST_STEPS = 20  # before any advice
@@ -53,7 +53,7 @@ def _share(part: float, whole: float) -> float:
 
 
 def _suggestion(x: Reading, drift: float, lost: float) -> dict[str, Any]:
-    if isinstance(x.param, Int8Weight):  # the grid outweighs all else, and no option changes it
+    if is_int8(x.param):  # the grid outweighs all else, and no option changes it
         return {}
     encoding = x.precision.encoding if x.is_quantized else None
     usual = Precision.of({**DEFAULTS, "bits": encoding.bits if encoding else 32})

@@ -22,7 +22,7 @@ from lowbit.optim.base import Optimizer, named_arguments
 from lowbit.optim.hyperparameters import check_betas, check_non_negative, check_range
 from lowbit.state import live, master
 from lowbit.state.entry import Entry
-from lowbit.state.int8.tensor import Int8Weight
+from lowbit.state.int8.tensor import is_int8
 from lowbit.state.optimizer_view import Group, ListedParam, OptimizerView
 from lowbit.state.options import Options, choice
 from lowbit.state.storage import EPS
@@ -155,7 +155,7 @@ class AdamWScheduleFree(Optimizer):
         choice(group, "train_mode", (False, True))
 
     def check_parameter_suits(self, param: Tensor, group: Group) -> None:
-        if isinstance(param, Int8Weight):
+        if is_int8(param):
             raise ValueError(
                 "AdamWScheduleFree cannot train 8-bit weights, which every train() and eval() "
                 "would round again; use AdamW, or leave out quantize_weights"

@@ -32,10 +32,19 @@ class KnownModules:
 
         A larger module may also hold an average of the weights, which 8 bits would spoil.
         """
-        known, wanted = list(self._by_id.values()), set(params)
-        inner = {id(child) for module in known for child in module.children()}
-        roots = (x for x in known if id(x) not in inner and not wanted.isdisjoint(x.parameters()))
+        wanted = set(params)
+        roots = self._roots_with(wanted)
         return [_smallest_with(wanted.intersection(root.parameters()), root) for root in roots]
+
+    def models_around(self, part: nn.Module) -> list[nn.Module]:
+        """The outermost modules that hold that part, unless they train nothing."""
+        roots = self._roots_with(set(part.parameters())) or [part]
+        return [root for root in roots if any(x.requires_grad for x in root.parameters())]
+
+    def _roots_with(self, params: set[Tensor]) -> list[nn.Module]:
+        known = list(self._by_id.values())
+        inner = {id(child) for module in known for child in module.children()}
+        return [x for x in known if id(x) not in inner and not params.isdisjoint(x.parameters())]
 
 
 def trained_part_of(model: nn.Module) -> nn.Module:

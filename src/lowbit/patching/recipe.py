@@ -1,8 +1,8 @@
 """What a patch does for a recipe, beside replacing optimizers.
 
-It gives the model 8-bit weights at the first constructor that gets it: Trainer's, DDP's or the
-optimizer's. By then a program has resized its embeddings and added its adapters. It also refuses
-the settings of other libraries under which stepping in backward cannot work.
+It gives the model 8-bit weights at the first constructor that gets it: Trainer's, DDP's, FSDP2's
+or the optimizer's. By then a program has resized its embeddings and added its adapters. It also
+refuses the settings of other libraries under which stepping in backward cannot work.
 """
 
 import inspect
@@ -23,8 +23,8 @@ from lowbit.memory import own_usage
 from lowbit.optim.base import Optimizer
 from lowbit.patching.methods import watching_attribute, wrapping
 from lowbit.patching.models import KnownModules, trained_part_of
-from lowbit.sharding.dtensors import local
-from lowbit.state.int8.tensor import Int8Weight
+from lowbit.sharding.dtensors import is_dtensor, local
+from lowbit.state.int8.tensor import is_int8
 from lowbit.weights import selection
 
 #: By its module, each class whose calls a recipe has to hear of.
@@ -34,6 +34,8 @@ CLASSES = {
     "lightning.pytorch.trainer.trainer": "Trainer",
     "pytorch_lightning.trainer.trainer": "Trainer",
     "torch.nn.parallel.distributed": "DistributedDataParallel",
+    # `fully_shard` itself may have been imported by name. It sets up one of these.
+    "torch.distributed.fsdp._fully_shard._fsdp_state": "FSDPState",
 }
 
 
@@ -65,6 +67,8 @@ class Recipe:
             wrappers = {"__init__": self._build_trainer, "call_model_init": self._init_model}
             if self._quantizes:  # TRL's trainers set it before they move it to the device
                 self._undoing.enter_context(watching_attribute(kind, "ref_model", self._convert))
+        elif module.startswith("torch.distributed.fsdp"):
+            wrappers = {"init": self._shard} if self._quantizes else {}
         elif module.startswith("torch"):
             wrappers = {"__init__": self._build_ddp}
         elif self._mode == "backward" and module.startswith("accelerate"):
@@ -77,12 +81,14 @@ class Recipe:
     def _build_trainer(self, init: Any, trainer: Any, /, *others: Any, **named: Any) -> None:
         given = inspect.signature(init).bind(trainer, *others, **named).arguments
         if self._quantizes and (args := given.get("args")):
-            if args.fsdp or args.deepspeed:
-                _refuse_int8("FSDP and DeepSpeed cannot shard them", "use DDP")
+            if args.deepspeed:
+                _refuse_int8("DeepSpeed cannot shard them", "use DDP or FSDP2")
             if self._mode == "backward":
                 transformers.check_arguments_suit_backward(args)
         self._convert(given.get("model"))
         init(trainer, *others, **named)
+        if self._quantizes and (name := transformers.unsuited_sharder(trainer)):
+            _refuse_int8(f"{name} cannot shard them", "use DDP or FSDP2")
         if self._mode:
             trainer.add_callback(transformers.mode_callback())
 
@@ -97,6 +103,13 @@ class Recipe:
         init(ddp, module, *args, **kwargs)
         self._has_buckets = True
 
+    def _shard(self, init: Any, state: Any, /, modules: Any, *args: Any, **kwargs: Any) -> None:
+        """The first block that is sharded has its whole model converted."""
+        for module in modules:
+            for model in self._modules.models_around(module):
+                self._convert(model)
+        init(state, modules, *args, **kwargs)
+
     def _convert(self, model: object) -> None:
         if isinstance(model, nn.parallel.DistributedDataParallel):
             model = model.module
@@ -109,10 +122,11 @@ class Recipe:
         if not self._quantizes:
             return
         trained = [x for x in trial.current_view().params() if x.requires_grad]
-        if any(map(selection.is_sharded, trained)):
-            _refuse_int8("this model is sharded", "use DDP")
+        if any(selection.is_sharded(x) and not is_dtensor(x) for x in trained):
+            _refuse_int8("FSDP1 or DeepSpeed has sharded this model", "use DDP or FSDP2")
         models, matrices = self._modules.models_of(trained), _matrices(trained)
-        if unknown := matrices.difference(*(model.parameters() for model in models)):
+        known = (model.parameters() for model in (*models, *self._converted))
+        if unknown := matrices.difference(*known):
             cause = f"a parameter of shape {tuple(unknown.pop().shape)} is in no known module"
             _refuse_int8(cause, "put it in a module that is built under the patch")
         if matrices:
@@ -143,8 +157,7 @@ class Recipe:
         forms: Counter[str] = Counter()
         for param in trained:
             dtype = str(param.dtype).removeprefix("torch.")
-            is_int8 = isinstance(param, Int8Weight)
-            forms[f"8 bits, computing in {dtype}" if is_int8 else dtype] += param.numel()
+            forms[f"8 bits, computing in {dtype}" if is_int8(param) else dtype] += param.numel()
         form = max(forms, key=forms.__getitem__)
         line = (
             f"{count:,} trained parameters take {usage.total / count:.2f} bytes each: "

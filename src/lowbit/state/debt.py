@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lowbit.state.int8.tensor import Int8Weight
+from lowbit.state.int8.tensor import is_int8
 
 #: A distributed checkpoint loads only into the keys that it was saved with, and a flattened one
 #: takes no tuple. So all of a `Debt` is under this one key, as the bytes of one int.
@@ -46,7 +46,7 @@ class Debt(NamedTuple):
 def warn_of_unguarded_debt(debt: Debt, param: torch.Tensor) -> None:
     """For state that is to go on without the feedback that keeps its debt in bounds."""
     if debt.lr:
-        whose = "an 8-bit" if isinstance(param, Int8Weight) else "a plain"
+        whose = "an 8-bit" if is_int8(param) else "a plain"
         warnings.warn(
             f"{whose} weight's momentum still holds rounding errors from its steps in 8 bits. "
             f"Without lowbit's error feedback, an lr above {debt.lr:g} would magnify them, as "

@@ -11,7 +11,7 @@ from lowbit.ir.layout import Layout
 from lowbit.sharding import dtensors
 from lowbit.state import live
 from lowbit.state.entry import Entry
-from lowbit.state.int8.tensor import Int8Weight
+from lowbit.state.int8.tensor import int8_part, is_int8
 from lowbit.state.optimizer_view import ListedParam, OptimizerView
 from lowbit.state.options import Precision
 from lowbit.state.storage import full_precision
@@ -34,8 +34,8 @@ def read(view: OptimizerView, member: ListedParam) -> torch.Tensor:
 @torch.no_grad()
 def own_part(view: OptimizerView, param: torch.Tensor, entry: Entry) -> torch.Tensor:
     """A copy of this rank's part of the weight, with the entry's residual if it has one."""
-    if isinstance(param, Int8Weight):
-        return param.decoded(full_precision(param.dtype))
+    if (int8 := int8_part(param)) is not None:
+        return int8.decoded(full_precision(param.dtype))
     weight, part = Weight.recognise(param, entry.residual), dtensors.local(param)
     if not weight.residual:
         return part.detach().to(full_precision(param.dtype), copy=True)
@@ -73,7 +73,7 @@ def _split(
 @torch.no_grad()
 def write(view: OptimizerView, member: ListedParam, values: torch.Tensor) -> None:
     param, entry = member.param, live.entry_for(view, member)
-    if isinstance(param, Int8Weight):
+    if is_int8(param):
         raise ValueError("an 8-bit weight has no master weight; use the model's load_state_dict")
     plain = isinstance(values, torch.Tensor) and is_plain(values)
     if not plain and not dtensors.is_placed_like(values, param):

@@ -13,7 +13,7 @@ from lowbit.ir.expr import Buffer, Expr, Graph, load
 from lowbit.ir.noise import NEAREST
 from lowbit.sharding.dtensors import local
 from lowbit.state.int8 import packing
-from lowbit.state.int8.tensor import Int8Weight
+from lowbit.state.int8.tensor import Int8Weight, is_int8
 from lowbit.state.storage import TensorSpec, values_of
 
 
@@ -41,7 +41,7 @@ class Weight(NamedTuple):
 
     @staticmethod
     def of_parameter(param: torch.Tensor, master_bits: int | None) -> "Weight":
-        return Weight.of(torch.int8 if isinstance(param, Int8Weight) else param.dtype, master_bits)
+        return Weight.of(torch.int8 if is_int8(param) else param.dtype, master_bits)
 
     @staticmethod
     def recognise(param: torch.Tensor, state: Mapping[str, object]) -> "Weight":

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from lowbit import text
+from lowbit.sharding.dtensors import is_dtensor, local
 from lowbit.state.int8 import floats
-from lowbit.state.int8.tensor import Int8Weight, added_attributes
+from lowbit.state.int8.tensor import Int8Weight, added_attributes, int8_part, is_int8
 from lowbit.weights import moving, state_dicts, unseen
 from lowbit.weights.selection import MIN_SIZE, reasons_to_leave_alone
 
@@ -49,7 +50,7 @@ def quantize_weights(
     """Store the weights of linear layers and embeddings in 8 bits, in place. They stay trainable.
 
     Each parameter remains the same object, with the same shape and dtype, so tied weights stay
-    tied and an existing optimizer goes on working. Call it before wrapping the model in DDP.
+    tied and an existing optimizer goes on working. Call it before DDP or `fully_shard`.
 
     Args:
         model: it may hold fp32, bf16 or fp16 weights.
@@ -86,7 +87,7 @@ def quantize_unseen(model: nn.Module) -> None:
 def _quantize(model: nn.Module, reasons: Mapping[Tensor, str], is_unseen: bool) -> WeightReport:
     named = dict(model.named_parameters())
     chosen = {name: x for name, x in named.items() if x not in reasons}
-    new = {name: x for name, x in chosen.items() if not isinstance(x, Int8Weight)}
+    new = {name: x for name, x in chosen.items() if not is_int8(x)}
     for name, param in new.items():
         if not param.is_meta and not torch.stack(param.detach().aminmax()).isfinite().all():
             raise ValueError(
@@ -97,8 +98,8 @@ def _quantize(model: nn.Module, reasons: Mapping[Tensor, str], is_unseen: bool) 
         _replace_each(new, floats.weight_of)
     finally:
         for param in (new if is_unseen else chosen).values():
-            if isinstance(param, Int8Weight):
-                param.is_unseen = is_unseen
+            if (weight := int8_part(param)) is not None:
+                weight.is_unseen = is_unseen
         _update_modules(model)
     left_alone = {name: reasons[x] for name, x in named.items() if x in reasons}
     return WeightReport(list(chosen), left_alone, before, sum(map(stored_bytes, named.values())))
@@ -110,7 +111,12 @@ def dequantize_weights(model: nn.Module) -> None:
     The model then holds nothing of lowbit's, and saves as any other does.
     """
     _check_is_module(model, "dequantize_weights")
-    chosen = {name: x for name, x in model.named_parameters() if isinstance(x, Int8Weight)}
+    chosen = {name: x for name, x in model.named_parameters() if is_int8(x)}
+    if any(map(is_dtensor, chosen.values())):
+        raise ValueError(
+            "a model that is sharded or offloaded cannot be dequantized in place; its state dict "
+            "holds floats, so load that into a plain model"
+        )
     try:
         _replace_each(chosen, Tensor.clone)
     finally:
@@ -123,7 +129,8 @@ def _check_is_module(model: object, function: str) -> None:
 
 
 def stored_bytes(param: Tensor) -> int:
-    return param.packed.nbytes if isinstance(param, Int8Weight) else param.nbytes
+    part = local(param)
+    return part.packed.nbytes if isinstance(part, Int8Weight) else part.nbytes
 
 
 def _replace_each(params: Mapping[str, Tensor], convert: Callable[[Tensor], Tensor]) -> None:
@@ -143,7 +150,7 @@ def _replace_each(params: Mapping[str, Tensor], convert: Callable[[Tensor], Tens
 def _update_modules(model: nn.Module) -> None:
     """Give each module the hooks and methods that its present weights need, and no others."""
     for module in model.modules():
-        weights = [x for x in module.parameters(recurse=False) if isinstance(x, Int8Weight)]
+        weights = [x for x in map(int8_part, module.parameters(recurse=False)) if x is not None]
         is_unseen = bool(weights) and all(x.is_unseen for x in weights)
         state_dicts.update_hooks(module, bool(weights), is_unseen)
         moving.update_apply(module, bool(weights))

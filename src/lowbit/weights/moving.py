@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowbit.frameworks import savers
+from lowbit.frameworks import fsdp2, savers
 from lowbit.state.int8.copies import kept_in_8_bits
 from lowbit.state.int8.tensor import Int8Weight
 
@@ -20,12 +20,13 @@ from lowbit.state.int8.tensor import Int8Weight
 class WeakApply:
     """`_apply_in_place` for one module. A `partial` would make a cycle, which outlives `del`.
 
-    Converting, copying and unpickling a model all make one, so the savers are wrapped from here.
+    Converting, copying and unpickling a model all make one, so other libraries are wrapped here.
     """
 
     def __init__(self, module: nn.Module) -> None:
         self._module = weakref.ref(module)
         savers.wrap_all()
+        fsdp2.let_it_shard_int8()
 
     @property
     def module(self) -> nn.Module:
@@ -76,6 +77,7 @@ def __getattr__(name: str) -> Any:
     if name != _apply_in_place.__qualname__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     savers.wrap_all()
+    fsdp2.let_it_shard_int8()
     return _apply_in_place
 
 

@@ -10,11 +10,15 @@ from lowbit.backends.tensors import overlapping
 from lowbit.groups import stacked_experts
 from lowbit.sharding.dtensors import is_dtensor
 from lowbit.state.int8.packing import packed_size
-from lowbit.state.int8.tensor import Int8Weight
+from lowbit.state.int8.tensor import is_int8
 from lowbit.state.options import is_pinned
 
 MIN_SIZE = 4096
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_SHARDED = (
+    "this model is sharded already. Under FSDP2, convert it before fully_shard or offload_model. "
+    "FSDP1, tensor parallelism and DeepSpeed cannot hold 8-bit weights"
+)
 
 
 def reasons_to_leave_alone(
@@ -29,12 +33,11 @@ def reasons_to_leave_alone(
     if type(experts) is not bool:
         raise ValueError(f"experts must be True or False, not {experts!r}")
     params = list(model.parameters())
-    if any(map(is_sharded, params)):
-        raise ValueError(
-            "FSDP2, FSDP1, tensor parallelism and DeepSpeed cannot hold 8-bit weights, and this "
-            "model is sharded; use DDP, or leave out quantize_weights"
-        )
-    skipped = {param for module in _modules_named(model, skip) for param in module.parameters()}
+    if any(is_sharded(x) and not is_dtensor(x) for x in params):
+        raise ValueError(_SHARDED)
+    skipped = {
+        param for module in modules_named(model, skip, "skip") for param in module.parameters()
+    }
     adapters = {param for module in _peft_adapters(model) for param in module.parameters()}
     layers = [(x, dict(x.named_parameters(recurse=False)).get("weight")) for x in model.modules()]
     weights = {weight for layer, weight in layers if _is_linear_or_embedding(layer)}
@@ -44,7 +47,7 @@ def reasons_to_leave_alone(
     aliased = {plain[i] for i in overlapping(plain)}
 
     def reason(param: Tensor) -> str | None:
-        if isinstance(param, Int8Weight):
+        if is_int8(param):
             return None
         if param in skipped:
             return "in skip"
@@ -61,7 +64,10 @@ def reasons_to_leave_alone(
             return "stacked experts, which are converted only with experts=True"
         return why
 
-    return {param: why for param in params if (why := reason(param))}
+    reasons: dict[Tensor, str] = {param: why for param in params if (why := reason(param))}
+    if any(is_dtensor(x) and not is_int8(x) and x not in reasons for x in params):
+        raise ValueError(_SHARDED)
+    return reasons
 
 
 def is_sharded(param: Tensor) -> bool:
@@ -70,9 +76,9 @@ def is_sharded(param: Tensor) -> bool:
 
 def why_unsuited(param: Tensor, min_size: int = MIN_SIZE, is_stack: bool = False) -> str | None:
     """The reasons that the tensor shows by itself."""
-    if isinstance(param, Int8Weight):
+    if is_int8(param):
         return None
-    if not _is_ordinary(param):
+    if not _is_ordinary(param) and not is_dtensor(param):
         return f"a {type(param).__name__}, and no plain, dense parameter"
     if param.dim() != (3 if is_stack else 2) or param.dtype not in _DTYPES:
         return "not a matrix of fp32, bf16 or fp16"
@@ -111,19 +117,22 @@ def _peft_adapters(model: nn.Module) -> list[nn.Module]:
     ]
 
 
-def _modules_named(model: nn.Module, skip: Iterable[nn.Module | str]) -> list[nn.Module]:
+def modules_named(
+    model: nn.Module, given: Iterable[nn.Module | str], option: str
+) -> list[nn.Module]:
+    """The modules that an option of that name gives, as they are or by their names."""
     named, found = list(model.named_modules(remove_duplicate=False)), []
-    for wanted in [skip] if isinstance(skip, str | nn.Module) else skip:
+    for wanted in [given] if isinstance(given, str | nn.Module) else given:
         if isinstance(wanted, str):
             matches = [module for name, module in named if fnmatchcase(name, wanted)]
         elif isinstance(wanted, nn.Module):
             matches = [module for _, module in named if module is wanted]
         else:
-            raise TypeError(f"skip takes modules or their names, not a {type(wanted).__name__}")
+            raise TypeError(f"{option} takes modules or their names, not a {type(wanted).__name__}")
         if not matches:
             label = repr(wanted) if isinstance(wanted, str) else f"that {type(wanted).__name__}"
             raise ValueError(
-                f"skip has {label}, which is no module of this model; give a whole name from "
+                f"{option} has {label}, which is no module of this model; give a whole name from "
                 "model.named_modules(), or a pattern such as '*.lm_head'"
             )
         found += matches

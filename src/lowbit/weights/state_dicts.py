@@ -1,7 +1,9 @@
 """The hooks by which a model's state dict holds plain tensors, which any file format can save.
 
-An 8-bit weight is there as its bytes. It is there as floats if the program does not know of it, or
-while one of `frameworks/savers.py` runs. Pickled models name `save_bytes` and `load_bytes`.
+An 8-bit weight is there as its bytes. It is there as floats if it is sharded, if the program does
+not know of it, or while one of `frameworks/savers.py` runs.
+
+Pickled models name `save_bytes` and `load_bytes`.
 """
 
 import inspect
@@ -13,13 +15,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lowbit.backends.tensors import is_plain
-from lowbit.state.int8 import floats
-from lowbit.state.int8.tensor import REMEDY, Int8Weight
+from lowbit.sharding.dtensors import is_dtensor, local
+from lowbit.state.int8 import floats, shards
+from lowbit.state.int8.tensor import REMEDY, Int8Weight, int8_part
 
 HOOK_TABLES = ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 _OFFLOADERS = ("accelerate.big_modeling.cpu_offload", "accelerate.big_modeling.disk_offload")
+#: For each copy in floats that has not been loaded back, the call that may warn when it is freed.
+_watches = WeakIdKeyDictionary()
 
 
 def update_hooks(module: nn.Module, has_int8_weight: bool, is_unseen: bool) -> None:
@@ -37,26 +43,27 @@ def is_our_hook(hook: object) -> bool:
     return getattr(hook, "hook", hook) in (save_bytes, load_bytes, _stay_unseen)  # torch wraps one
 
 
-def _int8_weights(module: nn.Module, prefix: str) -> Iterator[tuple[str, Int8Weight]]:
+def _int8_weights(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor, Int8Weight]]:
+    """Each one's key, its parameter, and this rank's part of that."""
     for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
-        if isinstance(param, Int8Weight):
-            yield prefix + name, param
+        if (weight := int8_part(param)) is not None:
+            yield prefix + name, param, weight
 
 
 def save_bytes(module: nn.Module, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
     _refuse_offloading()
     form = floats.wanted_form.get()
-    for key, weight in _int8_weights(module, prefix):
+    for key, param, weight in _int8_weights(module, prefix):
         # `keep_vars` asks for the weight itself.
-        if state_dict.get(key, weight) is weight or form == "weights":
+        if state_dict.get(key, param) is param or form == "weights":
             continue
         if form == "floats":
-            floats.put(state_dict, key, weight)
-        elif weight.is_unseen:
-            floats.put(state_dict, key, weight)
-            values = state_dict[key]
-            alias = values.detach()
-            weakref.finalize(values, _warn_if_written, alias, alias._version, _sample_of(alias))
+            floats.put(state_dict, key, param)
+        elif weight.is_unseen or is_dtensor(param):
+            floats.put(state_dict, key, param)
+            if (values := local(state_dict[key])) not in _watches:
+                seen = values.detach(), values._version, _sample_of(values)
+                _watches[values] = weakref.finalize(values, _warn_if_written, *seen)
         else:
             state_dict[key] = weight.packed if weight.is_whole else weight.detach().clone()
 
@@ -73,7 +80,8 @@ def _warn_if_written(alias: Tensor, version: int, sample: Any) -> None:
 
 def _sample_of(values: Tensor) -> Any:
     """A write by a collective, or through `.data` or NumPy, shows only in the values."""
-    return None if values.is_meta else values.reshape(-1)[:64].view(torch.uint8).tolist()
+    has_values = values.numel() and not values.is_meta
+    return has_values and values.reshape(-1)[:64].view(torch.uint8).tolist()
 
 
 def _refuse_offloading() -> None:
@@ -87,22 +95,27 @@ def _refuse_offloading() -> None:
 def load_bytes(module: nn.Module, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
     """Bytes are taken as they are, and floats are converted."""
     errors: list[str] = others[-1]
-    for key, weight in _int8_weights(module, prefix):
+    for key, param, _ in _int8_weights(module, prefix):
         saved = state_dict.get(key)
-        if not isinstance(saved, Tensor) or not is_plain(saved):
+        if not isinstance(saved, Tensor):
             continue
-        if saved.dtype == torch.uint8:
+        if is_dtensor(param) and (watch := _watches.pop(local(saved), None)):
+            watch.detach()  # torch.distributed.checkpoint loads by writing to the state dict
+        if is_plain(saved) and saved.dtype == torch.uint8:
             try:
-                state_dict[key] = floats.weight_on(saved, weight.shape, weight.dtype)
+                saved = state_dict[key] = floats.weight_on(saved, param.shape, param.dtype)
             except ValueError as error:
                 errors.append(f"cannot load {key!r}: {error}.")
-                state_dict[key] = weight
-        elif saved.shape == weight.shape:
-            is_usable = saved.dtype in (torch.bfloat16, torch.float16)
-            state_dict[key] = floats.weight_of(saved if is_usable else saved.float(), weight.dtype)
+                saved = state_dict[key] = param
+        if saved is param or saved.shape != param.shape:
+            continue
+        if is_dtensor(param):
+            state_dict[key] = shards.loadable(saved, param)
+        elif is_plain(saved):
+            state_dict[key] = floats.weight_of(saved, param.dtype)
 
 
 def _stay_unseen(module: nn.Module, _: Any) -> None:
     """Loading with `assign=True` makes new parameters."""
-    for _, weight in _int8_weights(module, ""):
+    for _, _, weight in _int8_weights(module, ""):
         weight.is_unseen = True

@@ -15,9 +15,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from lowbit.backends.tensors import is_plain, plain_tensor
 from lowbit.formats.int8_weight import INT8_WEIGHT, SCALES
 from lowbit.formats.weights import WEIGHT
+from lowbit.sharding import dtensors
 from lowbit.state import mapped
 from lowbit.state.int8 import grids, packing
-from lowbit.state.int8.tensor import Int8Weight
+from lowbit.state.int8.tensor import Int8Weight, int8_part
 
 Form = Literal["floats", "weights"]
 #: What `state_dict()` is to hold for now: plain floats, or the 8-bit weights themselves.
@@ -39,7 +40,7 @@ def state_dicts_holding(form: Form) -> Iterator[None]:
 @torch.inference_mode(False)
 def of(weight: Int8Weight) -> Tensor:
     """Its values as a plain tensor on the host, which is in a mapped file if it is large."""
-    if weight.is_meta or not weight.is_whole:
+    if weight.is_meta or not weight.is_whole or not weight.numel():
         return weight.detach().clone().to("meta" if weight.is_meta else "cpu")
     rows, columns = packing.rows_and_columns(weight.shape)
     count = max(1, mapped.PIECE // columns)
@@ -50,7 +51,8 @@ def of(weight: Int8Weight) -> Tensor:
 
 def weight_of(values: Tensor, dtype: torch.dtype | None = None) -> Int8Weight:
     """The way back, which is exact for what `of` has given."""
-    return Int8Weight(grids.packed_of(values), values.shape, dtype or values.dtype)
+    usable = values if values.dtype in (torch.bfloat16, torch.float16) else values.float()
+    return Int8Weight(grids.packed_of(usable), values.shape, dtype or values.dtype)
 
 
 def are_handed_out() -> bool:
@@ -58,25 +60,33 @@ def are_handed_out() -> bool:
     return bool(_handed_out)
 
 
-def put(state_dict: dict[Any, Any], key: Any, weight: Int8Weight) -> None:
-    """Put its floats under that key. Tied weights get one tensor, by which savers know them."""
+def put(state_dict: dict[Any, Any], key: Any, param: Tensor) -> None:
+    """Put its floats under that key. Those of a shard stay on its device, for collectives."""
+    weight = int8_part(param)
+    assert weight is not None
+    values = _shared_floats(state_dict, key, weight, stays=weight is not param)
+    state_dict[key] = dtensors.placed_like(values, param, param.shape)
+
+
+def _shared_floats(state_dict: dict[Any, Any], key: Any, weight: Int8Weight, stays: bool) -> Tensor:
+    """Tied weights get one tensor, by which savers know them."""
     if weight.is_meta or not weight.is_whole:
-        state_dict[key] = of(weight)
-        return
+        return of(weight)
     storage = StorageWeakRef(weight.packed.untyped_storage())  # an address could be used again
     memory = storage, weight.packed.storage_offset(), weight.dtype
     for (other_memory, other_key), values in list(_handed_out.items()):
-        if other_memory == memory and state_dict.get(other_key) is values:
-            state_dict[key] = values
-            return
-    state_dict[key] = _handed_out[memory, key] = of(weight)
+        if other_memory == memory and dtensors.local(state_dict.get(other_key)) is values:
+            return values
+    values = weight.decoded(weight.dtype) if stays and not weight.is_cpu else of(weight)
+    _handed_out[memory, key] = values
+    return values
 
 
 def decoded(state_dict: Mapping[Any, Any]) -> dict[Any, Any]:
-    """A copy with floats in place of each `Int8Weight`."""
+    """A copy with floats in place of each 8-bit weight."""
     result = dict(state_dict)
     for key, value in state_dict.items():
-        if isinstance(value, Int8Weight):
+        if int8_part(value) is not None:
             put(result, key, value)
     return result
 

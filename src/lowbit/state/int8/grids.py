@@ -25,7 +25,7 @@ _FIRST_FEW = 6  # elements of a block, which rule out nearly all scales that are
 def packed_of(values: Tensor) -> Tensor:
     """A block that lies on some scale's grid keeps its values. Any other is rounded to nearest."""
     parts = parts_of(packed := pack(values), values.shape)
-    if values.is_meta:
+    if values.is_meta or not values.numel():
         return packed
     rows = values.detach().reshape(rows_and_columns(values.shape))
     codes, scales = (parts[name].view(len(rows), -1) for name in (WEIGHT, SCALES))

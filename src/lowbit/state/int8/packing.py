@@ -23,6 +23,7 @@ from torch import Tensor
 
 from lowbit.backends import kernel_for
 from lowbit.backends.jobs import Job
+from lowbit.backends.tensors import has_memory
 from lowbit.formats.base import Context
 from lowbit.formats.int8_weight import INT8_WEIGHT, SCALES
 from lowbit.formats.weights import LACKING_BITS, WEIGHT, weight_format
@@ -86,13 +87,37 @@ def check_packed(packed: Tensor, shape: tuple[int, ...]) -> None:
         )
 
 
+def _last_numbers(shape: tuple[int, ...]) -> list[int]:
+    """All that follows the scales, for a weight that other code has not written to."""
+    return [0, *(shape if len(shape) == 3 else (0, 0, 0)), *_trailer(shape)]
+
+
+@torch.inference_mode(False)
+def zeros(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """The bytes of a weight that is all zero."""
+    packed = torch.zeros(packed_size(shape), dtype=torch.uint8, device=device)
+    end = torch.tensor(_last_numbers(shape), dtype=torch.int32, device=device).view(torch.uint8)
+    packed[-len(end) :] = end
+    return packed
+
+
+def join(shards: Tensor, shard_shape: tuple[int, ...], out: Tensor, shape: tuple[int, ...]) -> None:
+    """Fill `out` from the bytes of its equal shards, end to end. The last may end in padding."""
+    shards = shards.view(-1, packed_size(shard_shape))
+    for buffer, (where, _) in _places(tuple(shape))[0].items():
+        source, target = shards[:, _places(tuple(shard_shape))[0][buffer][0]], out[where]
+        full, rest = divmod(len(target), source.shape[1])
+        target[: len(target) - rest].view(full, -1).copy_(source[:full])
+        if rest:
+            target[-rest:].copy_(source[full, :rest])
+    end = torch.tensor(_last_numbers(shape), dtype=torch.int32, device="cpu").view(torch.uint8)
+    out[-len(end) :].copy_(end, non_blocking=True)
+
+
 @torch.inference_mode(False)
 def pack(values: Tensor) -> Tensor:
     """A matrix or a stack of them, rounded to nearest."""
-    packed = torch.zeros(packed_size(values.shape), dtype=torch.uint8, device=values.device)
-    numbers = [*(values.shape if values.dim() == 3 else ()), *_trailer(values.shape)]
-    end = torch.tensor(numbers, dtype=torch.int32, device=values.device).view(torch.uint8)
-    packed[-len(end) :] = end
+    packed = zeros(values.shape, values.device)
     if not values.is_meta:
         graph = _encode_graph(values.dtype, is_overwrite=False)
         run(graph, {**parts_of(packed, values.shape), _VALUES: values.detach()})
@@ -176,5 +201,11 @@ def _encode_graph(dtype: torch.dtype, is_overwrite: bool) -> Graph:
 
 def run(graph: Graph, tensors: Mapping[str, Tensor], noise_key: int = 0) -> None:
     layout, device = Layout.of(tensors[WEIGHT].shape), tensors[WEIGHT].device
+    if not has_memory(tensors[WEIGHT]):
+        raise RuntimeError(
+            "this 8-bit weight's memory has been freed; under FSDP2, use a weight only inside the "
+            "forward of the module that was sharded"
+        )
     job = Job(tensors, layout, noise_key=noise_key)
-    kernel_for(graph, device, "auto", layout.row_length).run([job])
+    if layout.size:  # a shard may be empty
+        kernel_for(graph, device, "auto", layout.row_length).run([job])

@@ -1,4 +1,4 @@
-"""8-bit weights on several devices: DDP keeps its replicas equal, and other ways are refused."""
+"""8-bit weights on several devices: DDP keeps its replicas equal, and most cuts are refused."""
 
 from functools import cache, wraps
 from typing import Any, cast
@@ -12,7 +12,8 @@ from lowbit.state.callers import is_called_from
 #: The views with which a tensor is cut into shards.
 CUTS = (torch.ops.aten.split.Tensor, torch.ops.aten.split_with_sizes.default)
 _SHARDERS = {
-    "torch.distributed.fsdp.": "FSDP2 (fully_shard) and FSDP1",
+    "torch.distributed.fsdp._flat_param": "FSDP1",
+    "torch.distributed.fsdp._fully_shard._fsdp_param": "Before torch 2.13, FSDP2",
     "torch.distributed.tensor.": "DTensor and tensor parallelism",
     "deepspeed.": "DeepSpeed",
 }
@@ -23,7 +24,8 @@ def refuse_sharding() -> None:
     for package, name in _SHARDERS.items():
         if is_called_from((package,)):
             raise RuntimeError(
-                f"{name} cannot shard 8-bit weights; use DDP, or leave out quantize_weights"
+                f"{name} cannot shard 8-bit weights; use DDP or the FSDP2 of torch 2.13, or leave "
+                "out quantize_weights"
             )
 
 
@@ -54,6 +56,11 @@ def guard_coalesced_broadcasts(weight_class: type) -> None:
         # No public hook tells whether DDP sends weights, or from which rank.
         to_ranks = dist._broadcast_coalesced  # type: ignore[attr-defined]
         dist._broadcast_coalesced = wraps(to_ranks)(send_bytes)  # type: ignore[attr-defined]
+
+
+def is_gather(func: Any) -> bool:
+    """DTensor's `full_tensor` makes this collective. It only reads, so it can be given floats."""
+    return bool(func.name() == "_c10d_functional::all_gather_into_tensor")
 
 
 def broadcast(func: Any, tensors: Any, *arguments: Any) -> Any:

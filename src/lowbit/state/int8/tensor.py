@@ -24,6 +24,7 @@ from torch import Tensor, nn
 
 from lowbit.formats.int8_weight import SCALES
 from lowbit.formats.weights import WEIGHT
+from lowbit.sharding.dtensors import local
 from lowbit.state.int8 import autocast, copies, packing, products, reads, replicas, writes
 from lowbit.state.int8.geometry import Geometry
 from lowbit.state.int8.window import Window
@@ -37,7 +38,7 @@ from lowbit.state.torch_private import (
 
 _aten = torch.ops.aten
 REMEDY = "call lowbit.dequantize_weights(model) first"
-_OWN_ATTRIBUTES = ("packed", "matrix_shape", "parts", "is_unseen", "_views_frozen_weight")
+_OWN_ATTRIBUTES = ("packed", "matrix_shape", "parts", "is_unseen", "views_frozen_weight")
 _SAVED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ON_WINDOWS = {**reads.OPERATIONS, **products.OPERATIONS}
 #: Other libraries' operators whose Python code only multiplies and indexes the weight.
@@ -60,7 +61,7 @@ class Int8Weight(Tensor):
 
     packed: Tensor
     matrix_shape: tuple[int, ...]
-    is_unseen = _views_frozen_weight = False
+    is_unseen = views_frozen_weight = False
 
     def __new__(
         cls,
@@ -103,12 +104,13 @@ class Int8Weight(Tensor):
         """The parameter decides this for its views, since `.data` never requires a gradient."""
         if isinstance(self, nn.Parameter):
             return not self.requires_grad
-        return self._views_frozen_weight
+        return self.views_frozen_weight
 
     @property
     def window(self) -> Window:
         codes, scales = self.parts[WEIGHT], self.parts[SCALES].flatten(0, -2)
-        return Window(codes.view(scales.shape[0], -1), scales, Geometry.of(self), self.dtype)
+        shape = packing.rows_and_columns(self.matrix_shape)
+        return Window(codes.view(shape), scales, Geometry.of(self), self.dtype)
 
     def decoded(self, dtype: torch.dtype) -> Tensor:
         """The whole matrix, as a new plain tensor."""
@@ -118,7 +120,7 @@ class Int8Weight(Tensor):
     def on_same_bytes(self, dtype: torch.dtype, geometry: Geometry) -> Int8Weight:
         with torch.inference_mode(self.is_inference()):  # a view is of its base's kind
             view = Int8Weight(self.packed, self.matrix_shape, dtype, geometry)
-        view._views_frozen_weight, view.is_unseen = self.is_frozen, self.is_unseen
+        view.views_frozen_weight, view.is_unseen = self.is_frozen, self.is_unseen
         return view
 
     @classmethod
@@ -139,7 +141,7 @@ class Int8Weight(Tensor):
         kwargs = kwargs or {}
         if (result := _without_whole_copy(func, args, kwargs)) is not NotImplemented:
             return result
-        if "c10d" in func.namespace:
+        if "c10d" in func.namespace and not replicas.is_gather(func):
             return replicas.broadcast(func, *args)
         if torch.Tag.inplace_view in func.tags or func is _aten.view.dtype:
             raise RuntimeError(f"{func} cannot work on an 8-bit weight; {REMEDY}")
@@ -226,6 +228,17 @@ class Int8Weight(Tensor):
     def __tensor_unflatten__(inner: Any, context: Any, size: Any, stride: Any) -> Int8Weight:
         shape, dtype, offset = context
         return Int8Weight(inner["packed"], shape, dtype, (size, stride, offset))
+
+
+def int8_part(tensor: Tensor) -> Int8Weight | None:
+    """The tensor if it has 8 bits, or this rank's shard if it is a DTensor that has."""
+    part = local(tensor)
+    return part if isinstance(part, Int8Weight) else None
+
+
+def is_int8(tensor: Tensor) -> bool:
+    """Ask this of a parameter. `isinstance` would miss one that FSDP2 has sharded."""
+    return int8_part(tensor) is not None
 
 
 def added_attributes(tensor: Tensor) -> dict[str, Any]:
