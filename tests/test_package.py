@@ -17,7 +17,7 @@ PUBLIC = {
     "lowbit": """AdamW Adam SGD RMSprop Adagrad Lion AdEMAMix LAMB LARS Muon Monitor fit_codebook
         Adafactor CAME Prodigy AdamWScheduleFree
         memory_report param_groups patch quantize quantize_gradients step_in_backward
-        quantize_weights dequantize_weights distributed extend integrations nn""",
+        quantize_weights dequantize_weights offload_model distributed extend integrations nn""",
     "lowbit.nn": "StableEmbedding",
     "lowbit.distributed": "compress_gradients",
     "lowbit.extend": """Optimizer Rule Slot State Expr Per

@@ -59,10 +59,13 @@ def offload_model(
     from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
     mesh, policy = _mesh_of_one(target), CPUOffloadPolicy(pin_memory=target.type != "cpu")
-    replaced = [weakref.ref(param) for param in model.parameters()]
+    replaced: list[weakref.ref[nn.Parameter]] = []
     for unit in units:
+        old = [x for x in unit.parameters() if not is_sharded(x)]
         unit.register_forward_hook(_without_views)
         fully_shard(unit, mesh=mesh, offload_policy=policy, reshard_after_forward=True)
+        replaced += map(weakref.ref, old)  # not earlier: a patch could then not convert them
+        del old
     for module in model.modules():
         if list(module.parameters(recurse=False)):
             module.register_state_dict_post_hook(_save_plain)
@@ -211,9 +214,10 @@ def _save_plain(module: nn.Module, state_dict: dict[str, Any], prefix: str, _: A
 
 
 def _load_plain(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    """An 8-bit weight has a hook of its own."""
     for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
-        saved = state_dict.get(prefix + name)
-        if type(saved) in dtensors.ORDINARY_TYPES and saved is not None:
+        saved: Any = state_dict.get(prefix + name)
+        if type(saved) in dtensors.ORDINARY_TYPES and not is_int8(param):
             state_dict[prefix + name] = dtensors.placed_like(saved.detach(), param, saved.shape)
 
 

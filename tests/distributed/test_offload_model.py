@@ -2,13 +2,16 @@
 
 import copy
 import io
+import os
+import subprocess
+import sys
 
 import pytest
 import ranks
 import torch
 import torch.distributed as dist
 from int8 import Network, plain_copy, quantized, tokens
-from table import assert_identical
+from table import HANG_SECONDS, assert_identical
 from torch import nn
 
 import lowbit
@@ -90,6 +93,31 @@ def test_it_finds_the_blocks_of_a_transformers_model_and_saves_a_plain_one(tmp_p
     opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert opened.config.architectures == ["LlamaForCausalLM"]
     assert_identical(opened.state_dict(), plain_copy(single).state_dict())
+
+
+PROGRAM = """
+import torch
+from int8 import Network, fit
+from lowbit import offload_model
+
+model = offload_model(Network(), blocks=["block"])
+fit(model, torch.optim.AdamW(model.parameters()), range(2))
+model.load_state_dict(saved := model.state_dict())
+assert {type(x) for x in saved.values()} == {torch.Tensor}
+Network().load_state_dict(saved)
+"""
+
+
+def test_lowbit_run_converts_a_model_that_the_program_offloads(tmp_path):
+    (program := tmp_path / "program.py").write_text(PROGRAM)
+    command = [sys.executable, "-m", "lowbit", "run", "--quantize-weights", program]
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(
+        command, env=variables, capture_output=True, text=True, timeout=HANG_SECONDS
+    )
+    assert done.returncode == 0, done.stderr
+    assert "(8 bits, computing in float32)" in done.stderr
+    assert "Warning" not in done.stderr
 
 
 def test_a_blocks_output_may_be_changed_in_place():

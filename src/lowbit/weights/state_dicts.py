@@ -57,10 +57,12 @@ def save_bytes(module: nn.Module, state_dict: dict[str, Any], prefix: str, _: An
         # `keep_vars` asks for the weight itself.
         if state_dict.get(key, param) is param or form == "weights":
             continue
+        # `offload_model`'s hook may have taken it out of its DTensor.
+        source = param if is_dtensor(state_dict[key]) else weight
         if form == "floats":
-            floats.put(state_dict, key, param)
+            floats.put(state_dict, key, source)
         elif weight.is_unseen or is_dtensor(param):
-            floats.put(state_dict, key, param)
+            floats.put(state_dict, key, source)
             if (values := local(state_dict[key])) not in _watches:
                 seen = values.detach(), values._version, _sample_of(values)
                 _watches[values] = weakref.finalize(values, _warn_if_written, *seen)
