@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from lowbit.frameworks import fsdp2
 from lowbit.sharding import dtensors
 from lowbit.state.int8.tensor import is_int8
 from lowbit.state.torch_private import tree_leaves, tree_map
@@ -89,8 +90,11 @@ def _device(given: torch.device | str | int | None) -> torch.device:
 
 
 def _check_model(model: nn.Module) -> None:
-    if not dist.is_available():
-        raise ValueError("offload_model needs torch.distributed, which this build of torch lacks")
+    if not dist.is_available() or not (dist.is_initialized() or hasattr(dist, "HashStore")):
+        raise ValueError(
+            "offload_model needs torch.distributed and its in-process store, which this build of "
+            "torch lacks; on Windows, call init_process_group first"
+        )
     ranks = dist.get_world_size() if dist.is_initialized() else int(os.getenv("WORLD_SIZE", "1"))
     if ranks > 1:
         raise ValueError(
@@ -108,7 +112,7 @@ def _check_model(model: nn.Module) -> None:
             raise ValueError(
                 f"FSDP2 cannot hold {name!r}; make it dense and contiguous, with a dimension"
             )
-        if is_int8(param) and torch.__version__ < (2, 13):
+        if is_int8(param) and not fsdp2.IS_SUPPORTED:
             raise ValueError("offloading 8-bit weights needs torch 2.13 or later")
 
 
@@ -174,7 +178,8 @@ def _mesh_of_one(device: torch.device) -> Any:
         torch.cuda.set_device(device)
     with _gloo_on_loopback():
         if not dist.is_initialized():
-            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            store = dist.HashStore()  # type: ignore[attr-defined]
+            dist.init_process_group("gloo", store=store, rank=0, world_size=1)
         group: Any = dist.group.WORLD
         if "gloo" not in dist.get_backend():
             group = dist.new_group(backend="gloo")

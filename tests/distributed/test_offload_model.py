@@ -120,6 +120,14 @@ def test_lowbit_run_converts_a_model_that_the_program_offloads(tmp_path):
     assert "Warning" not in done.stderr
 
 
+def test_a_block_may_be_compiled():
+    single = quantized(Network())
+    model = lowbit.offload_model(copy.deepcopy(single), blocks=["block"])
+    model.block.compile(backend="aot_eager")
+    runs = [train(x, lowbit.AdamW(x.parameters()), range(2)) for x in (model, single)]
+    assert runs[0] == pytest.approx(runs[1], rel=1e-4)
+
+
 def test_a_blocks_output_may_be_changed_in_place():
     single = quantized(nn.Sequential(nn.Linear(128, 64), nn.Linear(64, 128), nn.ReLU(inplace=True)))
     model = lowbit.offload_model(copy.deepcopy(single), blocks=["0", "1"])

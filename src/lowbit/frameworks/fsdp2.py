@@ -17,13 +17,14 @@ from lowbit.sharding import dtensors
 from lowbit.state.int8 import floats, packing, shards
 from lowbit.state.int8.tensor import Int8Weight
 
-_OLDEST_TORCH = (2, 13)
+#: The private methods below are those of this version.
+IS_SUPPORTED = torch.__version__ >= "2.13"
 
 
 @cache
 def let_it_shard_int8() -> None:
     """Without this, as on an older torch, `replicas.refuse_sharding` stops `fully_shard`."""
-    if not torch.distributed.is_available() or torch.__version__ < _OLDEST_TORCH:
+    if not torch.distributed.is_available() or not IS_SUPPORTED:
         return
     from torch.distributed.fsdp._fully_shard import _fsdp_init, _fsdp_param_group
 
@@ -47,7 +48,7 @@ class _Int8Param:
     """The methods in which an 8-bit weight's `FSDPParam` differs."""
 
     def _init_sharded_param(
-        self: Any, param: Int8Weight, device: torch.device, placement_of: Any, *others: Any
+        self: Any, param: Any, device: torch.device, placement_of: Any, *others: Any
     ) -> None:
         """FSDP2 works out the placement on a stand-in that has no memory."""
         from torch.distributed.fsdp._fully_shard._fsdp_param import _get_orig_param_uid
@@ -141,6 +142,7 @@ class _Exchange(NamedTuple):
                 packing.zeros(self.whole_shape, gathered.device), self.whole_shape, dtype
             )
             out.is_unseen = self.is_unseen
-        packing.join(gathered, self.padded_shape, out.packed, self.whole_shape)
+        # Through `.data`, since a compiled backward would take this for a change of the weight.
+        packing.join(gathered, self.padded_shape, out.packed.data, self.whole_shape)
         gathered.untyped_storage().resize_(0)  # or the weight would be held twice while it is used
         return out, [out.packed]
