@@ -120,6 +120,7 @@ def test_lowbit_run_converts_a_model_that_the_program_offloads(tmp_path):
     assert "Warning" not in done.stderr
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # torch.compile reads it of any input
 def test_a_block_may_be_compiled():
     single = quantized(Network())
     model = lowbit.offload_model(copy.deepcopy(single), blocks=["block"])
