@@ -30,10 +30,11 @@ TESTS = {
     "other-optimizers": (AGREEMENT, "-k", "further and auto8"),
     "broken-gradients": (AGREEMENT, "-k", "broken and auto8"),
     "launches": ("tests/backends/test_triton.py", "-k", "adamw and auto8 or uploads"),
-    "streams-waiting-and-memory": ("tests/backends/test_gpu.py",),
+    "streams-waiting-and-memory": ("tests/backends/test_gpu.py", "-k", "not offload_model"),
     "grad-scaler": ("tests/gradients/test_grad_scaler.py",),
     "offload": ("tests/backends/test_offload.py", "-k", "adamw and auto8 or residuals"),
     "offloaded-sums": ("tests/backends/test_offload.py", "-k", "sums and factored"),
+    "offload-model": ("tests/backends/test_gpu.py", "-k", "offload_model"),
     "past-2-to-the-31": ("tests/backends/test_huge.py",),
 }
 WORKLOADS = {"gpt2": "float32", "1b": "bfloat16", "lora": "float32", "resnet101": "float32"}

@@ -33,7 +33,7 @@ from lowbit.backends import table as tables
 from lowbit.backends.eager import OPERATIONS
 from lowbit.backends.jobs import Inputs, Job
 from lowbit.backends.whole import torch_kernel
-from lowbit.engine import sums
+from lowbit.engine import plan, sums
 from lowbit.engine.plan import Settings, plan_for
 from lowbit.ir.expr import Buffer, Graph, load, scalar
 from lowbit.ir.layout import Layout
@@ -127,6 +127,8 @@ def emulate_device(monkeypatch, fresh_kernels):
         monkeypatch.setattr(backends, "torch_kernel", build)
         monkeypatch.setattr(backends, "_UNCHECKED_DEVICES", ())
         monkeypatch.setitem(backends.COMPILED, "cpu", "torch")
+        backends._build.cache_clear()  # of the kernels that this test has built before
+        plan._plans.clear()
 
     return emulate
 
@@ -241,8 +243,8 @@ def test_a_triton_kernel_for_fp32_weights_uses_no_float64(setup):
     source = pytest.importorskip("lowbit.backends.triton.source")
     rule, precision = optimizer.rule(optimizer.param_groups[0]), Precision.of(optimizer.defaults)
     settings = Settings(rule, precision, "torch", clips=True)
-    plan = plan_for(settings, params_of(optimizer)[0], torch.float32)
-    for kernel in (plan.update_kernel, *plan.phase_kernels.values()):
+    planned = plan_for(settings, params_of(optimizer)[0], torch.float32)
+    for kernel in (planned.update_kernel, *planned.phase_kernels.values()):
         for full_blocks in (False, True):
             style = source.Style(blocks_first=True, for_nvidia=False, full_blocks=full_blocks)
             assert "float64" not in source.print_kernel(kernel.graph, 128, style).text

@@ -87,6 +87,34 @@ def test_the_card_holds_only_8_bit_weights_beside_offloaded_sums(offload, most_b
     assert 0 < held < most_bytes * sum(param.numel() for param in params) + 2e6
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="8-bit weights are refused before")
+def test_offload_model_keeps_a_few_blocks_on_the_card_and_has_the_same_losses():
+    def losses_and_peak(is_offloaded):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(64)))
+        lowbit.quantize_weights(model)
+        lowbit.offload_model(model, DEVICE, blocks=model) if is_offloaded else model.to(DEVICE)
+        optimizer = lowbit.AdamW(model.parameters(), 1e-5, factored=True, gradients="quantized")
+        inputs, losses = torch.randn(8, 1024).to(DEVICE), []
+        for i in range(6):
+            if i == 4:  # by now cuBLAS has its workspace, and the kernels have checked themselves
+                torch.cuda.reset_peak_memory_stats()
+            (loss := model(inputs).square().mean()).backward()
+            losses.append(loss.item())
+            if i % 2:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+        return losses, torch.cuda.max_memory_allocated()
+
+    try:
+        with torch.device("cpu"):
+            (found, peak), (expected, whole_peak) = map(losses_and_peak, (True, False))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert found == pytest.approx(expected, rel=0.02)
+    assert whole_peak - peak > 2.5 * 64 * 1024**2  # bytes, of the 3.07 for each parameter
+
+
 @over(["adamw", "lamb"], ["auto8"])
 def test_a_step_runs_on_the_current_stream(setup):
     side, plain = setup.ours(weights((64, 512))), setup.ours(weights((64, 512)))

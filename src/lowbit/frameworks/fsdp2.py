@@ -8,6 +8,7 @@ is FSDP2's record of one parameter. Other parameters pass as before.
 from __future__ import annotations
 
 from functools import cache, wraps
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -26,11 +27,12 @@ def let_it_shard_int8() -> None:
     """Without this, as on an older torch, `replicas.refuse_sharding` stops `fully_shard`."""
     if not torch.distributed.is_available() or not IS_SUPPORTED:
         return
-    from torch.distributed.fsdp._fully_shard import _fsdp_init, _fsdp_param_group
-
-    setup: Any = _fsdp_init
-    groups: Any = _fsdp_param_group
-    move, plain = setup._move_states_to_device, groups.FSDPParam
+    try:
+        setup: Any = import_module("torch.distributed.fsdp._fully_shard._fsdp_init")
+        groups: Any = import_module("torch.distributed.fsdp._fully_shard._fsdp_param_group")
+        move, plain = setup._move_states_to_device, groups.FSDPParam
+    except (ImportError, AttributeError):  # a later torch must still train them without FSDP2
+        return
     for_int8 = type("Int8FSDPParam", (_Int8Param, plain), {})
 
     @wraps(move)
