@@ -7,9 +7,10 @@ import os
 import sys
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -57,7 +58,7 @@ def offload_model(
     units = [*_blocks(model, blocks), model]
     _check_units(units)
 
-    from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+    from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard, register_fsdp_forward_method
 
     mesh, policy = _mesh_of_one(target), CPUOffloadPolicy(pin_memory=target.type != "cpu")
     replaced: list[weakref.ref[nn.Parameter]] = []
@@ -65,12 +66,16 @@ def offload_model(
         old = [x for x in unit.parameters() if not is_sharded(x)]
         unit.register_forward_hook(_without_views)
         fully_shard(unit, mesh=mesh, offload_policy=policy, reshard_after_forward=True)
+        unit.register_forward_pre_hook(_gather_outside_inference_mode, prepend=True)
         replaced += map(weakref.ref, old)  # not earlier: a patch could then not convert them
         del old
     for module in model.modules():
         if list(module.parameters(recurse=False)):
             module.register_state_dict_post_hook(_save_plain)
             module.register_load_state_dict_pre_hook(_load_plain)
+    if hasattr(model, "generate"):  # it may go round the model's own forward
+        register_fsdp_forward_method(model, "generate")
+    vars(model)["_apply"] = partial(_stay_in_place, weakref.ref(model), target)
     _warn_if_still_held(replaced)
     return model
 
@@ -198,6 +203,31 @@ def _gloo_on_loopback() -> Iterator[None]:
         yield
     finally:
         del os.environ[name]
+
+
+def _stay_in_place(
+    reference: weakref.ref[nn.Module],
+    device: torch.device,
+    convert: Callable[[Tensor], Tensor],
+    recurse: bool = True,
+) -> nn.Module:
+    """The model's `_apply`. Trainer and Accelerate would move all of it to the device."""
+    model: Any = reference()
+    for dtype in {param.dtype for param in model.parameters()}:
+        moved = convert(torch.empty(0, dtype=dtype, device="cpu"))
+        if moved.dtype != dtype or moved.device.type not in ("cpu", device.type):
+            raise RuntimeError(
+                f"an offloaded model cannot become {moved.dtype} on {moved.device}; convert it "
+                "before offload_model, and give that the device"
+            )
+    return cast(nn.Module, model)
+
+
+def _gather_outside_inference_mode(unit: Any, _: Any) -> None:
+    """FSDP2 keeps the tensors of its first gathering, and could never again write to such ones."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.no_grad():
+            unit.unshard()
 
 
 def _without_views(module: nn.Module, inputs: Any, output: Any) -> Any:

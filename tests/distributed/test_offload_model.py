@@ -181,3 +181,43 @@ def test_several_ranks_a_second_call_and_an_earlier_optimizer_are_named(monkeypa
     assert set(model.parameters()).isdisjoint(optimizer.param_groups[0]["params"])
     with pytest.raises(ValueError, match="offloaded already"):
         lowbit.offload_model(model, blocks=["block"])
+
+
+def test_it_trains_after_a_first_pass_in_inference_mode():
+    single = quantized(Network())
+    model = lowbit.offload_model(copy.deepcopy(single), blocks=["block"])
+    with torch.inference_mode():
+        assert model(tokens(0)) == single(tokens(0))
+    found, expected = (train(x, lowbit.AdamW(x.parameters()), range(2)) for x in (model, single))
+    assert found == expected
+
+
+def test_moving_it_changes_nothing_and_casting_it_raises():
+    model = lowbit.offload_model(quantized(Network()), blocks=["block"])
+    loss, params = model(tokens(0)).item(), list(model.parameters())
+    assert model.to("cpu", torch.float32) is model
+    for target in (torch.bfloat16, "meta"):
+        with pytest.raises(RuntimeError, match="convert it before offload_model"):
+            model.to(target)
+    assert list(map(id, model.parameters())) == list(map(id, params))
+    assert model(tokens(0)).item() == loss
+
+
+def test_an_encoder_and_decoder_generates_as_it_does_without_it():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"d_model": 64, "d_ff": 64, "num_layers": 1, "num_heads": 2, "vocab_size": 64}
+    config = transformers.T5Config(**sizes, decoder_start_token_id=0)
+    single = transformers.T5ForConditionalGeneration(config).eval()
+    model, prompt = lowbit.offload_model(copy.deepcopy(single)), torch.tensor([[3, 4, 5]])
+    assert_identical(*(x.generate(prompt, max_new_tokens=3) for x in (model, single)))
+
+
+def test_its_optimizers_state_loads_into_a_plain_run():
+    single = Network()
+    model = lowbit.offload_model(copy.deepcopy(single), blocks=["block"])
+    train(model, optimizer := lowbit.AdamW(model.parameters()), range(2))
+    single.load_state_dict(model.state_dict())
+    (twin := lowbit.AdamW(single.parameters())).load_state_dict(
+        through_a_file(optimizer.state_dict())
+    )
+    assert train(single, twin, [2, 3]) == train(model, optimizer, [2, 3])

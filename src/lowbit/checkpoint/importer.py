@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lowbit.checkpoint import VERSION, VERSION_KEY, bitsandbytes, peers
+from lowbit.sharding import dtensors
 from lowbit.state import forms, live
 from lowbit.state.entry import Entry
 from lowbit.state.keys import BOOKKEEPING, copy_of_foreign_part, foreign_part, our_part
@@ -84,6 +85,8 @@ def _read_state(
 ) -> ParameterState:
     if isinstance(saved, Mapping) and not saved:
         return ParameterState()
+    if isinstance(saved, dict) and not dtensors.is_dtensor(member.param):
+        saved = {key: dtensors.plain_if_on_one_rank(x) for key, x in dict.items(saved)}
     try:
         if (translation := view.algorithm.translation) and not ours:
             subject = Subject(member.param, member.group, 0, None)

@@ -10,8 +10,8 @@ from lowbit.memory import Recipe, Usage
 
 #: The optimizer's option, and the function.
 OFFLOAD, OFFLOAD_MODEL = WAYS = "offload", "offload_model"
-#: Blocks that FSDP2 has on the device at once, as weights and likewise as gradients: the one that
-#: computes, and those that are on their way in and out.
+#: Blocks that are allowed for on the device, as weights and likewise as gradients: the one that
+#: computes, and the copies that FSDP2 makes on the way in and out.
 _BLOCKS_IN_FLIGHT = 3
 
 

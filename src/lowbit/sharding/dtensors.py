@@ -36,6 +36,11 @@ def local(tensor: Any) -> Tensor:
     return found
 
 
+def plain_if_on_one_rank(value: Any) -> Any:
+    """Such a DTensor, as of `offload_model`, is whole."""
+    return local(value) if is_dtensor(value) and value.device_mesh.size() == 1 else value
+
+
 def shard_of(tensor: Any) -> Shard:
     """Which part this rank holds. Raises ValueError if that is not a part, as with `Partial`."""
     if not is_dtensor(tensor):
