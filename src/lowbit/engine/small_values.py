@@ -11,7 +11,7 @@ from lowbit.engine.small_arithmetic import Known, Problem, Stack, arithmetic_for
 from lowbit.engine.sums import widest_float
 from lowbit.engine.tracing import GRADIENT_FACTOR
 from lowbit.formats.base import Per
-from lowbit.ir.expr import Graph, in_order
+from lowbit.ir.expr import WHOLE_TENSOR, Graph, in_order
 
 
 class SmallValues:
@@ -38,6 +38,8 @@ class SmallValues:
         for node in in_order([*(x.node for x in trace.inputs), *trace.small_slots.values()]):
             if node.op == "load" and node.detail.name in pers:
                 given[node] = pers[node.detail.name]
+        if trace.update.block_size == WHOLE_TENSOR:  # its kernels are torch's too
+            backend = "torch"
         self._for_graph = {}
         for graph in trace.update, *(x.graph for x in trace.passes):
             read = [x for x in trace.inputs if x.buffer in graph.buffers]
