@@ -152,9 +152,11 @@ def test_kernels_for_short_rows_stay_inside_their_tensors(length, bits, at_end):
         assert_identical(run(), expected)
 
 
-def test_the_guards_catch_a_kernel_that_writes_too_far():
+def test_the_guards_catch_a_kernel_that_writes_too_far(monkeypatch):
     from lowbit.backends import table
+    from lowbit.backends.cpu import tasks
 
+    monkeypatch.setattr(tasks, "_kept_table", tasks._new_table)  # a kept one would lack the fault
     param = torch.nn.Parameter(torch.zeros(100))
     optimizer, param.grad = lowbit.SGD([param]), torch.ones(100)
     lowbit.SGD([param]).step()  # compiles
