@@ -20,7 +20,7 @@ class ChunkedLossTrainer(Trainer):
         hidden = outputs.hidden_states[-1][:, :-1].flatten(0, 1)
         head = self.model.get_output_embeddings().weight
         targets = inputs["labels"][:, 1:].flatten()
-        options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=128, acc_policy="compact")
+        options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=64, acc_policy="compact")
         return linear_cross_entropy(hidden, head, targets, options=options).float()
 
 
