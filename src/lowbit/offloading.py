@@ -124,9 +124,7 @@ def _check_model(model: nn.Module) -> None:
 def _blocks(model: nn.Module, given: Iterable[nn.Module | str] | None) -> list[nn.Module]:
     """Inner ones come first, as FSDP2 needs."""
     if given is None:
-        kinds = {x for module in model.modules() for x in _no_split_modules(module)}
-        named = (x for x in model.modules() if type(x).__name__ in kinds)
-        found = [x for x in named if not _tied_to_outside(x, model)]
+        found = default_blocks(model)
     else:
         is_list = isinstance(given, nn.ModuleList | nn.Sequential)
         found = modules_named(model, list(given) if is_list else given, "blocks")
@@ -144,8 +142,11 @@ def _blocks(model: nn.Module, given: Iterable[nn.Module | str] | None) -> list[n
     return sorted(blocks, key=lambda block: len(list(block.modules())))
 
 
-def _no_split_modules(module: nn.Module) -> Iterable[str]:
-    return getattr(module, "_no_split_modules", None) or ()
+def default_blocks(model: nn.Module) -> list[nn.Module]:
+    """Those that transformers names, unless they share a parameter with the rest."""
+    kinds = {kind for x in model.modules() for kind in getattr(x, "_no_split_modules", None) or ()}
+    named = (x for x in model.modules() if type(x).__name__ in kinds)
+    return [x for x in named if not _tied_to_outside(x, model)]
 
 
 def _tied_to_outside(block: nn.Module, model: nn.Module) -> str | None:

@@ -37,16 +37,13 @@ def with_offload_model(
     recipe: Recipe,
     shares: Mapping[str, Usage],
     model: nn.Module,
-) -> Split | None:
-    """All that the recipe holds is on the host. None if the model names no blocks.
+    blocks: Sequence[set[nn.Parameter]],
+) -> Split:
+    """All that the recipe holds is on the host. `blocks` has each one's parameters.
 
     What is in no block, such as the embeddings, stays on the device for a whole pass. Its gradients
     are copied once before they leave.
     """
-    names = getattr(model, "_no_split_modules", None) or ()
-    blocks = [set(x.parameters()) for x in model.modules() if type(x).__name__ in names]
-    if not blocks:
-        return None
     stored = {param: shares[name].weights for name, param in model.named_parameters()}
 
     def sizes(params: set[nn.Parameter]) -> tuple[int, int]:

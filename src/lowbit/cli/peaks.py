@@ -11,6 +11,7 @@ from lowbit.cli.dry_run import Job, dry_run
 from lowbit.cli.offloading import OFFLOAD, OFFLOAD_MODEL, Split, with_offload, with_offload_model
 from lowbit.cli.timeline import Timeline
 from lowbit.memory import RECIPES, MemoryReport, Recipe, Usage
+from lowbit.offloading import default_blocks
 from lowbit.state.int8.window import PANEL_BYTES
 
 
@@ -46,6 +47,7 @@ def peaks_of(
     """
     params = dict(model.named_parameters())
     of_base = {layer.get_parameter("weight") for layer in in_4_bits}
+    blocks = [set(block.parameters()) for block in default_blocks(model)]
     timeline_for = cache(lambda dtype: dry_run(model, job, dtype))
     peaks, splits = {}, {}
     for name, usage in report.recipes.items():
@@ -73,8 +75,8 @@ def peaks_of(
         moments = [Peak(*sizes)._asdict() for sizes in columns]
         peaks[name] = Peak(**max(moments, key=lambda x: sum(x.values())))
         splits[name] = {OFFLOAD: with_offload(moments, usage, recipe)}
-        whole = with_offload_model(moments, usage, recipe, shares[name], model)
-        if whole and not of_base:  # FSDP2 cannot offload bitsandbytes' layers
+        if blocks and not of_base:  # FSDP2 cannot offload bitsandbytes' layers
+            whole = with_offload_model(moments, usage, recipe, shares[name], model, blocks)
             splits[name][OFFLOAD_MODEL] = whole
     return peaks, splits
 
