@@ -8,6 +8,7 @@ A block feeds back all of its errors or none. A limit on single errors would kee
 ones and cut the few large ones of the other sign, and the weights would run away.
 """
 
+import math
 import warnings
 
 from lowbit.engine.feedback_scalars import DEBT_FACTOR, DEBT_REACH, REACH
@@ -85,8 +86,8 @@ class Feedback:
         """Add the rounding error to the momentum."""
         reach = scalar(REACH) * self._momentum.gain
         usual_reach = reach * scalar("lr") if self._momentum.holds_lr else reach
-        is_on = usual_reach * _LARGEST_DEBT > self._grid
+        limit = where(usual_reach * _LARGEST_DEBT > self._grid, math.inf, 0.0)
         error = wanted - INT8_WEIGHT.decode(stored)
         debt = error * (1.0 / reach) * self._rule.momentum_divisor(state)
         slot = self._momentum.slot
-        state[slot] = state[slot] - where(is_on & (abs(debt) < float("inf")), debt, 0.0)
+        state[slot] = state[slot] - where(abs(debt) < limit, debt, 0.0)

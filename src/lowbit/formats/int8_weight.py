@@ -10,7 +10,7 @@ from lowbit.formats.base import Context, Part, Parts
 from lowbit.formats.floats import bfloat16_above, pattern
 from lowbit.formats.uniform import LARGEST_SCALE, SMALLEST_SCALE, Uniform
 from lowbit.formats.weights import WEIGHT
-from lowbit.ir.expr import Expr, block_max, const, maximum, where
+from lowbit.ir.expr import Expr, block_max, clamp, const, maximum, where
 
 #: The part beside the codes, which are `WEIGHT`.
 SCALES = "weight:scales"
@@ -44,16 +44,19 @@ class Int8WeightFormat(Uniform):
         patterns, old = block_max(abs(value).bits()), context.old
         largest, is_finite = patterns.from_bits(), patterns < pattern(LARGEST_SCALE)
         scale = bfloat16_above(maximum(SMALLEST_SCALE, largest * _HEADROOM).bits())
+        # Conditions on a block go into its own values, so that its elements need no masks.
+        nan = const(pattern(math.nan) & 0x7FFF0000).from_bits()
         if old:
             step = self.grid_step(old)
             stays = (largest >= _LOWEST_KEPT_CODE * step) & (largest <= float(self._top) * step)
-            stays = stays & (step > 0.0)
+            stays = stays & (step > 0.0) & is_finite
             scale = where(stays, old[SCALES], scale)
-        codes = maximum(self.codes_under(scale, value, context.noise), -self._top)
+        top = where(is_finite, self._top, 0)
+        codes = clamp(self._rounded(scale, value, context.noise), -top, top)
         if old:
-            codes = where(stays & value.equals(self.decode(old)), old[WEIGHT], codes)
-        nan = const(pattern(math.nan) & 0x7FFF0000).from_bits()
-        return {WEIGHT: where(is_finite, codes, 0), SCALES: where(is_finite, scale, nan)}
+            is_unchanged = value.equals(old[WEIGHT].to_float() * where(stays, step, nan))
+            codes = where(is_unchanged, old[WEIGHT], codes)
+        return {WEIGHT: codes, SCALES: where(is_finite, scale, nan)}
 
 
 INT8_WEIGHT = Int8WeightFormat(8, 128)

@@ -36,10 +36,11 @@ class Uniform(Format):
     def encode(self, value: Expr, context: Context) -> Parts:
         largest = largest_below(abs(value).bits(), LARGEST_SCALE)
         scale = bfloat16_above(maximum(largest, pattern(SMALLEST_SCALE)), 2 if self.steady else 7)
-        return {"codes": self.codes_under(scale, value, context.noise), "scales": scale}
+        codes = clamp(self._rounded(scale, value, context.noise), -self._top - 1, self._top)
+        return {"codes": codes, "scales": scale}
 
-    def codes_under(self, scale: Expr, value: Expr, noise: Expr) -> Expr:
+    def _rounded(self, scale: Expr, value: Expr, noise: Expr) -> Expr:
+        """The value in steps of that scale's grid. It may lie beyond the codes' range."""
         fraction = min(16, 30 - self.bits)  # fixed point, with room for the noise
         fixed = (value * (float(self._top << fraction) / scale)).to_int()
-        code = (fixed + below(noise, fraction)) >> fraction
-        return clamp(code, -self._top - 1, self._top)
+        return (fixed + below(noise, fraction)) >> fraction

@@ -172,11 +172,11 @@ class FactoredRule(AdamRule):
             now = mean(square, slot.per)
             state[slot.name] = ema(state[slot.name], now, h.beta2)
             limits.append(_limit(now, state[slot.name]))
-        divisor, limit = _divisor(state, state.eps), maximum(*limits)
+        divisor = _divisor(state, state.eps)
         # What is carried over never grows, however fast the divisor falls.
         carried = state[RATIO] * minimum(decayed_divisor, divisor)
-        added = clamp(grad, -limit * divisor, limit * divisor)
-        ratio = fma(1 - h.beta1, added, carried) / divisor
+        limit = maximum(*limits) * divisor
+        ratio = fma(1 - h.beta1, clamp(grad, -limit, limit), carried) / divisor
         state[RATIO] = fma(grad, 0.0, ratio)  # an infinite gradient still shows, as NaN
         return state[RATIO]
 
