@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from lowbit.backends.signals import signals_held_back
 from lowbit.backends.tensors import overlapping
 from lowbit.engine.engine import Engine
 from lowbit.engine.params_to_step import Factor, ParamsToStep
@@ -19,7 +20,12 @@ from lowbit.gradients.mode import Mode
 from lowbit.gradients.spent import USE_SUMS, LateUses, SpentGradient
 from lowbit.sharding.dtensors import has_ranks
 from lowbit.state.optimizer_view import OptimizerView
-from lowbit.state.torch_private import at_end_of_backward, backward_id, is_in_backward
+from lowbit.state.torch_private import (
+    at_end_of_backward,
+    backward_id,
+    can_queue_callbacks,
+    is_in_backward,
+)
 from lowbit.state.weight import tensors_of
 
 _LONGEST_WAITING = 1 << 14  # elements
@@ -68,10 +74,12 @@ class StepInBackward(Mode):
             self._hyperparameters = _hyperparameters(view)
         norms: dict[int, Tensor] = {}
         listed = [x for param in params for x in self.listings[param]]
-        engine.step(todo := ParamsToStep.of(view, None, listed)._replace(norms=norms))
-        for param, index, gradient in zip(todo.params, todo.indices, todo.gradients, strict=True):
-            self._spent[param] = spent = SpentGradient(gradient, norms.get(index), self._late_uses)
-            param.grad = gradient_for(param, spent)
+        todo = ParamsToStep.of(view, None, listed)._replace(norms=norms)
+        with signals_held_back():  # a gradient that stayed in `.grad` would be applied again
+            engine.step(todo)
+            for param, index, grad in zip(todo.params, todo.indices, todo.gradients, strict=True):
+                self._spent[param] = spent = SpentGradient(grad, norms.get(index), self._late_uses)
+                param.grad = gradient_for(param, spent)
 
     def step(self, engine: Engine, view: OptimizerView, factor: Factor | None) -> Results:
         """Step the parameters whose gradient no hook has seen, and clear all gradients."""
@@ -140,7 +148,7 @@ class StepInBackward(Mode):
 def _can_wait(param: Tensor) -> bool:
     """With ranks, it is the spent gradient that notices DDP, so that must be there at once."""
     is_short_vector = param.dim() <= 1 and param.numel() <= _LONGEST_WAITING
-    return is_short_vector and param.is_cpu and is_in_backward() and not has_ranks()
+    return is_short_vector and param.is_cpu and can_queue_callbacks() and not has_ranks()
 
 
 def refuse(conflict: str, other_remedy: str = "") -> NoReturn:

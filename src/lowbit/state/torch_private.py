@@ -4,6 +4,7 @@ Only `_pytree` knows the containers that other libraries have registered, and le
 ours. torch.compile needs `return_and_correct_aliasing` to tell which wrapper tensors are views.
 """
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -66,6 +67,12 @@ def backward_id() -> int:
 
 def is_in_backward() -> bool:
     return backward_id() != -1
+
+
+def can_queue_callbacks() -> bool:
+    """Does `at_end_of_backward` work here? Compiled autograd drops what a hook has queued."""
+    compiler = sys.modules.get("torch._dynamo.compiled_autograd")
+    return is_in_backward() and not (compiler and compiler.in_compiled_autograd_region)
 
 
 def at_end_of_backward(function: Callable[[], None]) -> None:
