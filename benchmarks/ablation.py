@@ -1,20 +1,17 @@
 """The paper's ablation: what each part of the method does for stability.
 
 A small language model trains briefly at every point of a grid of lr, betas and eps. A run has
-failed if it ends no better than guessing words by their frequency. It has diverged if it is
-over a nat worse than that, and otherwise stalled. The paper's rows switch
+diverged if it ends over a nat worse than guessing words by their frequency. The paper's rows switch
 off our guard, which keeps a positive second moment from rounding to zero. Blocks stop at the end
 of a row, so here they hold 128 or 512 values, not the paper's 2048.
 
 An interrupted command carries on from its last finished run.
 """
 
-import statistics
 from functools import cached_property, partial
 from itertools import product
 
 import command
-import plots
 import report
 import torch
 from tasks.base import train
@@ -76,10 +73,8 @@ ROWS = {
     "+ dynamic codes": (Brief, adamw(DYNAMIC, "tensor")),
     "+ blocks": (Brief, adamw(DYNAMIC, 2048)),
     "+ stable embedding": (WithStableEmbedding, adamw(DYNAMIC, 2048)),
-    "fp32, stable embedding": (WithStableEmbedding, FP32),
     "lowbit": (Brief, lowbit.AdamW),
     "lowbit 4-bit": (Brief, partial(lowbit.AdamW, bits=4)),
-    "lowbit 4-bit, uncompensated": (Brief, partial(lowbit.AdamW, bits=4, rounding="stochastic")),
 }
 
 
@@ -90,7 +85,7 @@ def frequency_loss(task):
 
 
 def main():
-    parser = command.parser(__doc__, "ablation", needs_data=False)
+    parser = command.parser(__doc__, "ablation")
     args = parser.parse_args()
     tasks = {kind: kind(args.data) for kind, _ in ROWS.values()}
     journal = command.start(parser, args, tasks.values())
@@ -105,15 +100,10 @@ def main():
             journal.run(settings, label, partial(train, task, make, 0, label))["loss"]
         )
 
-    limit, rows = frequency_loss(tasks[Brief]), []
-    for name, found in losses.items():
-        stable = [loss for loss in found if loss <= limit + 1]
-        stalled = sum(loss >= limit for loss in stable) / len(found)
-        median = f"{statistics.median(stable):.3f}" if stable else ""
-        rows.append([name, f"{1 - len(stable) / len(found):.0%}", f"{stalled:.0%}", median])
-    print(f"{len(GRID)} runs each. Guessing by frequency gives a loss of {limit:.3f}.")
-    report.print_table(["AdamW", "Diverged", "Stalled", "Median loss, if not diverged"], rows)
-    plots.losses(losses, limit + 1, args.plot)
+    guessing = frequency_loss(tasks[Brief])
+    rows = [[name, sum(x > guessing + 1 for x in found)] for name, found in losses.items()]
+    print(f"Guessing by frequency gives a loss of {guessing:.3f}.")
+    report.print_table(["AdamW", f"Runs that diverged, of {len(GRID)}"], rows)
 
 
 if __name__ == "__main__":

@@ -18,9 +18,9 @@ import command
 import fidelity
 import report
 from emulation import ProductsThroughFp32
-from parity import tune
 from tasks.base import train
 from tasks.language import Language
+from tuning import tuned
 
 import lowbit
 
@@ -87,19 +87,19 @@ def replay(journal, label, task, lr):
 def measure(journal, label, task, seeds):
     """The optimizer's row of the table, and its target."""
     run_at = partial(run, journal, label, task)
-    lr = tune(partial(run_at, 32), ALGORITHMS[label].lr)
+    lr = tuned(lambda lr: run_at(32, lr, 0)["loss"], lr=ALGORITHMS[label].lr)["lr"]
     losses = {b: [run_at(b, lr, seed)["loss"] for seed in range(seeds)] for b in (32, *WIDTHS)}
     gaps = {b: [x - y for x, y in zip(losses[b], losses[32], strict=True)] for b in WIDTHS}
     row = [label, task.steps, f"{lr:g}", *replay(journal, label, task, lr)]
     row += [report.mean_and_deviation(losses[32], 4)]
     row += [report.mean_and_deviation(gaps[bits], 4, "+") for bits in WIDTHS]
     gap, spread = statistics.fmean(gaps[8]), report.deviation(losses[32])
-    target = f"{label}: 8-bit at most fp32's spread of {spread:.4f} above: {gap:+.4f}"
-    return row, (target, gap <= spread)
+    target = f"{label}: 8-bit within fp32's spread of {spread:.4f}: {gap:+.4f}"
+    return row, (target, abs(gap) <= spread)
 
 
 def main():
-    parser = command.parser(__doc__, "algorithms", plot=False)
+    parser = command.parser(__doc__, "algorithms")
     parser.add_argument("--optimizers", nargs="+", choices=ALGORITHMS, default=list(ALGORITHMS))
     parser.add_argument("--seeds", type=command.at_least(2), help="default: each optimizer's own")
     args = parser.parse_args()

@@ -9,8 +9,8 @@ from journal import Journal
 from lowbit.cli.errors import UserError
 
 
-def parser(description, name=None, needs_data=False, plot=True):
-    """With a `name`, the benchmark keeps a journal, and may save a plot."""
+def parser(description, name=None, needs_data=False):
+    """With a `name`, the benchmark keeps a journal."""
     made = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -19,8 +19,6 @@ def parser(description, name=None, needs_data=False, plot=True):
     made.add_argument("--data", type=Path, required=needs_data, help=about)
     if name:
         made.add_argument("--journal", type=Path, default=f"{name}.jsonl", help="finished runs")
-        if plot:
-            made.add_argument("--plot", type=Path, default=f"{name}.png")
         made.add_argument("--steps", type=at_least(1), help="shorten every run, for a rehearsal")
     return made
 
@@ -49,8 +47,6 @@ def start(parser, args, tasks):
     check_data(parser, tasks)
     for task in tasks:
         task.steps = args.steps or task.steps
-    if "plot" in args and not args.plot.parent.is_dir():
-        parser.error(f"the plot's folder {str(args.plot.parent)!r} does not exist")
     try:
         return Journal(args.journal)
     except (OSError, ValueError) as error:

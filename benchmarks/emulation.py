@@ -1,5 +1,7 @@
 """bf16 matrix products at a bearable speed, on processors that have no bf16 instructions."""
 
+from contextlib import nullcontext
+
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
@@ -16,3 +18,7 @@ class ProductsThroughFp32(TorchFunctionMode):
             return func(*args, **kwargs)
         wide = [x.float() if torch.is_tensor(x) else x for x in args]
         return func(*wide, **{k: v for k, v in kwargs.items() if k != "out"}).bfloat16()
+
+
+def fast_bf16_products():
+    return nullcontext() if torch.cpu._is_avx512_bf16_supported() else ProductsThroughFp32()

@@ -2,29 +2,24 @@
 
     replay    the RMS distance from fp32's weights after 10,000 steps on the same gradients, in
               steps of the grid. The gradients are those of the small GPT, over and over.
-    training  the held-out loss minus that of fp32 AdamW with the same seed. Two controls train
-              fp32 weights, from the values that 8 bits start with. Feedback must retrace those.
     time      DistilGPT2's `generate` with a batch of 1, and its whole training steps, in turns. Run
               it with nothing else running, or else with --cpu-time --threads 1.
 
-torchao quantizes only torch.nn.Linear, with a scale for each row, and keeps fp32 state. So it
-leaves embeddings and tied output layers in fp32. memory.py measures the bytes.
+torchao has a scale for each row, and keeps fp32 state. memory.py measures the bytes, and
+pretraining.py and finetuning.py the loss.
 """
 
 import math
-import statistics
 import warnings
 from dataclasses import dataclass
 from functools import partial
-from operator import sub
 from time import process_time
 
 import command
 import report
 import torch
 from fidelity import record
-from small_state import ShortFinetuning
-from tasks.base import train
+from tasks.finetuning import Finetuning
 from tasks.language import Language
 from torch import nn
 from turns import Turns
@@ -54,32 +49,12 @@ def ours(model, kind=lowbit.AdamW, **arguments):
     return kind(model.parameters(), **arguments)
 
 
-def rounded_once(model, seed, factored=False, **arguments):
-    lowbit.quantize_weights(model)
-    lowbit.dequantize_weights(model)
-    if factored:
-        return lowbit.AdamW(model.parameters(), bits=32, factored=True, **arguments)
-    return fp32(model, seed, **arguments)
-
-
 def torchaos(model, seed, **arguments):
     from torchao import quantize_
     from torchao.optim import _AdamW
     from torchao.prototype.quantized_training import int8_weight_only_quantized_training
 
-    for parent in list(model.modules()):
-        for name, layer in parent.named_children():
-            if type(layer).__name__ == "Conv1D":
-                with torch.random.fork_rng():  # so that dropout stays paired
-                    linear = nn.Linear(*layer.weight.shape)
-                linear.load_state_dict({"weight": layer.weight.T, "bias": layer.bias})
-                setattr(parent, name, linear)
-    tables = {x.weight for x in model.modules() if isinstance(x, nn.Embedding)}
-    quantize_(
-        model,
-        int8_weight_only_quantized_training(),
-        lambda layer, _: isinstance(layer, nn.Linear) and layer.weight not in tables,
-    )
+    quantize_(model, int8_weight_only_quantized_training())
     return _AdamW(model.parameters(), **arguments)
 
 
@@ -90,12 +65,7 @@ METHODS = {
     "stochastic rounding alone": partial(ours, kind=AdamWWithoutFeedback),
     "torchao": torchaos,
 }
-#: By the method that must retrace them. Factoring alone changes a run, so it has its own.
-CONTROLS = {
-    "feedback": ("fp32, rounded once", rounded_once),
-    "feedback, factored": ("fp32, rounded once, factored", partial(rounded_once, factored=True)),
-}
-MOST_GRID_STEPS, MOST_NATS = 1.0, 0.03
+MOST_GRID_STEPS = 1.0
 #: The most time that 8-bit weights may take, as a multiple of fp32 weights'.
 MOST_TO_GENERATE, MOST_TO_TRAIN = 2.0, 1.2
 PROMPT, GENERATED = 16, 32  # tokens
@@ -171,39 +141,6 @@ def replay(args, journal):
     return checks
 
 
-def training(args, journal):
-    tasks = {"language": Language(args.data, steps=600), "distilgpt2": ShortFinetuning(args.data)}
-    tasks["distilgpt2"].lr, tasks["distilgpt2"].steps = 2e-5, 100
-    rows, checks = [], []
-    for name in args.tasks:
-        task, seeds = tasks[name], range(3 if name == "language" else 1)
-        task.steps = args.steps or task.steps
-
-        def losses(method, make, name=name, task=task, seeds=seeds):
-            found = []
-            for seed in seeds:
-                seeded = partial(make, lr=task.lr, seed=seed, **task.hyperparameters)
-                settings = {"task": name, "steps": task.steps, "method": method, "seed": seed}
-                label = f"{name}, {method}, seed {seed}"
-                run = partial(train, task, seeded, seed, label, lambda model: model)
-                found.append(journal.run(settings, label, run)["loss"])
-            return found
-
-        baseline = losses("fp32", fp32)
-        makers = dict(CONTROLS[x] for x in args.methods if x in CONTROLS)
-        makers |= {method: METHODS[method] for method in args.methods}
-        gaps = {x: list(map(sub, losses(x, make), baseline)) for x, make in makers.items()}
-        for method, found in gaps.items():
-            cells = report.mean_and_deviation(baseline, 4), report.mean_and_deviation(found, 4, "+")
-            rows.append([name, task.steps, method, *cells])
-            if method in CONTROLS:
-                gap = statistics.fmean(found) - statistics.fmean(gaps[CONTROLS[method][0]])
-                text = f"{name}: {method} within {MOST_NATS} of its control: {gap:+.4f}"
-                checks.append((text, abs(gap) <= MOST_NATS))
-    report.print_table(["Task", "Steps", "Method", "fp32's loss", "Gap"], rows)
-    return checks
-
-
 def in_turns(works, args):
     def cpu_seconds(work):
         start = process_time()
@@ -263,17 +200,15 @@ def training_time(task, args):
 
 def time(args, journal):
     torch.set_num_threads(args.threads)
-    task = ShortFinetuning(args.data)
+    task = Finetuning(args.data)
     return generation_time(task, args) + training_time(task, args)
 
 
 def main():
-    parts = {part.__name__: part for part in (replay, training, time)}
-    parser = command.parser(__doc__, "int8_weights", plot=False)
+    parts = {part.__name__: part for part in (replay, time)}
+    parser = command.parser(__doc__, "int8_weights")
     parser.add_argument("part", choices=parts)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    tasks = ["language", "distilgpt2"]
-    parser.add_argument("--tasks", nargs="+", choices=tasks, default=tasks)
     parser.add_argument("--rounds", type=command.at_least(1), default=5)
     parser.add_argument("--tokens", nargs="+", type=int, choices=[128, 1024], default=[128, 1024])
     parser.add_argument("--threads", type=command.at_least(1), default=torch.get_num_threads())

@@ -32,6 +32,20 @@ from lowbit.cli.transformer import Transformer
 VOCABULARY, WIDTH, STEPS = 8192, 1024, 3
 # glibc would otherwise keep freed tensors for later, and they would count as resident.
 RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536"}
+#: The most bytes that a recipe may hold for each parameter.
+MOST_BYTES = {
+    "torch fp32": 16.1,
+    "torch bf16": 8.1,
+    "fp32": 10.1,
+    "bf16, master_bits=24": 7.1,
+    "bf16, sums": 5.1,
+    "bf16, backward": 4.1,
+    "bf16, backward, 4-bit": 3.1,
+    "bf16, backward, 4-bit, factored": 2.6,
+    "int8, backward": 3.15,
+    "int8, sums, factored": 3.15,
+    "int8, backward, factored": 2.15,
+}
 
 
 def resident(field="VmRSS"):
@@ -42,7 +56,7 @@ def resident(field="VmRSS"):
 def train(recipe, layers, tokens):
     """Bytes, in a dict."""
     start = resident()
-    model = Transformer(VOCABULARY, WIDTH, layers).to(recipe.dtype)
+    model = Transformer(VOCABULARY, WIDTH, layers)
     found = {"parameters": sum(p.numel() for p in model.parameters())}
 
     def note(name, size):
@@ -87,7 +101,7 @@ def main():
         metavar="1..64",
         help="per micro-batch; few, since most CPUs multiply bf16 slowly",
     )
-    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
+    parser.add_argument("--recipes", nargs="+", choices=MOST_BYTES, default=list(MOST_BYTES))
     parser.add_argument("--only", choices=RECIPES, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.only:
@@ -97,15 +111,13 @@ def main():
 
     rows, checks = [], []
     for name in args.recipes:
-        recipe, found = RECIPES[name], in_own_process(name, args)
+        most, found = MOST_BYTES[name], in_own_process(name, args)
         held, peak = (found[key] / found["parameters"] for key in ("held", "peak"))
         megabytes = [
             f"{found[key] / 1e6:.0f}" for key in ("held", "activations", "gradient", "peak")
         ]
         rows.append([name, f"{held:.3f}", f"{peak:.3f}", *megabytes])
-        checks.append(
-            (f"{name}: at most {recipe.most_bytes} held: {held:.3f}", held <= recipe.most_bytes)
-        )
+        checks.append((f"{name}: at most {most} held: {held:.3f}", held <= most))
         extra = (found["peak"] - found["held"] - found["activations"]) / found["gradient"]
         checks.append(
             (f"{name}: the peak adds at most 3 gradients: {extra:.1f}", round(extra, 1) <= 3)

@@ -1,49 +1,29 @@
 """The benchmarks' plots."""
 
-from typing import NamedTuple
-
+import torch
 from matplotlib.figure import Figure
 
-_OURS, _OTHERS, _BAND = "#0b62a4", "#666666", "#e3e3e3"
+_OURS, _OTHERS = "#0b62a4", "#666666"
+_SMOOTHED_STEPS = 20
 
 
-class Gaps(NamedTuple):
-    metric: str
-    gaps: dict  # each optimizer's, seed by seed
-    spread: float  # of fp32 over seeds
-
-
-def _dots(axes, values):
-    """One row of dots for each name, from the top down."""
-    for row, (name, found) in enumerate(values.items()):
-        colour = _OURS if name.startswith("lowbit") else _OTHERS
-        axes.plot(found, [row] * len(found), "o", color=colour, alpha=0.65, clip_on=False)
-    axes.set_yticks(range(len(values)), values)
-    axes.set_ylim(len(values) - 0.5, -0.5)
-    axes.spines[["top", "right"]].set_visible(False)
-
-
-def gaps(panels, path):
-    heights = [len(panel.gaps) for panel in panels.values()]
-    figure = Figure(figsize=(7, 0.3 + sum(0.75 + 0.22 * h for h in heights)), layout="constrained")
-    grid = figure.subplots(len(panels), squeeze=False, height_ratios=heights)
-    for [axes], (task, panel) in zip(grid, panels.items(), strict=True):
-        axes.axvspan(-panel.spread, panel.spread, color=_BAND)
-        axes.axvline(0, color="black", linewidth=0.8)
-        _dots(axes, panel.gaps)
-        better = "left" if panel.metric == "loss" else "right"
-        axes.set_title(f"{task}: {panel.metric}, {better} is better", loc="left", fontsize=10)
-    figure.suptitle("Gap to fp32, a dot per seed. Grey: fp32's standard deviation.", fontsize=11)
-    figure.savefig(path, dpi=100)
-
-
-def losses(values, limit, path):
-    figure = Figure(figsize=(7, 3.4), layout="constrained")
+def gaps_over_time(runs, baseline, path):
+    """For each name's runs, a line for each seed: the training loss minus the baseline's."""
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.subplots()
-    _dots(axes, {name: [min(x, limit) for x in found] for name, found in values.items()})
-    axes.axvline(limit, color="black", linewidth=0.8)
-    axes.set_xlabel("Held-out loss, a dot per setting. Diverged runs lie on the line.")
-    figure.savefig(path, dpi=100)
+    axes.axhline(0, color="black", linewidth=0.8)
+    for i, (name, of_seeds) in enumerate(runs.items()):
+        for seed, pair in enumerate(zip(of_seeds, baseline, strict=True)):
+            ours, theirs = (torch.tensor(run["training losses"]) for run in pair)
+            window = min(_SMOOTHED_STEPS, len(ours))
+            means = (ours - theirs).unfold(0, window, 1).mean(1)
+            steps = range(window, len(ours) + 1)
+            axes.plot(steps, means.tolist(), color=f"C{i}", label=None if seed else name)
+    axes.set(xlabel="Step", ylabel="Training loss minus fp32's, nats")
+    axes.set_title(f"Means of the last {_SMOOTHED_STEPS} steps, a line for each seed", fontsize=10)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=110)
 
 
 def bars(panels, path):

@@ -14,7 +14,7 @@ from table import HANG_SECONDS, needs_llvm
 
 pytest.importorskip("matplotlib")
 pytest.importorskip("sacrebleu")
-pytestmark = needs_llvm
+pytestmark = [needs_llvm, pytest.mark.slow]
 
 
 @pytest.fixture
@@ -49,14 +49,14 @@ def assert_exit_code_follows_the_targets(code, output, targets):
     assert code == (1 if "MISSED" in verdicts else 0)
 
 
-def test_small_state_pairs_each_run_with_its_baseline(run, tmp_path):
+def test_each_run_is_paired_with_its_reference(run, tmp_path):
     (tmp_path / "wikitext-2").mkdir()
     for split in ("valid", "test"):
         (tmp_path / "wikitext-2" / f"{split}.txt").write_text("one two three four five " * 200)
-    chosen = ("--tasks", "language", "--optimizers", "factored-2", "Prodigy", "AdamWScheduleFree")
-    code, output, _ = run("small_state", "--data", tmp_path, "--steps", 2, "--seeds", 1, *chosen)
+    chosen = ("--tasks", "language", "--optimizers", "CAME", "Prodigy", "AdamWScheduleFree")
+    code, output, _ = run("references", "--data", tmp_path, "--steps", 2, "--seeds", 1, *chosen)
     assert_exit_code_follows_the_targets(code, output, targets=4)
-    assert len((tmp_path / "small_state.jsonl").read_text().splitlines()) == 6
+    assert len((tmp_path / "references.jsonl").read_text().splitlines()) == 6
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,6 @@ def test_parity_resumes_after_a_run_cut_short(run, tmp_path):
     assert_exit_code_follows_the_targets(code, table, targets=2)
     assert "| multi30k | BLEU" in table
     assert "lowbit dynamic" in progress.splitlines()[-1]
-    assert (tmp_path / "parity.png").stat().st_size
     journal = tmp_path / "parity.jsonl"
     journal.write_text(journal.read_text()[:-20])
     same_code, same_table, repeated = run(*arguments)
@@ -92,38 +91,61 @@ def test_parity_resumes_after_a_run_cut_short(run, tmp_path):
     ("name", "arguments", "row", "targets"),
     [
         ("algorithms", ["--optimizers", "Muon"], "| Muon", 1),
-        ("recipes", [], "| in backward, 4-bit", 0),
+        ("pretraining", [], "| int8, sums, factored", 13),
     ],
-    ids=["algorithms", "recipes"],
+    ids=["algorithms", "pretraining"],
 )
 def test_a_language_model_benchmark_prints_its_table(
     name, arguments, row, targets, run, monkeypatch
 ):
     monkeypatch.setattr("tasks.language.Language.text", b"a few words , " * 200)
-    monkeypatch.setattr("algorithms.tune", lambda run, lr: lr)
+    monkeypatch.setattr("tasks.language.Pretraining.batch_size", 2)
+    monkeypatch.setattr(f"{name}.tuned", lambda loss_with, **start: start)
     code, table, _ = run(name, "--steps", 2, "--seeds", 2, *arguments)
     assert_exit_code_follows_the_targets(code, table, targets)
     assert row in table
     assert not re.search("nan|inf", table)
 
 
+def test_the_fine_tune_pairs_its_runs_and_plots_their_gaps(run, benchmark, monkeypatch, tmp_path):
+    monkeypatch.setattr("tasks.language.Language.text", b"a few words , " * 200)
+    monkeypatch.setattr("finetuning.SmolLM2", benchmark("tasks.language").Language)
+    code, table, _ = run("finetuning", "--steps", 2)
+    assert_exit_code_follows_the_targets(code, table, targets=3)
+    assert re.search(r"^\| fp32 +(\| [+-]0\.00\d\d ){2}\|$", table, re.M)
+    assert (tmp_path / "finetuning.png").stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("gap", "control", "verdicts"),
+    [
+        (0.004, 0.1, [True] * 4),
+        (-0.01, -0.1, [False, True, True, True]),
+        (-0.03, 0.01, [False] * 4),
+    ],
+)
+def test_a_gap_counts_on_either_side_and_a_control_must_show_one(gap, control, verdicts, benchmark):
+    pretraining = benchmark("pretraining")
+    gaps = {"fp32": [gap], "bf16, sums": [gap]} | dict.fromkeys(pretraining.CONTROLS, (control,))
+    assert [met for _, met in pretraining.checks_of(gaps)] == verdicts
+
+
 def test_each_recipe_is_timed(run, benchmark, monkeypatch):
-    monkeypatch.setitem(benchmark("speed").WORKLOADS, "gpt2", [(64, 128), (128,)])
+    monkeypatch.setattr("recipe_times.gpt2_shapes", lambda width, layers: [(64, 128), (128,)])
     code, table, _ = run("recipe_times", "--rounds", 1)
     rows = re.findall(r"^\| .* \| \d+\.\d\d +\|[ .\d]+\|$", table, re.M)
-    assert len(rows) == len(benchmark("recipe_times").TIMED) - 1
+    assert len(rows) == len(benchmark("recipes").RECIPES) - 1
     assert_exit_code_follows_the_targets(code, table, len(benchmark("recipe_times").TARGETS))
 
 
-def test_the_benchmark_of_8_bit_weights_replays_and_trains(run, monkeypatch):
+def test_the_benchmark_of_8_bit_weights_replays(run, monkeypatch):
     pytest.importorskip("torchao")
     monkeypatch.setattr("tasks.language.Language.text", b"a few words , " * 200)
     monkeypatch.setattr("int8_weights.SCHEDULES", {"constant": lambda done: 1.0})
-    for part, targets in {"replay": 4, "training": 2}.items():
-        code, table, _ = run("int8_weights", part, "--steps", 2, "--tasks", "language")
-        assert_exit_code_follows_the_targets(code, table, targets)
-        assert "| torchao" in table
-        assert not re.search("nan|inf", table)
+    code, table, _ = run("int8_weights", "replay", "--steps", 2)
+    assert_exit_code_follows_the_targets(code, table, targets=4)
+    assert "| torchao" in table
+    assert not re.search("nan|inf", table)
 
 
 def test_the_gpu_script_notes_each_part_and_goes_on_after_a_failure_or_a_hang(
@@ -163,7 +185,7 @@ def test_emulated_products_round_as_bf16_ones_do(benchmark):
 
 
 def test_missing_data_stops_a_benchmark_with_a_usage_error(run, tmp_path):
-    code, _, message = run("parity", "--data", tmp_path, "--tasks", "language")
+    code, _, message = run("pretraining", "--data", tmp_path)
     assert code == 2
     assert "valid.txt" in message
 
@@ -176,17 +198,20 @@ def test_a_journal_never_overwrites_another_file(benchmark, tmp_path):
 
 
 @pytest.mark.parametrize("best", [0.125, 1, 8])
-def test_tuning_walks_to_the_best_lr(benchmark, best):
-    assert benchmark("parity").tune(lambda lr, _: {"loss": abs(math.log(lr / best))}, 1) == best
+def test_tuning_walks_to_the_best_values(benchmark, best):
+    def loss_with(lr, share):
+        return abs(math.log(lr / best)) + abs(math.log(share / 4))
+
+    assert benchmark("tuning").tuned(loss_with, lr=1, share=1) == {"lr": best, "share": 4}
 
 
 def test_gaps_are_paired_and_targets_can_be_missed(benchmark):
-    parity = benchmark("parity")
-    losses = {"fp32": [3.0, 3.1, 3.2], "lowbit": [3.01, 3.11, 3.21], "lowbit 4-bit": [3, 3.1, 9]}
+    losses = {"fp32": [3.0, 3.1, 3.2], "lowbit": [2.8, 2.9, 3.0], "lowbit 4-bit": [3, 3.1, 9]}
     results = {name: [{"loss": x} for x in found] for name, found in losses.items()}
-    row, _, checks = parity.summarise("language", parity.Language(None), 1e-3, results)
-    assert row[4:6] == ["3.1000 ± 0.1000", "+0.0100 ± 0.0000"]
-    assert [met for _, met in checks] == [True, False, False, False]
+    task = benchmark("tasks.base").Task(None)
+    row, checks = benchmark("parity").summarise("a task", task, 1e-3, results)
+    assert row[4:6] == ["3.10 ± 0.10", "-0.20 ± 0.00"]
+    assert [met for _, met in checks] == [False, False]
 
 
 def test_replay_tells_noise_from_drift(benchmark):
@@ -203,13 +228,6 @@ def test_a_ratio_of_times_is_taken_within_each_round(benchmark):
     turns = benchmark("turns").Turns([first.__next__, second.__next__], rounds=3, warm_up=1)
     assert turns.milliseconds() == ["2", "3"]
     assert turns.ratio(1, 0) == 2
-
-
-def test_noise_bias_tells_a_bias_from_other_errors(benchmark, run):
-    moved, truth = torch.tensor([0.97, 0.04]), torch.tensor([1.0, 0.0])
-    assert benchmark("noise_bias").bias_and_error(moved, truth) == "-3.00% / 5.00%"
-    code, output, _ = run("noise_bias", "--steps", 3)
-    assert (code, output.count("% / ")) == (0, 6)
 
 
 def test_estimate_is_compared_with_each_recipe_that_can_run_the_job(run):

@@ -63,33 +63,37 @@ def training_steps(task, model, optimizer, seed, label):
     model.train()
     for _ in progress(range(task.steps), label, task.steps):
         optimizer.zero_grad()
-        batch = next(batches)
+        batch, mean_loss = next(batches), 0.0
         for part in batch.chunk(task.micro_batches) if task.micro_batches > 1 else [batch]:
-            loss = task.loss(model, part)
-            (loss / task.micro_batches).backward()
+            loss = task.loss(model, part) / task.micro_batches
+            loss.backward()
+            mean_loss += loss.item()
         if task.clip:
             torch.nn.utils.clip_grad_norm_(model.parameters(), task.clip)
         optimizer.step()
         schedule.step()
-        yield loss.item()
+        yield mean_loss
     if is_schedule_free:
         optimizer.eval()
 
 
 def train(task, make_optimizer, seed, label, give=torch.nn.Module.parameters):
-    """One run's held-out results. A seed fixes the weights, the batches and the dropout.
+    """One run's held-out results, and its training losses.
 
-    `make_optimizer` gets what `give` makes of the model.
+    A seed fixes the weights, the batches and the dropout. `make_optimizer` gets what `give` makes
+    of the model.
     """
     torch.manual_seed(seed)
     model = task.model()
     optimizer = make_optimizer(give(model))
     diverged = {task.metric: 0.0, "loss": math.inf}
+    losses = []
     for loss in training_steps(task, model, optimizer, seed, label):
         if not math.isfinite(loss):
             return diverged
+        losses.append(round(loss, 5))
     with torch.no_grad():
-        result = task.evaluate(model.eval())
+        result = task.evaluate(model.eval()) | {"training losses": losses}
     if "d_max" in optimizer.defaults:  # Prodigy's estimate
         result["d"] = optimizer.param_groups[0]["d"]
     return result if math.isfinite(result["loss"]) else diverged

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 
 from lowbit.cli.text import built_in_text, read_text
-from lowbit.cli.transformer import CONTEXT, Transformer, sample_windows
+from lowbit.cli.transformer import CONTEXT, Transformer
 from tasks.base import Task, number_words
 
 
@@ -14,6 +14,7 @@ class Language(Task):
     """The validation and test splits are joined, and their last tenth is held out."""
 
     batch_size = 8
+    window = CONTEXT + 1  # tokens
     vocabulary = 2048
     lr = 2e-3
 
@@ -42,15 +43,28 @@ class Language(Task):
         return Transformer(self.vocabulary, width=128, layers=2)
 
     def batches(self, generator):
+        windows = self.splits[0].unfold(0, self.window, 1)
         while True:
-            yield sample_windows(self.splits[0], self.batch_size, generator)
+            yield windows[torch.randint(len(windows), (self.batch_size,), generator=generator)]
 
     def loss(self, model, batch):
         return model(batch)
 
     def evaluate(self, model):
-        windows = self.splits[1].unfold(0, CONTEXT + 1, CONTEXT)
+        windows = self.splits[1].unfold(0, self.window, self.window - 1)
         return {
             "loss": sum(self.loss(model, w).item() * len(w) for w in windows.split(16))
             / len(windows)
         }
+
+
+class Pretraining(Language):
+    """The same GPT, set up so that momentum helps and that runs with one seed stay together."""
+
+    batch_size, lr = 32, 8e-3
+
+    def __init__(self, folder):
+        super().__init__(folder, beta2=0.99, steps=400)
+
+    def model(self):
+        return Transformer(self.vocabulary, width=128, layers=2, text=self.splits[0])

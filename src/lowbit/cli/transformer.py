@@ -30,10 +30,19 @@ class _Layer(nn.Module):
 
 
 class Transformer(nn.Module):
-    """A pre-norm decoder whose output layer is its embedding, as in GPT-2."""
+    """A pre-norm decoder whose output layer is its embedding, as in GPT-2.
 
-    def __init__(self, vocabulary: int, width: int, layers: int) -> None:
+    Given the `text` that it will train on, it starts from the tokens' frequencies there. Learning
+    those would otherwise take up the whole model for a while. When a run leaves that plateau is a
+    matter of chance, which hides any real difference between two optimizers.
+    """
+
+    def __init__(
+        self, vocabulary: int, width: int, layers: int, text: Tensor | None = None
+    ) -> None:
         super().__init__()
+        # This is no buffer, so that it stays in fp32 when the model is cast.
+        self.prior = None if text is None else torch.bincount(text, minlength=vocabulary).log1p()
         self.tokens = nn.Embedding(vocabulary, width)
         self.positions = nn.Embedding(CONTEXT, width)
         self.layers = nn.Sequential(*(_Layer(width) for _ in range(layers)))
@@ -47,8 +56,10 @@ class Transformer(nn.Module):
         x = self.layers(
             self.tokens(windows[:, :-1]) + self.positions.weight[: windows.shape[1] - 1]
         )
-        logits = F.linear(self.norm(x), self.tokens.weight)
-        return F.cross_entropy(logits.flatten(0, 1).float(), windows[:, 1:].flatten())
+        logits = F.linear(self.norm(x), self.tokens.weight).float()
+        if self.prior is not None:
+            logits = logits + self.prior
+        return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 
 
 def sample_windows(tokens: Tensor, count: int, generator: torch.Generator) -> Tensor:
