@@ -77,7 +77,7 @@ RECIPES = {
         torch.bfloat16, {FACTORED: True}, "step_in_backward", True
     ),
 }
-_AS_IT_IS = "this optimizer"
+AS_IT_IS = "this optimizer"
 
 
 @dataclass(frozen=True, repr=False)
@@ -207,9 +207,9 @@ def itemised_report(
     }
     recipes = {name: _summed(each) for name, each in itemised.items()}
     if live is ours:
-        recipes = {_AS_IT_IS: _summed(shares(None))} | recipes
+        recipes = {AS_IT_IS: _summed(shares(None))} | recipes
     elif isinstance(live, torch.optim.Optimizer) and live.state:  # another's can only be measured
-        recipes = {_AS_IT_IS: _summed(shares(None))._replace(state=state_bytes(live))} | recipes
+        recipes = {AS_IT_IS: _summed(shares(None))._replace(state=state_bytes(live))} | recipes
     unquantized, saving_nothing = {}, {}
     for param, group in trained.items():
         settings = group if ours is live else _following(ours, group, RECIPES["8-bit"])

@@ -17,13 +17,16 @@ pytestmark = needs_llvm
 TEXT = "Zwölf Boxkämpfer jagen Viktor quer über den großen Sylter Deich.\n" * 40
 
 
-def test_compare_prints_both_runs_and_saves_a_plot(command, tmp_path):
+def test_compare_prints_each_run_and_saves_a_plot(command, tmp_path):
     code, out, progress = command("compare", "--steps", "3")
     assert code == 0
-    rows = re.findall(r"(\d\.\d{4})\W+([\d,]+)\W+(\d\.\d\d)\W+[\d.]+ ms", out)
-    (their_loss, _, their_bytes), (our_loss, _, our_bytes) = rows
-    assert float(our_loss) == pytest.approx(float(their_loss), abs=0.02)
-    assert (their_bytes, our_bytes) == ("8.00", "2.05")
+    rows = re.findall(r"(\d\.\d{4})" + r"\W+(\d+\.\d\d)" * 4, out)
+    assert [float(x[0]) for x in rows] == pytest.approx([float(rows[0][0])] * 3, abs=0.02)
+    assert [x[1:] for x in rows] == [
+        ("4.00", "4.00", "8.00", "16.00"),
+        ("4.00", "4.00", "2.05", "10.05"),
+        ("1.02", "0.00", "1.04", "2.06"),
+    ]
     assert "step 3" in progress
     assert re.search(r"size of a real model.*\n\d+ ms with torch .* \d+ ms with lowbit", out)
     assert (tmp_path / "lowbit-compare.png").read_bytes().startswith(b"\x89PNG")

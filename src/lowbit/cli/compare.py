@@ -1,15 +1,12 @@
-"""`lowbit compare`: one model, trained twice."""
+"""`lowbit compare`: one model, trained with torch's AdamW and with two recipes."""
 
 import copy
 import io
 import os
-import statistics
-import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -24,14 +21,26 @@ from lowbit.cli import timing
 from lowbit.cli.errors import UserError
 from lowbit.cli.text import built_in_text, read_text
 from lowbit.cli.transformer import Transformer, lr_factor, sample_windows
-from lowbit.memory import state_bytes
+from lowbit.memory import AS_IT_IS, Usage, memory_report
 from lowbit.optim.adam import AdamW
 from lowbit.text import printable
+from lowbit.weights import quantize_weights
 
-_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
-    "torch (fused)": partial(torch.optim.AdamW, fused=True),
-    "lowbit": AdamW,
+
+def _smallest(model: Transformer) -> AdamW:
+    quantize_weights(model)
+    return AdamW(model.parameters(), factored=True, gradients="backward")
+
+
+_OPTIMIZERS: dict[str, Callable[[Transformer], torch.optim.Optimizer]] = {
+    "torch": lambda model: torch.optim.AdamW(model.parameters(), fused=True),
+    "lowbit": lambda model: AdamW(model.parameters()),
+    "smallest": _smallest,
 }
+_EXPLANATION = """\
+lowbit:   lowbit.AdamW(params), with 8-bit state
+smallest: lowbit.quantize_weights(model), and then
+          lowbit.AdamW(params, factored=True, gradients="backward")"""
 _LR = 6e-4
 _BATCH = 12
 _HELD_OUT_WINDOWS = 64
@@ -44,17 +53,17 @@ class _Run:
     name: str
     model: Transformer
     optimizer: torch.optim.Optimizer
-    step_seconds: list[float] = field(default_factory=list)
     held_out: dict[int, float] = field(default_factory=dict)
 
     def train_on(self, windows: torch.Tensor, lr: float) -> None:
         self.optimizer.param_groups[0]["lr"] = lr
         self.optimizer.zero_grad()
         self.model(windows).backward()
-        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
-        start = time.perf_counter()
         self.optimizer.step()
-        self.step_seconds.append(time.perf_counter() - start)
+
+    @property
+    def usage(self) -> Usage:
+        return memory_report(self.optimizer).recipes[AS_IT_IS]
 
 
 def compare(
@@ -66,7 +75,7 @@ def compare(
     ] = None,
     steps: Annotated[
         int, typer.Option(metavar="N", min=1, max=_MOST_STEPS, help="Training steps.")
-    ] = 300,
+    ] = 200,
     plot: Annotated[
         Path, typer.Option(metavar="FILE", help="Where to save the curves: a .png, .svg or .pdf.")
     ] = Path("lowbit-compare.png"),
@@ -74,7 +83,7 @@ def compare(
         bool, typer.Option(help="Also time the step at GPT-2 small's size, which takes 2.3 GB.")
     ] = True,
 ) -> None:
-    """Train one small transformer twice, with torch's AdamW and with lowbit's."""
+    """Train a small transformer with torch's AdamW, with lowbit's, and in 2 bytes per parameter."""
     data = read_text(text) if text else built_in_text()
     _check_writable(plot)
     if text and plot.exists() and plot.samefile(text):
@@ -89,6 +98,7 @@ def compare(
     console.print(f"Training on {source!r} ({len(data):,} bytes) for {steps} steps")
     runs = _train(torch.frombuffer(bytearray(data), dtype=torch.uint8), steps)
     console.print(_table(runs, steps))
+    console.print(_EXPLANATION)
     if can_plot:
         _plot(runs, source, plot)
         console.print(f"Saved the curves to {printable(plot)}")
@@ -139,14 +149,14 @@ def _check_format(path: Path) -> None:
 
 
 def _train(tokens: torch.Tensor, steps: int) -> list[_Run]:
-    """The runs take turns on the same batches, so that they are timed alike too."""
+    """All runs get the same batches. None clips, since stepping in backward cannot."""
     torch.manual_seed(0)
-    start, generator = Transformer(256, width=256, layers=2), torch.Generator().manual_seed(0)
+    cut, generator = len(tokens) * 9 // 10, torch.Generator().manual_seed(0)
+    start = Transformer(256, width=256, layers=2, text=tokens[:cut])
     runs = []
     for name, make in _OPTIMIZERS.items():
         model = copy.deepcopy(start)
-        runs.append(_Run(name, model, make(model.parameters(), lr=_LR)))
-    cut = len(tokens) * 9 // 10
+        runs.append(_Run(name, model, make(model)))
     held_out = sample_windows(tokens[cut:], _HELD_OUT_WINDOWS, generator)
     checkpoints = {steps * (i + 1) // _EVALUATIONS for i in range(_EVALUATIONS)}
     with Progress(console=Console(stderr=True, highlight=False), transient=True) as progress:
@@ -165,13 +175,13 @@ def _train(tokens: torch.Tensor, steps: int) -> list[_Run]:
 
 def _table(runs: list[_Run], steps: int) -> Table:
     count = sum(param.numel() for param in runs[0].model.parameters())
-    table = Table("AdamW", caption=f"{count:,} parameters; loss in nats per byte")
-    for heading in ("held-out loss", "state bytes", "per parameter", "step time"):
+    caption = f"{count:,} parameters. Loss in nats; memory in bytes per parameter."
+    table = Table("AdamW", caption=caption)
+    for heading in ("held-out loss", *Usage._fields, "in all"):
         table.add_column(heading, justify="right")
     for run in runs:
-        size, seconds = state_bytes(run.optimizer), statistics.median(run.step_seconds)
-        loss = f"{run.held_out[steps]:.4f}"
-        table.add_row(run.name, loss, f"{size:,}", f"{size / count:.2f}", f"{seconds * 1e3:.2f} ms")
+        sizes = (f"{size / count:.2f}" for size in (*run.usage, run.usage.total))
+        table.add_row(run.name, f"{run.held_out[steps]:.4f}", *sizes)
     return table
 
 
@@ -180,8 +190,8 @@ def _plot(runs: list[_Run], source: str, path: Path) -> None:
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    for run, style in zip(runs, ("o-", "x--"), strict=True):
-        label = f"{run.name}: {state_bytes(run.optimizer) / 1e6:.1f} MB of state"
+    for run, style in zip(runs, ("o-", "x--", "+:"), strict=True):
+        label = f"{run.name}: {run.usage.total / 1e6:.1f} MB"
         axes.plot(list(run.held_out), list(run.held_out.values()), style, label=label)
     axes.set(xlabel="step", ylabel="held-out loss (nats per byte)")
     # A file name is not a formula, and may hold bytes that are not text.
