@@ -71,7 +71,7 @@ def assert_goes_on_as_recorded(optimizer, record):
 
 def test_every_releases_files_are_all_there():
     counts = {folder.name: len(list(folder.iterdir())) for folder in FOLDER.glob("release-*")}
-    assert counts == {"release-0.1.0": 16, "release-0.2.0": 23}
+    assert counts == {"release-0.1.0": 16, "release-0.2.0": 23, "release-0.3.0": 24}
     assert f"release-{metadata.version('lowbit')}" in counts
 
 
