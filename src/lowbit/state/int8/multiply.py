@@ -8,10 +8,10 @@ The two entry points are operators of torch's, so that torch.compile neither unr
 keeps a decoded weight for backward. They take a `Window` apart, as an operator must.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, Sequence  # noqa: UP035  # torch 2.6's operators refuse collections.abc's
 
 import torch
 from torch import Tensor
