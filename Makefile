@@ -3,17 +3,6 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-# These start several ranks, whole training frameworks or the benchmarks.
-SLOW := tests/checkpoint/test_resharding.py tests/cli/test_convert_folders.py tests/distributed \
-	tests/gradients/test_pipelining.py tests/gradients/test_under_ddp.py \
-	tests/gradients/test_under_fsdp.py tests/integrations tests/patching/test_run.py \
-	tests/state/test_packed_shards.py tests/state/test_sharded_references.py \
-	tests/state/test_sharding.py tests/test_benchmarks.py tests/weights/test_replicas.py
-# These compile Triton kernels by the dozen, or take many thousands of steps.
-SLOW += tests/backends/test_agreement.py tests/backends/test_bounds.py tests/backends/test_gpu_fallbacks.py \
-	tests/backends/test_planted_faults.py tests/backends/test_triton.py tests/ir/test_noise.py \
-	tests/state/test_sequences.py
-
 .PHONY: demo docs test test-slow test-deepspeed test-trainers test-timm format benchmark
 
 demo: .venv/.installed
@@ -24,10 +13,10 @@ test: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
-	$(PYTEST) $(addprefix --ignore=,$(SLOW))
+	$(PYTEST) -m "not slow"
 
 test-slow: .venv/.installed-dev
-	$(PYTEST) $(SLOW)
+	$(PYTEST) -m slow
 
 test-deepspeed: .venv/.installed-deepspeed
 	PATH="$(CURDIR)/$(BIN):$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 tests/with_deepspeed

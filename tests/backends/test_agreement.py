@@ -41,6 +41,8 @@ from table import (
 import lowbit
 from lowbit import backends
 
+pytestmark = pytest.mark.slow
+
 OTHERS = [name for name in OPTIMIZERS if name not in BASIC]
 SHAPES = [(7, 512), (301, 16), (67, 101), (3, 2049), (9, 7, 5, 3), (500, 1), (4099,), (5,)]
 #: A shape for each variant of a Triton kernel, in any format. Each takes several tiles.

@@ -26,7 +26,7 @@ from table import (
 
 import lowbit
 
-pytestmark = needs_llvm
+pytestmark = [pytest.mark.slow, needs_llvm]
 
 _PAGE, _FILL = mmap.PAGESIZE, 0xA5
 _NO_ACCESS = 0

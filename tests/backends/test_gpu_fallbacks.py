@@ -14,7 +14,7 @@ import lowbit
 from lowbit import backends
 from lowbit.backends.variants import Variant
 
-pytestmark = [needs_emulator, pytest.mark.usefixtures("fresh_kernels")]
+pytestmark = [pytest.mark.slow, needs_emulator, pytest.mark.usefixtures("fresh_kernels")]
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from lowbit.backends.jobs import Job
 from lowbit.ir.expr import Buffer, Graph, Level, load
 from lowbit.ir.layout import Layout
 
-pytestmark = [needs_emulator, pytest.mark.usefixtures("fresh_kernels")]
+pytestmark = [pytest.mark.slow, needs_emulator, pytest.mark.usefixtures("fresh_kernels")]
 
 
 FAULTS = {

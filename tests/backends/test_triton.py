@@ -35,6 +35,8 @@ from lowbit.backends.triton import TritonKernel, device_table
 from lowbit.backends.triton.source import Style, print_kernel
 from lowbit.backends.variants import Variant
 
+pytestmark = pytest.mark.slow
+
 triton_only = {"backends": ["triton"]}
 
 

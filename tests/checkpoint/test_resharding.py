@@ -22,7 +22,7 @@ from torch.distributed.tensor import Shard
 
 import lowbit
 
-pytestmark = ranks.on_the_cpu
+pytestmark = [pytest.mark.slow, ranks.on_the_cpu]
 
 RUNS = {
     "adamw": (torch.float32, lowbit.AdamW, {}),

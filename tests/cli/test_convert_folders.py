@@ -35,7 +35,11 @@ from lowbit.frameworks.wrappers import unwrapped
 from lowbit.integrations.transformers import attach
 from lowbit.state.options import pin
 
-pytestmark = [needs_llvm, pytest.mark.filterwarnings("ignore::UserWarning:(lightning|torch)")]
+pytestmark = [
+    pytest.mark.slow,
+    needs_llvm,
+    pytest.mark.filterwarnings("ignore::UserWarning:(lightning|torch)"),
+]
 
 
 on_posix = pytest.mark.skipif(os.name != "posix", reason="it needs pipes, modes or signals")

@@ -19,7 +19,7 @@ import lowbit
 from lowbit.distributed import compress_gradients
 from lowbit.memory import state_bytes
 
-pytestmark = ranks.on_the_cpu
+pytestmark = [pytest.mark.slow, ranks.on_the_cpu]
 
 
 def network(dtype=torch.float32):

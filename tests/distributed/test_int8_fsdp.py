@@ -23,6 +23,7 @@ import lowbit
 from lowbit.state.int8.tensor import int8_part, is_int8
 
 pytestmark = [
+    pytest.mark.slow,
     ranks.on_the_cpu,
     pytest.mark.skipif(torch.__version__ < "2.13", reason="older versions are refused"),
 ]

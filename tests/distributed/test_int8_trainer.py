@@ -19,6 +19,7 @@ from lowbit.state.int8.tensor import is_int8
 transformers = pytest.importorskip("transformers")
 accelerate = pytest.importorskip("accelerate")
 pytestmark = [
+    pytest.mark.slow,
     ranks.on_the_cpu,
     pytest.mark.skipif(torch.__version__ < "2.13", reason="older versions are refused"),
 ]

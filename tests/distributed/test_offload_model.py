@@ -17,6 +17,7 @@ from torch import nn
 import lowbit
 
 pytestmark = [
+    pytest.mark.slow,
     ranks.on_the_cpu,
     pytest.mark.skipif(torch.__version__ < "2.13", reason="8-bit weights are refused before"),
 ]

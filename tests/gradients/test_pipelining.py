@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 
 import lowbit
 
-pytestmark = ranks.on_the_cpu
+pytestmark = [pytest.mark.slow, ranks.on_the_cpu]
 
 MICRO_BATCHES = 4
 #: It adds the weights' gradients to `.grad` itself, and runs no hooks.

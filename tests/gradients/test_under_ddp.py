@@ -18,7 +18,7 @@ import lowbit
 from lowbit.distributed import compress_gradients
 from lowbit.gradients.gradient_tensor import holder_of
 
-pytestmark = ranks.on_the_cpu
+pytestmark = [pytest.mark.slow, ranks.on_the_cpu]
 
 
 class Net(nn.Module):

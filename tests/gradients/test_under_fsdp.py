@@ -23,7 +23,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 import lowbit
 from lowbit.gradients.gradient_tensor import holder_of
 
-pytestmark = ranks.on_the_cpu
+pytestmark = [pytest.mark.slow, ranks.on_the_cpu]
 
 
 def network():

@@ -1,6 +1,11 @@
 import pytest
 
 
+def pytest_itemcollected(item):
+    """pytest calls this for the tests of this folder only."""
+    item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def _fresh_accelerate():
     state = pytest.importorskip("accelerate.state")

@@ -22,6 +22,8 @@ from table import (
 
 import lowbit
 
+pytestmark = pytest.mark.slow
+
 SHAPE = (8, 512)
 
 

@@ -12,7 +12,7 @@ from table import needs_llvm
 
 from lowbit import patching
 
-pytestmark = needs_llvm
+pytestmark = [pytest.mark.slow, needs_llvm]
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses its signals")
 
 REPLACED = "lowbit: torch.optim.AdamW is replaced by lowbit's AdamW, with 4-bit state"

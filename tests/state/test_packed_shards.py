@@ -19,7 +19,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import lowbit
 from lowbit.sharding import shard
 
-pytestmark = ranks.on_the_cpu
+pytestmark = [pytest.mark.slow, ranks.on_the_cpu]
 
 
 def packed(dim, sections=2):

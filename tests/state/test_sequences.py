@@ -25,6 +25,8 @@ from table import (
     with_rows,
 )
 
+pytestmark = pytest.mark.slow
+
 SHAPES = [(16, 260), (1, 7)]
 
 

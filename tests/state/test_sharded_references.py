@@ -1,5 +1,6 @@
 """The optimizers with rows, columns, offsets and totals, under FSDP2 and other shardings."""
 
+import pytest
 import ranks
 import torch.distributed.checkpoint as dcp
 from sharded import Tensors, mesh_of, spread, step_alike, under_fsdp, whole
@@ -9,6 +10,8 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 from torch.distributed.tensor import Shard
+
+pytestmark = pytest.mark.slow
 
 
 def assert_close_runs(sharded, single, start, bound):

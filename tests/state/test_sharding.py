@@ -31,7 +31,7 @@ import lowbit
 from lowbit.gradients.gradient_tensor import holder_of
 from lowbit.memory import state_bytes
 
-pytestmark = ranks.on_the_cpu
+pytestmark = [pytest.mark.slow, ranks.on_the_cpu]
 
 MATRICES = [shape for shape in SHAPES if len(shape) == 2]
 

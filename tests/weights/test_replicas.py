@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import lowbit
 
-pytestmark = ranks.on_the_cpu
+pytestmark = [pytest.mark.slow, ranks.on_the_cpu]
 
 
 def of_each_rank(model):
