@@ -3,19 +3,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo docs test test-slow test-deepspeed test-trainers test-timm format benchmark
+.PHONY: demo docs test test-slow test-deepspeed test-trainers test-timm format benchmark triton-for-emulator
 
 demo: .venv/.installed
 	$(BIN)/lowbit compare
 
-test: .venv/.installed-dev
+test: triton-for-emulator
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 	$(PYTEST) -m "not slow"
 
-test-slow: .venv/.installed-dev
+test-slow: triton-for-emulator
 	$(PYTEST) -m slow
 
 test-deepspeed: .venv/.installed-deepspeed
@@ -50,6 +50,11 @@ benchmark: .venv/.installed-dev
 	$(BIN)/pip install -q -c constraints.txt -e '.[plot,dev]'
 	$(BIN)/pip install -q -c constraints.txt --no-deps --upgrade --target .venv/timm timm
 	touch $@
+
+# The PTX emulator needs a newer Triton than the one that PyPI's torch requires. Any other install
+# may put torch's back, so this runs before the tests every time.
+triton-for-emulator: .venv/.installed-dev
+	$(BIN)/pip install -q --no-deps "triton==3.9.0; sys_platform == 'linux'"
 
 .venv/.installed-docs: .venv/.installed
 	$(BIN)/pip install -q -c constraints.txt -e '.[docs]'

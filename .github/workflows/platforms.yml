@@ -28,7 +28,5 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      # On Linux, PyPI's torch brings the Triton that it was built with.
-      - run: grep -v '^triton==' constraints.txt > pins.txt
-      - run: python -m pip install --no-cache-dir -c pins.txt -e '.[plot]' pytest
+      - run: python -m pip install --no-cache-dir -c constraints.txt -e '.[plot]' pytest
       - run: python -m pytest @tests/platforms/short-set.txt
