@@ -24,7 +24,7 @@ def main(arguments=None):
     parser.add_argument("text", type=Path, help="in UTF-8")
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--output", default="finetuned")
+    parser.add_argument("--output", default="checkpoints")
     given = parser.parse_args(arguments)
     try:
         text = given.text.read_text(encoding="utf-8-sig")
