@@ -6,6 +6,11 @@ threads or chunks, and torch's generators are never touched.
 The noise of different elements is unrelated, but that of one element is spread evenly over
 time. Independent draws would make a slowly moving value take a random walk around its true
 path. With even ones, the times that it is rounded up and down cancel within a few steps.
+
+The price is that one rounding is not quite independent of the last. A value far under one level
+is biased towards zero, and under gradients with an exact, short period errors cancel more slowly.
+An 8-bit weight's fed-back error depends on its earlier draws, and with even ones the weight would
+move about a fifth too far. So it gets independent draws, as do the formats where that bias counts.
 """
 
 import hashlib

@@ -6,6 +6,9 @@ everything, computes in registers, and stores, so memory is read and written onc
 A tile has the axes CHUNKS and BLOCKS, then LANES: each block is CHUNKS runs of LANES elements.
 Triton spreads the lanes over threads, and then one of the other axes. If that one is BLOCKS, a
 thread's elements all come from one block, and it works out only that block's scales.
+
+Instructions count too. On paper an H100 has time for about 160 for each element while it moves
+AdamW's bytes with fp32 weights, 100 with bf16 weights, and 80 with those and 4-bit state.
 """
 
 import math
