@@ -44,6 +44,15 @@ def test_trainer_trains_resumes_exactly_and_leaves_a_plain_folder(options, argum
     assert_is_trained_and_plain(loaded.state_dict())
 
 
+def test_trainer_trains_8_bit_weights_with_an_optimizer_of_bitsandbytes(tmp_path):
+    with lowbit.patch(**SUMS):
+        (trainer := tiny_trainer(tmp_path, optim="adamw_8bit")).train()
+        assert_is_trained_and_plain(trainer.model.state_dict())
+        with pytest.raises(NotImplementedError, match="no floats"):
+            trainer.model.lm_head.weight.data_ptr()
+    assert len(in_8_bits(trainer.model)) == 9
+
+
 def test_trainer_converts_a_resized_model_with_adapters_before_it_moves_it(tmp_path):
     peft, seen = pytest.importorskip("peft"), []
 

@@ -24,7 +24,7 @@ from lowbit.optim.base import Optimizer
 from lowbit.patching.methods import watching_attribute, wrapping
 from lowbit.patching.models import KnownModules, trained_part_of
 from lowbit.sharding.dtensors import is_dtensor, local
-from lowbit.state.int8.tensor import is_int8
+from lowbit.state.int8.tensor import Int8Weight, is_int8
 from lowbit.weights import selection
 
 #: By its module, each class whose calls a recipe has to hear of.
@@ -67,6 +67,7 @@ class Recipe:
             wrappers = {"__init__": self._build_trainer, "call_model_init": self._init_model}
             if self._quantizes:  # TRL's trainers set it before they move it to the device
                 self._undoing.enter_context(watching_attribute(kind, "ref_model", self._convert))
+                wrappers["create_optimizer"] = _with_null_addresses
         elif module.startswith("torch.distributed.fsdp"):
             wrappers = {"init": self._shard} if self._quantizes else {}
         elif module.startswith("torch"):
@@ -179,6 +180,12 @@ def _checking(check: Callable[[Any], None]) -> Callable[..., Any]:
         return method(instance, *args, **kwargs)
 
     return wrapper
+
+
+def _with_null_addresses(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """With an optimizer of bitsandbytes, Trainer asks for each embedding's address, for its log."""
+    with wrapping(Int8Weight, "data_ptr", lambda *_: 0):
+        return method(*args, **kwargs)
 
 
 def _matrices(params: Iterable[Tensor]) -> set[Tensor]:
