@@ -49,7 +49,8 @@ def offload_model(
 
     Raises:
         ValueError: if the device, the blocks or a parameter does not suit, the model is sharded,
-            or the process has several ranks. The model is then unchanged.
+            the process has several ranks, or torch is older than 2.10, or than 2.13 for 8-bit
+            weights. The model is then unchanged.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"offload_model takes a torch.nn.Module, not a {type(model).__name__}")
@@ -95,6 +96,10 @@ def _device(given: torch.device | str | int | None) -> torch.device:
 
 
 def _check_model(model: nn.Module) -> None:
+    if torch.__version__ < "2.10":  # an old FSDP2 has even one rank average, which gloo cannot
+        raise ValueError(
+            f"offload_model needs torch 2.10 or later, and this is {torch.__version__}"
+        )
     if not dist.is_available() or not (dist.is_initialized() or hasattr(dist, "HashStore")):
         raise ValueError(
             "offload_model needs torch.distributed and its in-process store, which this build of "

@@ -142,6 +142,25 @@ class _FusedAttention(torch.autograd.Function):
         return tuple(torch.empty_like(x) if is_needed else None for x, is_needed in inputs)
 
 
+class _GroupedProduct(torch.autograd.Function):
+    """The tensors of `grouped_mm`. `Timeline` learns of the weight from its products."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, stack: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, stack)
+        return torch.mm(rows, stack[0])
+
+    @staticmethod
+    def backward(ctx: Any, of_output: Tensor) -> tuple[Tensor | None, ...]:
+        (_, stack), (needs_rows, needs_stack) = ctx.saved_tensors, ctx.needs_input_grad
+        of_stack = torch.empty_like(stack) if needs_stack else None
+        return torch.mm(of_output, stack[0].T) if needs_rows else None, of_stack
+
+
+def _grouped_mm(input: Tensor, weight: Tensor, offs: Tensor) -> Any:
+    return _GroupedProduct.apply(input.to(weight.dtype), weight)  # type: ignore[no-untyped-call]
+
+
 def _attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
@@ -166,4 +185,8 @@ def _as_on_a_gpu() -> Iterator[None]:
         masking = sys.modules.get("transformers.masking_utils")
         if hasattr(masking, finder := "find_packed_sequence_indices"):
             patches.enter_context(mock.patch.object(masking, finder, return_value=None))
+        # With an older torch, it asks a CPU's experts for their addresses and the groups' sizes.
+        experts = sys.modules.get("transformers.integrations.moe")
+        if torch.__version__ < "2.11" and hasattr(experts, "_grouped_mm"):
+            patches.enter_context(mock.patch.object(experts, "_grouped_mm", _grouped_mm))
         yield

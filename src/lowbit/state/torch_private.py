@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import register_pytree_node, tree_leaves, tree_map, tree_map_only
 
@@ -24,8 +25,21 @@ __all__ = [
 
 def shares_its_memory(tensor: torch.Tensor) -> bool:
     """Is any other tensor on the same storage? This one and the storage's own object make two."""
+    if not hasattr(torch._C, "_storage_Use_Count"):  # torch 2.6 has it only in builds for CUDA
+        return _memory_outlives(tensor)
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) > 2
+
+
+def _memory_outlives(tensor: torch.Tensor) -> bool:
+    """Move the tensor to a copy of its memory, and back if something else has kept the old one."""
+    old, offset = StorageWeakRef(tensor.untyped_storage()), tensor.storage_offset()
+    size, stride = tensor.shape, tensor.stride()
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.data = tensor.detach().clone()
+        if (kept := torch.UntypedStorage._new_with_weak_ptr(old.cdata)) is not None:
+            tensor.data = tensor.new_empty(0).set_(kept, offset, size, stride)
+    return kept is not None
 
 
 def run_python_kernel(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

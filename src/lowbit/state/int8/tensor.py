@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from lowbit.formats.int8_weight import SCALES
 from lowbit.formats.weights import WEIGHT
 from lowbit.sharding.dtensors import local
+from lowbit.state.callers import is_called_from
 from lowbit.state.int8 import autocast, copies, packing, products, reads, replicas, writes
 from lowbit.state.int8.geometry import Geometry
 from lowbit.state.int8.window import Window
@@ -40,6 +41,7 @@ _aten = torch.ops.aten
 REMEDY = "call lowbit.dequantize_weights(model) first"
 _OWN_ATTRIBUTES = ("packed", "matrix_shape", "parts", "is_unseen", "views_frozen_weight")
 _SAVED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_GROUPED_EXPERTS = "transformers.integrations.moe"
 _ON_WINDOWS = {**reads.OPERATIONS, **products.OPERATIONS}
 #: Other libraries' operators whose Python code only multiplies and indexes the weight.
 _OPENED = (
@@ -178,6 +180,11 @@ class Int8Weight(Tensor):
 
     def data_ptr(self) -> int:
         """PEFT compares addresses to find tied weights, and carries on after this kind of error."""
+        if torch.__version__ < "2.11" and self.is_cpu and is_called_from((_GROUPED_EXPERTS,)):
+            raise NotImplementedError(
+                "on a CPU, transformers' grouped_mm needs torch 2.11 or later for 8-bit experts; "
+                'load the model with experts_implementation="eager"'
+            )
         raise NotImplementedError(
             "an 8-bit weight has no floats in memory for another library's kernel to work on; "
             f"use one of lowbit's optimizers, or {REMEDY}"
