@@ -125,12 +125,14 @@ class Patch:
         """Other modules of its library may have them too."""
         library = self._libraries[module]
         inside = f"{library.package or module}."
+        # A lazy module imports others when it is asked for a class, so those are listed afterwards.
+        originals = {x: getattr(sys.modules.get(module), x, None) for x in library.replacements}
+        modules = [x for key, x in list(sys.modules.items()) if f"{key}.".startswith(inside)]
         for name, replacement in library.replacements.items():
-            original = getattr(sys.modules.get(module), name, None)
+            original = originals[name]
             if not isinstance(original, type) or isinstance(original, StandIn):
                 continue  # this version of the library lacks it, or it has been replaced
             stand_in = stand_in_for(original, partial(self._build, f"{module}.{name}", replacement))
-            modules = [x for key, x in list(sys.modules.items()) if f"{key}.".startswith(inside)]
             self._undoing.enter_context(swap(name, original, stand_in, filter(None, modules)))
 
     def _build(
