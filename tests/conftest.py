@@ -4,7 +4,9 @@ On the CPU, `backend="triton"` compiles its kernels for an NVIDIA GPU, and the `
 them. With TRITON_INTERPRET=1, or a Triton too old for the emulator, Triton interprets them instead.
 """
 
+import atexit
 import functools
+import gc
 import os
 import re
 import sys
@@ -12,6 +14,7 @@ from importlib import import_module
 from importlib.util import find_spec
 
 import emulator
+import old_torch
 import pytest
 import torch
 
@@ -61,6 +64,26 @@ def pytest_runtest_call():
         raise
 
 
+def pytest_itemcollected(item):
+    """Triton takes seconds for each kernel, so `make test` meets it only in tests/backends."""
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    names = (getattr(x, "backend", x) for x in values)
+    if item.path.parent.name != "backends" and "triton" in (x for x in names if type(x) is str):
+        item.add_marker(pytest.mark.slow)
+
+
+def pytest_runtest_logstart():
+    """Hide from the garbage collector all that outlives a test, such as modules and kernels.
+
+    Each full collection would otherwise take a second or two to go through them.
+    """
+    gc.collect()
+    gc.freeze()
+
+
+atexit.register(gc.unfreeze)  # Triton's bindings would report the hidden objects as leaks
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
@@ -108,6 +131,7 @@ def flush_denormal(request):
 @pytest.fixture
 def one_rank(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    old_torch.let_fsdp2_run_on_the_cpu()
     store = torch.distributed.HashStore()
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     yield

@@ -4,6 +4,7 @@ import copy
 from pathlib import Path
 
 import papers
+import pytest
 import torch
 from torch import nn
 
@@ -23,6 +24,12 @@ WITH_FEEDBACK = {
     "LARS": (lowbit.LARS, papers.LARS, {"lr": 0.5}),
     "Adafactor": (Adafactor, None, {"lr": 5e-3, "beta1": 0.9, "relative_step": False}),
 }
+
+needs_grouped_experts = pytest.mark.skipif(
+    torch.__version__ < "2.11",
+    reason="on a CPU, transformers' grouped_mm needs torch 2.11 or later for 8-bit experts",
+)
+GROUPED_MM = pytest.param("grouped_mm", marks=needs_grouped_experts)
 
 
 class Network(nn.Module):

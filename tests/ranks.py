@@ -10,6 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
+import old_torch
 import pytest
 import torch
 import torch.distributed as dist
@@ -19,8 +20,7 @@ LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 _HEAVY = ["table", "torch.distributed.fsdp", "torch.distributed.checkpoint", "torch._dynamo"]
 
 on_the_cpu = pytest.mark.skipif(
-    DEVICE != "cpu" or sys.platform == "win32" or torch.__version__ < "2.11",
-    reason="runs over gloo, in forked processes, which older versions of FSDP2 cannot",
+    DEVICE != "cpu" or sys.platform == "win32", reason="runs over gloo, in forked processes"
 )
 
 
@@ -47,6 +47,7 @@ def _rank(rank, world_size, store, function, arguments):
     os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, RANK=str(rank), LOCAL_RANK=str(rank))
     os.environ.update(WORLD_SIZE=str(world_size))
     warnings.filterwarnings("error", ".*back end is not available")
+    old_torch.let_fsdp2_run_on_the_cpu()
     limit = timedelta(seconds=HANG_SECONDS)
     dist.init_process_group("gloo", store.as_uri(), limit, world_size, rank)
     torch.manual_seed(0)

@@ -34,7 +34,9 @@ def under_fsdp(model, mesh=None, **options):
 
 
 def spread(tensor, mesh, placements):
-    return distribute_tensor(tensor.detach().clone(), mesh, placements, src_data_rank=None)
+    """Every rank has the same tensor. torch 2.6 cannot be told so, and sends the first rank's."""
+    options = {} if torch.__version__ < "2.7" else {"src_data_rank": None}
+    return distribute_tensor(tensor.detach().clone(), mesh, placements, **options)
 
 
 def step_alike(*optimizers, steps=3):

@@ -143,6 +143,9 @@ def lacking(among=OPTIMIZERS, /, **traits):
 
 #: Between them these have every common format, so the others need not cross with all of those.
 BASIC = ["adamw", "amsgrad", "sgd"]
+#: In `make test` these stand for all but adamw. One lacks a second moment, and the others take
+#: means and norms.
+SAMPLE = ["sgd", "factored", "lamb"]
 ANY_SHAPE = having(takes_any_shape=True)
 ELEMENTWISE = having(coupled_by=None)
 WHOLE_TENSOR = having(coupled_by="norms")
@@ -328,6 +331,14 @@ def over(optimizers=OPTIMIZERS, formats=FORMATS, backends=BACKENDS, fully=False)
 
     What this leaves out is made up for in optim/test_coverage.py, where each optimizer meets
     every format, back end and dtype.
+
+    Each setup compiles kernels of its own, so most are marked slow. `make test` keeps the first
+    setup, and so many formats of each optimizer:
+
+                   on the first back end    with `fully`    on each later one
+        adamw      2                        all             1
+        SAMPLE     1                        1               none
+        others     none                     1               none
     """
     formats, everything = list(formats), (len(formats), len(formats))
     counts = {"adamw": (len(formats), 2), "sgd": (len(formats), 1), "amsgrad": (2, 1)}
@@ -342,8 +353,24 @@ def over(optimizers=OPTIMIZERS, formats=FORMATS, backends=BACKENDS, fully=False)
         on_first, on_later = everything if fully else counts.get(setup.optimizer, (1, 0))
         return setup.format in formats[: on_first if setup.backend == backends[0] else on_later]
 
-    setups = [Setup(*row) for row in product(optimizers, formats, backends)]
-    return pytest.mark.parametrize("setup", list(filter(is_kept, setups)), ids=str)
+    def is_quick(setup):
+        is_on_first, is_in_first = setup.backend == backends[0], setup.format == formats[0]
+        if setup.optimizer == "adamw":
+            return is_in_first or (is_on_first and (fully or setup.format in formats[:2]))
+        return is_on_first and is_in_first and (fully or setup.optimizer in SAMPLE)
+
+    setups = list(filter(is_kept, (Setup(*row) for row in product(optimizers, formats, backends))))
+    cases = [x if x is setups[0] or is_quick(x) else slow(x) for x in setups]
+    return pytest.mark.parametrize("setup", cases, ids=str)
+
+
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
+def slow_after(count, values):
+    """Values for `parametrize`, of which `make test` runs only the first so many."""
+    return [x if i < count else slow(x) for i, x in enumerate(values)]
 
 
 def weights(*shapes, dtype=torch.float32):

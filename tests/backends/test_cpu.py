@@ -18,6 +18,7 @@ from table import (
     over,
     params_of,
     run_python,
+    slow_after,
     snapshot,
     train,
     twins,
@@ -170,10 +171,13 @@ def adams_assembly(target):
 
 @pytest.mark.parametrize(
     "sabotage",
-    [
-        "sys.modules['llvmlite'] = None",
-        "import llvmlite.binding; llvmlite.binding.create_mcjit_compiler = None",
-    ],
+    slow_after(
+        1,
+        [
+            "sys.modules['llvmlite'] = None",
+            "import llvmlite.binding; llvmlite.binding.create_mcjit_compiler = None",
+        ],
+    ),
 )
 def test_without_llvmlite_auto_warns_once_and_cpu_raises(sabotage):
     printed = run_python(f"""
@@ -192,6 +196,7 @@ def test_without_llvmlite_auto_warns_once_and_cpu_raises(sabotage):
     assert "raised lowbit's 'cpu' back end is not available" in printed
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's prctl")
 def test_a_process_that_may_not_make_memory_executable_falls_back():
     printed = run_python("""
@@ -218,6 +223,7 @@ def test_needs_no_compiler_no_home_and_no_command_line_packages(tmp_path):
     assert not (tmp_path / "absent").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_child_can_step():
     limit = HANG_SECONDS // 3  # Both children must end before their parent is given up on.

@@ -316,6 +316,7 @@ def test_state_of_another_shape_is_refused(setup, shape):
         assert_refused(ours, other.state_dict(), "parameter 2 of group 0.*shape")
 
 
+@pytest.mark.slow
 @over(formats=["auto8", "fp32"], backends=NATIVE)
 def test_state_of_another_optimizer_is_refused(setup):
     optimizer = trained(setup.ours)

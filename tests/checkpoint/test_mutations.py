@@ -7,7 +7,17 @@ import warnings
 
 import pytest
 import torch
-from table import assert_identical, error, needs_llvm, params_of, snapshot, train, twins, weights
+from table import (
+    assert_identical,
+    error,
+    needs_llvm,
+    params_of,
+    slow_after,
+    snapshot,
+    train,
+    twins,
+    weights,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lowbit
@@ -85,7 +95,7 @@ class SmallAllocations(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", slow_after(1, KINDS))
 def test_each_loads_as_it_should_or_is_refused_with_nothing_changed(kind):
     write, read = KINDS[kind]
     dtype = torch.bfloat16 if kind == "residuals" else torch.float32

@@ -175,6 +175,7 @@ def test_state_that_is_sharded_otherwise_is_refused():
     ranks.run(2, _sharded_otherwise)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="by itself, FSDP2 on a CPU needs torch 2.10")
 def test_the_example_resumes_under_torchrun(tmp_path):
     def launch(count):
         with socket.create_server(("127.0.0.1", 0)) as probe:

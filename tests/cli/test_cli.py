@@ -119,6 +119,7 @@ def test_doctor_prints_a_benchmark_as_markdown_and_goes_on_after_a_failure(comma
     assert min(timed["fused_seconds"], timed["our_seconds"], timed["speed"]) > 0
 
 
+@pytest.mark.slow
 def test_doctor_says_why_a_device_falls_back():
     printed = run_python("""
         sys.modules["llvmlite"] = None

@@ -17,6 +17,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from sharded import SHAPES, Tensors, step_alike, under_fsdp, whole
 from table import (
+    DECOUPLES,
     assert_identical,
     error,
     is_quantized,
@@ -112,6 +113,8 @@ def _save_torchs(folder):
 def _load_ours(folder):
     model, ours = _sharded_run(lowbit.AdamW, bits=4)
     loaded = dict(zip(("model", "optimizer"), get_state_dict(model, ours), strict=True), epoch=0)
+    if not DECOUPLES:  # the converter cannot tell it, so it is left to the optimizer that loads
+        del loaded["optimizer"]["param_groups"][0]["decoupled_weight_decay"]
     dcp.load(loaded, checkpoint_id=folder / "out")
     set_state_dict(
         model, ours, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from int8 import needs_grouped_experts
 from table import needs_llvm
 
 from lowbit.cli.dry_run import Job, dry_run
@@ -46,7 +47,13 @@ def at_peak(found, recipe="bf16, step_in_backward"):
     [
         ("Llama", "8-bit", False, 2),
         ("GPT2", "bf16, step_in_backward", True, 1),
-        ("Mixtral", "int8 weights, quantize_gradients, factored", True, 1),
+        pytest.param(
+            "Mixtral",
+            "int8 weights, quantize_gradients, factored",
+            True,
+            1,
+            marks=needs_grouped_experts,
+        ),
     ],
 )
 def test_the_peak_is_near_a_real_steps(model, recipe, checkpointing, accumulation, monkeypatch):
@@ -151,6 +158,7 @@ def test_offloading_moves_what_a_recipe_holds_to_the_host(estimate, monkeypatch)
     assert 0 <= growth < (floats["weights"] - shallow["bf16"]["weights"]) / 4  # only activations
 
 
+@pytest.mark.slow
 def test_memory_offers_to_offload_only_when_nothing_else_fits(estimate):
     config = config_of(hidden_size=2048, intermediate_size=8192, num_hidden_layers=32)
     flags = ("--tokens", 8, "--accumulation", 2, "--memory")

@@ -257,7 +257,9 @@ class Odd(nn.Module):
         super().__init__()
         self.table, self.idle = nn.Embedding(10, 4, sparse=True), nn.Linear(3, 3)
         self.conv = nn.Conv2d(4, 40, 3).to(memory_format=torch.channels_last)
-        self.gain = nn.Parameter(torch.randn(300, dtype=torch.complex64))
+        has_complex = torch.__version__ >= "2.11"  # an old gloo cannot send DDP's first weights
+        dtype = torch.complex64 if has_complex else torch.float32
+        self.gain = nn.Parameter(torch.randn(300, dtype=dtype))
         self.frozen = nn.Parameter(torch.ones(()), requires_grad=False)
 
     def forward(self, x):

@@ -19,7 +19,9 @@ import lowbit
 pytestmark = [
     pytest.mark.slow,
     ranks.on_the_cpu,
-    pytest.mark.skipif(torch.__version__ < "2.13", reason="8-bit weights are refused before"),
+    pytest.mark.skipif(
+        torch.__version__ < "2.13", reason="offloading 8-bit weights needs torch 2.13"
+    ),
 ]
 
 

@@ -19,6 +19,7 @@ from table import (
     needs_llvm,
     over,
     params_of,
+    slow_after,
     snapshot,
     train,
     twins,
@@ -101,7 +102,7 @@ def ctrl_c_at(moment):
         yield seen
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", slow_after(2, CASES))
 @pytest.mark.parametrize("steps", [0, 1])
 # Python drops an exception that is raised while it closes a generator. The step then goes on.
 @pytest.mark.filterwarnings("ignore:Exception ignored.*generator")
@@ -126,7 +127,7 @@ class OutOfMemoryAt(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", slow_after(2, CASES))
 @pytest.mark.parametrize("steps", [0, 1])
 def test_a_failed_allocation_leaves_every_tensor_whole(case, steps, small_pieces, monkeypatch):
     monkeypatch.setattr(gc, "collect", lambda: 0)  # slow, with so many modules loaded
@@ -192,6 +193,7 @@ def test_threads_that_cannot_start_leave_the_work_to_the_caller(set_threads, mon
     assert_identical(snapshot(second), snapshot(first))
 
 
+@pytest.mark.slow
 def test_100000_steps_leak_nothing():
     [param] = weights((32, 128))
     optimizer, param.grad = lowbit.AdamW([param]), torch.randn(32, 128)

@@ -9,6 +9,7 @@ from table import (
     error,
     params_of,
     run_python,
+    slow_after,
     snapshot,
     train,
     twins,
@@ -29,7 +30,7 @@ def quantization_error(values, bits, scheme):
     return error(lowbit.quantize(values, bits, scheme, block_size=128).dequantize(), values)
 
 
-@pytest.mark.parametrize("kind", SAMPLES)
+@pytest.mark.parametrize("kind", slow_after(1, SAMPLES))
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_codebook_beats_the_fixed_tables_on_new_samples(kind, bits):
     codebook, fresh = lowbit.fit_codebook(SAMPLES[kind](), bits), SAMPLES[kind]()
@@ -99,6 +100,7 @@ def trained(power=1):
     return optimizer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pending", [False, True], ids=["steady", "pending change"])
 def test_the_table_travels_to_a_process_that_never_fitted_it(tmp_path, pending):
     first = trained()
@@ -126,6 +128,7 @@ def test_the_table_travels_to_a_process_that_never_fitted_it(tmp_path, pending):
         assert_identical(torch.load(tmp_path / "result.pt"), snapshot(first))
 
 
+@pytest.mark.slow
 def test_pickles_carry_a_table_that_no_group_holds(tmp_path):
     values = torch.randn(999)
     books = [lowbit.fit_codebook(values**power) for power in (1, 3)]

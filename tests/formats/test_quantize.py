@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from table import slow_after
 
 import lowbit
 from lowbit.formats.dynamic import levels
@@ -43,7 +44,7 @@ def table_of(scheme, signed, bits):
 
 
 @pytest.mark.parametrize("signed", [True, False])
-@pytest.mark.parametrize("block_size", [32, 2048, "tensor"])
+@pytest.mark.parametrize("block_size", slow_after(1, [32, 2048, "tensor"]))
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("scheme", ["dynamic", "linear", "codebook"])
 def test_nearest_matches_a_search_of_the_table(signed, block_size, bits, scheme):

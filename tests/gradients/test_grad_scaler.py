@@ -1,4 +1,7 @@
-"""A GradScaler, with plain gradients and in both modes, against torch's optimizer under one."""
+"""A GradScaler, with plain gradients and in both modes, against torch's optimizer under one.
+
+The tests freeze the heap, so that a search of it would not find their scalers.
+"""
 
 import gc
 import math
@@ -10,13 +13,6 @@ from table import DEVICE, assert_identical, error, params_of, snapshot, twins, w
 import lowbit
 
 OVERFLOWS = [True, False, False, True, True, False, True]
-
-
-@pytest.fixture(autouse=True)
-def _frozen_heap():
-    """A search of the heap would not find a scaler that the test has frozen."""
-    yield
-    gc.unfreeze()
 
 
 def scaled_backward(optimizer, scaler, gradients):

@@ -17,8 +17,13 @@ import lowbit
 pytestmark = [pytest.mark.slow, ranks.on_the_cpu]
 
 MICRO_BATCHES = 4
+#: Before 2.7, a schedule never divides the gradients by that number.
+CAN_SCALE = torch.__version__ >= "2.7"
 #: It adds the weights' gradients to `.grad` itself, and runs no hooks.
 ZERO_BUBBLE = pipelining.ScheduleInterleavedZeroBubble
+SCHEDULES = [pipelining.ScheduleGPipe]
+if torch.__version__ >= "2.11":  # an old torch waits for only the last transfer, and gloo hangs
+    SCHEDULES += [pipelining.ScheduleInterleaved1F1B, ZERO_BUBBLE]
 
 
 class Pipeline:
@@ -48,7 +53,8 @@ class Pipeline:
             return nn.functional.mse_loss(output, target) / (1 if scale_grads else MICRO_BATCHES)
 
         stages = self.stages if len(self.stages) > 1 else self.stages[0]
-        schedule = self.kind(stages, MICRO_BATCHES, loss, scale_grads=scale_grads)
+        options = {"scale_grads": scale_grads} if CAN_SCALE else {}
+        schedule = self.kind(stages, MICRO_BATCHES, loss, **options)
         schedule.step(self.inputs) if dist.get_rank() == 0 else schedule.step(target=self.target)
         self.optimizer.step()
 
@@ -57,8 +63,8 @@ class Pipeline:
 
 
 def _schedules(sharded):
-    for kind in (pipelining.ScheduleGPipe, pipelining.ScheduleInterleaved1F1B, ZERO_BUBBLE):
-        for scale_grads in (False, True):
+    for kind in SCHEDULES:
+        for scale_grads in (False, True) if CAN_SCALE else (False,):
             pipeline = Pipeline(kind, sharded)
             lowbit.quantize_gradients(pipeline.optimizer)
             pipeline.step(scale_grads)
@@ -68,8 +74,9 @@ def _schedules(sharded):
             lowbit.step_in_backward(pipeline.optimizer)
             pipeline.step(scale_grads=False)
             pipeline.assert_near_truth(1e-5)
-            with pytest.warns(UserWarning, match="scaling a gradient has no effect"):
-                pipeline.step(scale_grads=True)
+            if CAN_SCALE:
+                with pytest.warns(UserWarning, match="scaling a gradient has no effect"):
+                    pipeline.step(scale_grads=True)
 
 
 @pytest.mark.parametrize("sharded", [False, True])

@@ -69,6 +69,9 @@ def assert_sums_follow_torch(make, clip, syncs_once=False):
                     model.set_requires_gradient_sync(i == 1)
                 backward(model, 2 * step + i)
             assert all(bool(holder_of(param.grad)) == has_sums for param in params)
+            if not has_sums:  # torch 2.6 leaves a gradient unclipped while it is a partial sum
+                for param in params:
+                    param.grad = param.grad.redistribute(placements=param.placements)
             norm = clip(params)
             optimizer.step(), optimizer.zero_grad()
         ends.append(whole(params)), norms.append(whole(norm))

@@ -92,7 +92,9 @@ def test_trainers_that_cannot_step_in_backward_are_refused_at_once(arguments, na
 def tiny_mixture():
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 64}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
-    config = transformers.MixtralConfig(**sizes, **heads, num_local_experts=4)
+    # On a CPU, the default needs torch 2.11 for 8-bit experts.
+    kernels = {"experts_implementation": "eager"} if torch.__version__ < "2.11" else {}
+    config = transformers.MixtralConfig(**sizes, **heads, **kernels, num_local_experts=4)
     return transformers.MixtralForCausalLM(config)
 
 

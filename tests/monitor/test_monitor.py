@@ -14,6 +14,7 @@ from table import (
     needs_llvm,
     over,
     params_of,
+    slow_after,
     snapshot,
     train,
     twins,
@@ -166,11 +167,14 @@ def test_monitor_is_quiet_on_a_healthy_run(bits):
 @needs_llvm
 @pytest.mark.parametrize(
     "damage",
-    [
-        {"bits": 4, "scheme": "linear", "rounding": "nearest"},
-        {"bits": 4, "scheme": "dynamic", "block_size": "tensor"},
-        {"bits": 4, "scheme": "affine", "block_size": 4096},
-    ],
+    slow_after(
+        1,
+        [
+            {"bits": 4, "scheme": "linear", "rounding": "nearest"},
+            {"bits": 4, "scheme": "dynamic", "block_size": "tensor"},
+            {"bits": 4, "scheme": "affine", "block_size": 4096},
+        ],
+    ),
     ids=str,
 )
 def test_monitor_singles_out_a_damaged_layer_and_its_suggestion_mends_it(damage):

@@ -92,7 +92,9 @@ def movement(make, shape=(40, 131)):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("name", "option"), CASES, ids=str)
-@pytest.mark.parametrize(("bits", "bound"), [(32, 2e-5), (16, 2e-3)])
+@pytest.mark.parametrize(
+    ("bits", "bound"), [(32, 2e-5), pytest.param(16, 2e-3, marks=pytest.mark.slow)]
+)
 def test_each_option_acts_as_in_torch(name, option, backend, bits, bound):
     ours, torchs, base = getattr(lowbit, name), reference(name), BASES[name]
     if name == "Lion" and bits == 16:

@@ -148,7 +148,7 @@ def test_torch_is_imported_when_and_how_the_program_chooses(python_under_run):
 
         params = [torch.ones(1)]
         os.environ["TORCH_COMPILE_DISABLE"] = "1"
-        print(torch.optim.SGD(params).defaults["bits"], torch._dynamo.config.disable)
+        print(torch.optim.SGD(params).defaults["bits"], bool(torch._dynamo.config.disable))
         """
     )
     assert out.split() == ["None", "None", "True", "False", "8", "True"]

@@ -38,7 +38,13 @@ WHOLE_BLOCKS = [
 SPLIT_BLOCKS = [((16, 400), packed(1)), ((16, 301), packed(1)), ((11,), packed(0))]
 
 
+def torch_can_cut(shape, how, parts=2):
+    """An old torch makes only equal pieces."""
+    return torch.__version__ >= "2.11" or shape[how.dim] % (how.split_factor * parts) == 0
+
+
 def sharded_twins(cases, dtype=torch.float32):
+    cases = [case for case in cases if torch_can_cut(*case)]
     params, mesh = weights(*(shape for shape, _ in cases), dtype=dtype), mesh_of()
     parts = [spread(p, mesh, [how]) for p, (_, how) in zip(params, cases, strict=True)]
     return [nn.Parameter(part) for part in parts], params
@@ -53,6 +59,8 @@ def test_runs_give_each_element_its_index_in_the_whole_as_torch_cuts_it():
         cuts = []
         for _ in range(draw.randint(1, 3)):
             dim, parts, sections = draw.randrange(len(shape)), *draw.choices([1, 2, 3], k=2)
+            if not torch_can_cut(part.shape, packed(dim, sections), parts):
+                parts = sections = 1
             cuts.append(shard.Cut(dim, parts, draw.randrange(parts), sections))
             pieces, _ = packed(dim, sections)._split_tensor(part, parts, with_padding=False)
             part = pieces[cuts[-1].position]
@@ -84,7 +92,7 @@ def _strided_gradients_and_other_dtypes():
     for dtype, options in [
         (torch.bfloat16, {}),
         (torch.bfloat16, {"bits": 32, "master_bits": 32}),
-        (torch.complex64, {}),
+        *[(torch.complex64, {})] * (torch.__version__ >= "2.11"),  # an old gloo cannot gather it
     ]:
         cases = WHOLE_BLOCKS + (SPLIT_BLOCKS if "bits" in options else [])
         parts, params = sharded_twins(cases, dtype)
@@ -200,6 +208,7 @@ def _through_transformers(folder, saving):
     assert_same_run(sharded, single)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="transformers needs torch 2.8 for this")
 def test_packed_shards_resume_on_another_world_size_from_transformers_checkpoint(tmp_path):
     pytest.importorskip("transformers.distributed.checkpoint")
     ranks.run(2, _through_transformers, tmp_path, True)

@@ -114,7 +114,7 @@ def test_any_placement_draws_the_noise_of_one_process(backend):
 def _global_norms():
     mesh = mesh_of(2, 2)
     placements = [[Replicate(), Shard(0)], [Shard(0), Shard(1)], [Replicate(), Replicate()], None]
-    for name in ("adamw", "sgd", "lamb", "lars", "muon"):
+    for name in ("adamw", "sgd", "lamb", "lars", *["muon"] * hasattr(torch.optim, "Muon")):
         setup, params = Setup(name, "fp32", "cpu"), weights(*[(9, 256)] * 4)
         start, truth = twins(params), setup.torchs(params)
         parts = [
@@ -242,7 +242,7 @@ def _reduced_by_a_later_hook():
 
 
 def test_a_gradient_mode_takes_the_gradient_that_transformers_has_reduced():
-    pytest.importorskip("transformers.distributed.tensor_parallel")
+    pytest.importorskip("transformers", minversion="5.27")  # 5.20 hooks the module, too early
     ranks.run(2, _reduced_by_a_later_hook)
 
 
@@ -257,6 +257,7 @@ def _gradient_in_flight(mode):
     stream = mock.Mock(synchronize=lambda: host_buffer.fill_(1))
     with (
         mock.patch.object(type(mesh), "device_type", "cuda", create=True),
+        mock.patch.dict(vars(mesh), device_type="cuda"),  # an old torch keeps it here
         mock.patch.object(torch.cuda, "current_stream", return_value=stream),
     ):
         for hook in param._post_accumulate_grad_hooks.values():

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 import torch
 from int8 import WITH_FEEDBACK, beside_truth, in_fp32, int8_weight
-from table import EVERY_FORMAT
+from table import EVERY_FORMAT, slow_after
 from torch import nn
 
 import lowbit
@@ -42,7 +42,7 @@ def assert_unbiased(case, weight, warm_up, gradient="signs", steps=30, **options
 
 @with_and_without_warm_up
 @pytest.mark.parametrize("gradient", ["signs", "noisy"])
-@pytest.mark.parametrize("name", WITH_FEEDBACK)
+@pytest.mark.parametrize("name", slow_after(1, WITH_FEEDBACK))
 def test_feedback_has_no_bias(name, gradient, warm_up):
     assert_unbiased(WITH_FEEDBACK[name], int8_weight(SHAPE), warm_up, gradient)
 
@@ -79,7 +79,7 @@ def test_no_format_of_weight_has_a_bias(weight, warm_up):
 
 @with_and_without_warm_up
 @pytest.mark.parametrize("weight", ["int8", "bf16"])
-@pytest.mark.parametrize("state", EVERY_FORMAT)
+@pytest.mark.parametrize("state", slow_after(2, EVERY_FORMAT))
 def test_no_format_of_state_has_a_bias(state, weight, warm_up):
     case, options = ADAMW, EVERY_FORMAT[state][0] | {"block_size": 128}
     if state == "dynamic4":  # it has no level at -1, and so shrinks a momentum with any weight

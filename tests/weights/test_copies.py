@@ -68,6 +68,16 @@ def test_a_copy_that_has_changed_or_has_an_alias_cannot_be_assigned():
     assert_identical(weight.packed, before)
 
 
+def test_a_refused_copy_stays_on_the_memory_of_its_alias():
+    weight = int8_weight(dtype=torch.bfloat16)
+    master = weight.data.float()
+    alias = master.detach()
+    with pytest.raises(RuntimeError, match="cannot become a plain tensor"):
+        weight.data = master
+    alias.zero_()
+    assert not master.any()
+
+
 def test_a_layer_that_got_the_weight_after_conversion_moves_it_in_8_bits():
     layer = nn.Linear(300, 64)
     layer.weight = weight = int8_weight()

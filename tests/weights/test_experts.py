@@ -5,8 +5,8 @@ import warnings
 
 import pytest
 import torch
-from int8 import WITH_FEEDBACK, plain_copy
-from table import assert_identical
+from int8 import GROUPED_MM, WITH_FEEDBACK, plain_copy
+from table import assert_identical, slow_after
 from torch import nn
 
 import lowbit
@@ -77,7 +77,7 @@ OPTIMIZERS = {name: (kind, arguments) for name, (kind, _, arguments) in WITH_FEE
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", slow_after(3, OPTIMIZERS))
 def test_each_optimizer_moves_a_stack_as_it_moves_a_plain_one(name, shape):
     kind, arguments = OPTIMIZERS[name]
     lowbit.quantize_weights(model := Experts(shape), experts=True)
@@ -97,7 +97,7 @@ def test_each_optimizer_moves_a_stack_as_it_moves_a_plain_one(name, shape):
     assert shares.tolist() == pytest.approx([1] * len(shares), abs=0.1)
 
 
-@pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
+@pytest.mark.parametrize("implementation", ["eager", "batched_mm", GROUPED_MM])
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
 def test_a_mixture_has_the_loss_and_gradients_of_the_decoded_one(family, implementation):
     lowbit.quantize_weights(model := mixture(family, implementation), experts=True)
@@ -106,3 +106,10 @@ def test_a_mixture_has_the_loss_and_gradients_of_the_decoded_one(family, impleme
         (loss := x(tokens, labels=tokens).loss).backward()
         results.append([loss, *(param.grad for param in x.parameters())])
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.11", reason="transformers asks for no address")
+def test_grouped_mm_on_an_old_torch_says_what_it_needs():
+    lowbit.quantize_weights(model := mixture("mixtral", "grouped_mm"), experts=True)
+    with pytest.raises(NotImplementedError, match=r"needs torch 2\.11.*eager"):
+        model(torch.randint(64, (2, 9)))

@@ -18,7 +18,7 @@ from int8 import (
     quantized,
     tokens,
 )
-from table import EVERY_BACKEND, assert_identical, nothing_prepared, snapshot, train
+from table import EVERY_BACKEND, assert_identical, nothing_prepared, slow_after, snapshot, train
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
@@ -62,7 +62,7 @@ SCHEDULES = {
 }
 
 
-@pytest.mark.parametrize("name", ["AdamW", "factored", "SGD"])
+@pytest.mark.parametrize("name", slow_after(1, ["AdamW", "factored", "SGD"]))
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_feedback_holds_while_lr_changes(name, schedule):
     assert distance_after(WITH_FEEDBACK[name], 600, SCHEDULES[schedule]) < 1.1
@@ -138,6 +138,9 @@ def test_a_distributed_checkpoint_resumes_exactly_at_another_lr(
     arguments = {"beta1": 0.9} if name == "Adafactor" else arguments  # it then picks its own lr
     options = StateDictOptions(flatten_optimizer_state_dict=is_flat)
     models = [quantized(Network()) for _ in range(2)]
+    if is_flat and torch.__version__ < "2.7":  # it cannot unflatten any state of a tied weight
+        for model in models:
+            model.head.weight = int8_weight(model.head.weight.shape)
     pairs = [(model, kind(model.parameters(), **arguments)) for model in models]
     fit(*pairs[0], range(3))
     if is_old:

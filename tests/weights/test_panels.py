@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from int8 import Network, plain_copy, quantized, tokens
+from int8 import GROUPED_MM, Network, plain_copy, quantized, tokens
 from table import DEVICE, assert_identical
 from test_experts import mixture
 from torch import nn
@@ -202,6 +202,7 @@ def test_the_meta_device_gives_the_shapes(name):
     assert (found.shape, found.is_meta) == (expected.shape, True)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_keeps_no_decoded_weight_and_takes_any_number_of_tokens():
     plain, saved = plain_copy(model := quantized(Network())), []
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
@@ -241,7 +242,7 @@ def test_a_chunked_loss_works_on_a_tied_head(loss_of, dtype, in_panels):
         assert (ours - theirs).norm() <= (1e-5 if dtype.itemsize == 4 else 2**-7) * theirs.norm()
 
 
-@pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm", "fallback"])
+@pytest.mark.parametrize("implementation", ["eager", "batched_mm", GROUPED_MM, "fallback"])
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
 def test_a_mixture_decodes_only_the_experts_that_it_uses(
     family, implementation, decoded, monkeypatch

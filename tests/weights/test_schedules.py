@@ -4,7 +4,7 @@ import pytest
 import torch
 from int8 import WITH_FEEDBACK, beside_truth, grid_steps, int8_weight
 from strategies import hypothesis, quick, st
-from table import train, twins
+from table import slow_after, train, twins
 
 SHAPE = (16, 256)
 
@@ -37,7 +37,7 @@ def distance_after(name, stages):
 
 
 @pytest.mark.parametrize("before", [0.5, 0.9])
-@pytest.mark.parametrize("name", WITH_FEEDBACK)
+@pytest.mark.parametrize("name", slow_after(1, WITH_FEEDBACK))
 def test_a_longer_momentum_does_not_multiply_the_errors_that_it_holds(name, before):
     share = 0.2 if name == "Adafactor" else 0.4  # steps of about 2e-5
     stages = [(150, share, before, None, 0.0), (100, share, 0.99, None, 0.0)]
@@ -81,7 +81,7 @@ STAGES = st.tuples(
 )
 
 
-@pytest.mark.parametrize("name", WITH_FEEDBACK)
+@pytest.mark.parametrize("name", slow_after(1, WITH_FEEDBACK))
 @quick(8)
 @hypothesis.given(stages=st.lists(STAGES, min_size=2, max_size=5))
 def test_any_changes_leave_it_within_three_steps_of_the_grid(name, stages):
