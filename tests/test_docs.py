@@ -88,6 +88,8 @@ RUNNABLE = [
 def test_the_example_runs(name, tmp_path, monkeypatch, one_rank):
     if ".plot(" in EXAMPLES[name]:
         pytest.importorskip("matplotlib")
+    if torch.__version__ < "2.13" and re.search("quantize_w.*fully_shard", EXAMPLES[name], re.S):
+        pytest.skip("FSDP2 refuses 8-bit weights before torch 2.13")
     monkeypatch.chdir(tmp_path)
     exec(EXAMPLES[name], scope := what_the_examples_assume(tmp_path))
     before = hidden_weight(scope["model"])

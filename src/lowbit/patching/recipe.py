@@ -67,7 +67,9 @@ class Recipe:
             wrappers = {"__init__": self._build_trainer, "call_model_init": self._init_model}
             if self._quantizes:  # TRL's trainers set it before they move it to the device
                 self._undoing.enter_context(watching_attribute(kind, "ref_model", self._convert))
-                wrappers.update(create_optimizer=_with_null_addresses)
+                self._undoing.enter_context(
+                    wrapping(kind, "create_optimizer", _with_null_addresses)
+                )
         elif module.startswith("torch.distributed.fsdp"):
             wrappers = {"init": self._shard} if self._quantizes else {}
         elif module.startswith("torch"):
