@@ -22,7 +22,7 @@ def gaps_over_time(runs, baseline, path):
     axes.set(xlabel="Step", ylabel="Training loss minus fp32's, nats")
     axes.set_title(f"Means of the last {_SMOOTHED_STEPS} steps, a line for each seed", fontsize=10)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    figure.legend(loc="outside lower center", ncols=len(runs), frameon=False)
     figure.savefig(path, dpi=110)
 
 

@@ -38,6 +38,7 @@ def _auto(slot: Slot, bits: int, size: int) -> Format:
     if slot.over or isinstance(slot, RatioSlot):
         ratio = FourLevels(bits, size) if bits == 2 else Uniform(bits, size, slot.slow)
         return Ratio(bits, size, ratio) if slot.over else ratio
+    # Both moments get equal bits: 5 for m and 3 for v drift more, and 3 and 5 make noisy steps.
     # A 2-bit second moment takes steps that are too large.
     return (Log if slot.squared else Minifloat)(max(bits, 4), size)
 
