@@ -15,7 +15,8 @@ def run(journal, task, name, recipe, seed, **changed):
     if recipe.gradients == "backward":
         task.clip = None  # the weights have moved before the norm is known
     arguments = {"lr": task.lr, **task.hyperparameters, **changed}
-    settings = {"recipe": name, "steps": task.steps, "seed": seed, **arguments}
+    settings = {"task": type(task).__name__, "text": len(task.text), "steps": task.steps}
+    settings |= {"recipe": name, "clip": task.clip, "seed": seed, **arguments}
     label = f"{name}, seed {seed}" + "".join(f", {key} {x}" for key, x in changed.items())
     make = partial(recipe.optimizer, seed=seed, **arguments)
     with fast_bf16_products():

@@ -5,7 +5,7 @@ from the same weights on the same batches. A gap is the held-out loss minus fp32
 seed, and it counts on either side. Stepping in backward cannot clip, so those recipes have a
 baseline of their own, which is tuned without clipping. Two rows show what that costs fp32 itself.
 
-Runs use one thread, and take about half a minute each. An interrupted command carries on from its
+Runs use one thread, and take under a minute each. An interrupted command carries on from its
 last finished run.
 """
 

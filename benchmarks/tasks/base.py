@@ -86,8 +86,8 @@ def train(task, make_optimizer, seed, label, give=torch.nn.Module.parameters):
     torch.manual_seed(seed)
     model = task.model()
     optimizer = make_optimizer(give(model))
-    diverged = {task.metric: 0.0, "loss": math.inf}
     losses = []
+    diverged = {task.metric: 0.0, "loss": math.inf, "training losses": [math.nan] * task.steps}
     for loss in training_steps(task, model, optimizer, seed, label):
         if not math.isfinite(loss):
             return diverged

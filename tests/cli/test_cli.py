@@ -21,7 +21,9 @@ def test_compare_prints_each_run_and_saves_a_plot(command, tmp_path):
     code, out, progress = command("compare", "--steps", "3")
     assert code == 0
     rows = re.findall(r"(\d\.\d{4})" + r"\W+(\d+\.\d\d)" * 4, out)
-    assert [float(x[0]) for x in rows] == pytest.approx([float(rows[0][0])] * 3, abs=0.02)
+    theirs, ours, smallest = (float(x[0]) for x in rows)
+    assert ours == pytest.approx(theirs, abs=0.002)
+    assert smallest == pytest.approx(theirs, abs=0.05)  # factored, its first steps are not Adam's
     assert [x[1:] for x in rows] == [
         ("4.00", "4.00", "8.00", "16.00"),
         ("4.00", "4.00", "2.05", "10.05"),

@@ -45,7 +45,12 @@ def _is_wrapped(function: Any) -> bool:
 @functools.cache
 def _wrap_again_as_models_are_built() -> None:
     """PEFT may be imported later. Its model registers a submodule before it can be saved."""
-    nn.modules.module.register_module_module_registration_hook(lambda *_: wrap_all())
+
+    def hook(*_: Any) -> None:
+        if not torch.compiler.is_compiling():  # it traces the hooks of modules that it builds
+            wrap_all()
+
+    nn.modules.module.register_module_module_registration_hook(hook)
 
 
 def _saving_floats(save: _Function) -> _Function:

@@ -1,4 +1,4 @@
-"""Every optimizer class of `bitsandbytes.optim` 0.50, made from one table.
+"""Every optimizer class of `bitsandbytes.optim` 0.51, made from one table.
 
 Each is a subclass of one of lowbit's, with bitsandbytes' arguments and defaults, and after
 them any keyword of that subclass's base.
