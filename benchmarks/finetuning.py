@@ -3,7 +3,7 @@
 Each recipe starts from the pretrained weights, and gets the batches of torch's fp32 AdamW with the
 same seed. All clip, except the one that steps in backward. A gap is the held-out loss minus fp32's.
 
-Runs use one thread, and take about ten minutes each. An interrupted command carries on from its
+Runs use one thread, and take ten to twenty minutes each. An interrupted command carries on from its
 last finished run.
 """
 
