@@ -152,11 +152,3 @@ def test_attach_raises_where_it_would_have_no_effect(tmp_path):
     for options in ({"bits": 7}, {"gradients": "none"}, {"algorithm": "Shampoo"}):
         with pytest.raises(ValueError, match="must be one of"):
             attach(tiny_trainer(tmp_path), **options)
-
-
-def test_clipping_may_be_switched_off_after_attaching_a_step_in_backward(tmp_path):
-    attach(trainer := tiny_trainer(tmp_path, max_grad_norm=1.0), gradients="backward")
-    before = trainer.model.lm_head.weight.detach().clone()
-    trainer.args.max_grad_norm = 0
-    trainer.train()
-    assert not torch.equal(trainer.model.lm_head.weight, before)

@@ -11,6 +11,7 @@ import torch
 from lowbit import text, weights
 from lowbit.engine.checks import check_suits_int8
 from lowbit.frameworks.transformers import (
+    check_arguments_suit_backward,
     mode_callback,
     unsuited_sharder,
 )
@@ -60,8 +61,8 @@ def attach(
     """Make a Trainer, or any subclass such as TRL's, train with one of lowbit's optimizers.
 
     Call it after building the trainer, and before `train()`. The hyperparameters come from
-    `trainer.args` as they are when training starts, and what cannot step in backward is refused
-    then. With `gradients="quantized"`, a finite `max_grad_norm` among the options replaces
+    `trainer.args` as they are when training starts, but what cannot step in backward is refused
+    at once. With `gradients="quantized"`, a finite `max_grad_norm` among the options replaces
     `args.max_grad_norm`.
 
     Args:
@@ -88,6 +89,9 @@ def attach(
     trial = _build(trainer, algorithm, {**options, "gradients": None}, [torch.empty(0, 0)])
     mode = {**_optim_args(trainer.args, algorithm), **options}.get("gradients")
     trial.check_whole_group(trial.defaults | {"gradients": mode})
+
+    if mode == "backward":
+        check_arguments_suit_backward(trainer.args)
 
     switches = {QUANTIZE_WEIGHTS: quantize_weights, "quantize_experts": quantize_experts}
     for name, value in switches.items():
