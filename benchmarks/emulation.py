@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from lowbit.state.torch_private import cpu_has_bf16_products
+
 _PRODUCTS = {torch.mm, torch.addmm, torch.Tensor.matmul, F.linear, F.scaled_dot_product_attention}
 
 
@@ -21,4 +23,4 @@ class ProductsThroughFp32(TorchFunctionMode):
 
 
 def fast_bf16_products():
-    return nullcontext() if torch.cpu._is_avx512_bf16_supported() else ProductsThroughFp32()
+    return nullcontext() if cpu_has_bf16_products() else ProductsThroughFp32()

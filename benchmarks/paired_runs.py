@@ -28,10 +28,7 @@ def gaps(runs, baseline):
     return [ours["loss"] - theirs["loss"] for ours, theirs in zip(runs, baseline, strict=True)]
 
 
-def is_within(found, nats):
-    """On either side: a run that ends lower has not trained the same model either."""
-    return abs(statistics.fmean(found)) <= nats
-
-
 def check(name, found, nats):
-    return f"{name} within {nats} nats: {statistics.fmean(found):+.4f}", is_within(found, nats)
+    """On either side: a run that ends lower has not trained the same model either."""
+    mean = statistics.fmean(found)
+    return f"{name} within {nats} nats: {mean:+.4f}", abs(mean) <= nats

@@ -1,9 +1,9 @@
 """The time that each recipe of recipes.py spends in the optimizer, beside torch's fused AdamW.
 
-The weights have GPT-2's shapes, by default the small one's, and backward only hands out gradients
-that are ready. So a turn times the optimizer's step and a gradient mode's work in backward, and
-none of the model's own. int8_weights.py times whole training steps. Run it with nothing else
-running. It exits with 1 if a target is missed.
+The weights have GPT-2 small's shapes, and backward only hands out gradients that are ready. So a
+turn times the optimizer's step and a gradient mode's work in backward, and none of the model's
+own. int8_weights.py times whole training steps. Run it with nothing else running. It exits with 1
+if a target is missed.
 """
 
 import argparse
@@ -78,10 +78,8 @@ def main():
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES)[1:])
     parser.add_argument("--rounds", type=command.at_least(1), default=9)
     parser.add_argument("--avx2", action="store_true", help="hold our code and torch's to AVX2")
-    parser.add_argument("--width", type=command.at_least(1), default=768)
-    parser.add_argument("--layers", type=command.at_least(1), default=12)
     args = parser.parse_args()
-    shapes = gpt2_shapes(args.width, args.layers)
+    shapes = gpt2_shapes(768, 12)
     if args.avx2:
         if not jit.host().has("avx2"):
             parser.error("--avx2 needs a processor that has AVX2")

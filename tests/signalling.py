@@ -7,6 +7,14 @@ from contextlib import contextmanager
 import torch
 
 
+class PreemptedError(Exception):
+    pass
+
+
+def preempt(number, frame):
+    raise PreemptedError
+
+
 @contextmanager
 def handling(name, handler):
     number = signal.Signals[name]

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 import torch
-from signalling import handling, signal_at
+from signalling import PreemptedError, handling, preempt, signal_at
 from table import assert_identical, params_of, snapshot, train, weights
 
 import lowbit
@@ -20,14 +20,6 @@ pytestmark = [
     # Python drops an exception that is raised while it closes a generator. The step then goes on.
     pytest.mark.filterwarnings("ignore:Exception ignored.*generator"),
 ]
-
-
-class PreemptedError(Exception):
-    pass
-
-
-def preempt(number, frame):
-    raise PreemptedError
 
 
 def started(kind, steps=2):

@@ -5,17 +5,9 @@ from contextlib import suppress
 
 import pytest
 import torch
-from signalling import handling, signal_at
+from signalling import PreemptedError, handling, preempt, signal_at
 
 import lowbit
-
-
-class PreemptedError(Exception):
-    pass
-
-
-def preempt(number, frame):
-    raise PreemptedError
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
