@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import shutil
 
 import pytest
 import torch
@@ -90,6 +91,15 @@ def test_a_compiled_model_trains_as_the_eager_one():
     fit(model, lowbit.AdamW(model.parameters()), range(3))
     fit(torch.compile(other, backend="aot_eager"), lowbit.AdamW(other.parameters()), range(3))
     assert grid_steps(other.head.weight, model.head.weight.clone()) < 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch's compiler needs one for C++")
+def test_the_compilers_cache_tells_a_square_weight_from_its_transpose(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    weight, inputs = int8_weight((128, 128)).detach(), torch.randn(8, 128)
+    for view in (weight, weight.T):
+        torch.testing.assert_close(torch.compile(torch.mm)(inputs, view), inputs @ view.clone())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -236,6 +236,11 @@ class Int8Weight(Tensor):
         shape, dtype, offset = context
         return Int8Weight(inner["packed"], shape, dtype, (size, stride, offset))
 
+    def _stable_hash_for_caching(self) -> str:
+        """The key in torch.compile's cache. torch's own leaves out the strides of a view."""
+        kind = self.dtype, self.device, self.requires_grad, self.is_inference()
+        return repr((Geometry.of(self), self.matrix_shape, self.packed.shape, *kind))
+
 
 def int8_part(tensor: Tensor) -> Int8Weight | None:
     """The tensor if it has 8 bits, or this rank's shard if it is a DTensor that has."""
