@@ -1,6 +1,7 @@
 """An optimizer written outside the package."""
 
 import runpy
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -105,6 +106,24 @@ def test_a_rules_attributes_choose_its_kernel():
         train(optimizer, steps=1)
     assert params_of(optimizer)[0].tolist() == [13.0] * 4
     assert traced == [1.0, 10.0]
+
+
+@dataclass(frozen=True)
+class DataclassRule(Rule):
+    momentum_is_used: bool = False
+
+
+@pytest.mark.parametrize(
+    ("base", "members"), [(DataclassRule, {}), (Rule, {"__slots__": ("switch",)})]
+)
+def test_an_attribute_counts_outside_a_dataclasss_fields_and_in_python_slots(base, members):
+    members = {**members, "slots": (), "update": lambda self, w, g, state: w + self.switch}
+    kind, optimizer = type("Switched", (base,), members), custom(None)
+    for switch in (1.0, 10.0):
+        (rule := kind()).switch = switch
+        optimizer.rule = lambda group, rule=rule: rule
+        train(optimizer, steps=1)
+    assert params_of(optimizer)[0].tolist() == [11.0] * 4
 
 
 @pytest.mark.parametrize(

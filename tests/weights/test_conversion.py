@@ -267,6 +267,23 @@ def test_a_model_on_the_meta_device_takes_a_small_checkpoint():
     assert_identical(model(inputs := torch.randn(2, 64)), saved(inputs))
 
 
+@pytest.mark.parametrize("assign", [False, True])
+def test_rebinding_a_state_dicts_tensors_leaves_the_model_training(assign):
+    models = [quantized(nn.Linear(128, 128, bias=False))]
+    models.append(copy.deepcopy(models[0]))
+    saved, inputs = models[0].state_dict(), torch.randn(4, 128)
+    if assign:
+        models[0].load_state_dict(saved, assign=True)
+    for position, model in enumerate(models):
+        optimizer = lowbit.AdamW(model.parameters(), lr=0.01)
+        for _ in range(2):
+            model(inputs).square().sum().backward()
+            optimizer.step()
+            if position == 0:
+                saved["weight"].data = saved["weight"].clone()
+    assert_identical(*(model(inputs) for model in models))
+
+
 def test_the_frozen_state_dict_and_pickle_open():
     frozen = torch.load(FROZEN / "v1.pt", torch.get_default_device(), weights_only=True)
     layer = quantized(nn.Linear(133, 31, bias=False))

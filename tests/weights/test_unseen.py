@@ -10,7 +10,7 @@ import tempfile
 import pytest
 import torch
 from int8 import file_behind
-from table import assert_identical, needs_llvm
+from table import assert_identical, needs_llvm, train
 from torch import nn
 
 import lowbit
@@ -52,6 +52,18 @@ def test_the_state_dict_holds_floats_that_a_plain_model_loads(rows):
     assert b"lowbit" not in file.getvalue()
     (plain := tied(rows)).load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     torch.testing.assert_close(plain(torch.arange(4)), model(torch.arange(4)))
+
+
+@pytest.mark.parametrize("by_a_step", [True, False])
+def test_a_second_snapshot_in_one_dict_is_not_taken_for_a_tied_weight(by_a_step):
+    saved = (model := unseen()).state_dict(prefix="old.")
+    if by_a_step:
+        train(lowbit.AdamW(model.parameters(), lr=0.1), steps=1)
+    else:
+        model[0].weight.data.zero_()
+    model.state_dict(destination=saved, prefix="new.")
+    assert_identical(saved["new.0.weight"], model[0].weight.detach().clone())
+    assert saved["new.0.weight"] is saved["new.2.weight"]
 
 
 def test_a_later_state_dict_has_the_later_values():

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import keyword
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import ClassVar, NamedTuple
+from dataclasses import is_dataclass
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -92,6 +94,16 @@ class Rule(ABC):
     that change the arithmetic; numbers come in at run time, through `state.hyper`.
     """
 
+    _python_slots: ClassVar[tuple[str, ...]] = ()  # attributes that `vars` does not list
+
+    def __init_subclass__(cls, **arguments: Any) -> None:
+        super().__init_subclass__(**arguments)
+        own = [name for name, x in vars(cls).items() if inspect.ismemberdescriptor(x)]
+        cls._python_slots = (*cls._python_slots, *own)
+        if is_dataclass(cls) and "__eq__" not in vars(cls):
+            # The one that it inherits would compare only its parent's fields.
+            cls.__eq__ = Rule.__eq__  # type: ignore[method-assign]
+
     @property
     def trains_with_2_bits(self) -> bool:
         return False
@@ -130,11 +142,14 @@ class Rule(ABC):
         """The rule that this parameter gets. It may depend on its shape and dtype, and no more."""
         return self
 
-    def __eq__(self, other: object) -> bool:
-        return type(self) is type(other) and vars(self) == vars(other)
+    def _attributes(self) -> dict[str, Any]:
+        return vars(self) | {name: getattr(self, name, None) for name in self._python_slots}
+
+    def __eq__(self, other: Any) -> bool:
+        return type(self) is type(other) and self._attributes() == other._attributes()
 
     def __hash__(self) -> int:
-        return hash((type(self), *vars(self).values()))
+        return hash((type(self), *self._attributes().values()))
 
 
 class TotalsRule(Rule):

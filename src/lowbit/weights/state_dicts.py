@@ -67,7 +67,7 @@ def save_bytes(module: nn.Module, state_dict: dict[str, Any], prefix: str, _: An
                 seen = values.detach(), values._version, _sample_of(values)
                 _watches[values] = weakref.finalize(values, _warn_if_written, *seen)
         else:
-            state_dict[key] = weight.packed if weight.is_whole else weight.detach().clone()
+            state_dict[key] = weight.packed.detach() if weight.is_whole else weight.detach().clone()
 
 
 def _warn_if_written(alias: Tensor, version: int, sample: Any) -> None:

@@ -74,10 +74,12 @@ def _shared_floats(state_dict: dict[Any, Any], key: Any, weight: Int8Weight, sta
         return of(weight)
     storage = StorageWeakRef(weight.packed.untyped_storage())  # an address could be used again
     memory = storage, weight.packed.storage_offset(), weight.dtype
-    for (other_memory, other_key), values in list(_handed_out.items()):
-        if other_memory == memory and dtensors.local(state_dict.get(other_key)) is values:
-            return values
     values = weight.decoded(weight.dtype) if stays and not weight.is_cpu else of(weight)
+    for (other_memory, other_key), other in list(_handed_out.items()):
+        is_here = other_memory == memory and dtensors.local(state_dict.get(other_key)) is other
+        # The dict may hold an earlier snapshot of the same weight.
+        if is_here and torch.equal(other.view(torch.uint8), values.view(torch.uint8)):
+            return other
     _handed_out[memory, key] = values
     return values
 
@@ -107,4 +109,4 @@ def weight_on(saved: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Int8
     packing.check_packed(saved, shape)
     is_aligned = saved.data_ptr() % 16 == 0 and saved.storage_offset() % 16 == 0
     packed = plain_tensor(saved, saved.dtype, saved.device, copy=not is_aligned)
-    return Int8Weight(packed, shape, dtype)
+    return Int8Weight(packed.detach(), shape, dtype)  # the caller may rebind its tensor's `.data`

@@ -15,8 +15,10 @@ lowbit's optimizers use none of these. Their kernels work on `parts` directly.
 from __future__ import annotations
 
 import copy
+import hashlib
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -239,7 +241,16 @@ class Int8Weight(Tensor):
     def _stable_hash_for_caching(self) -> str:
         """The key in torch.compile's cache. torch's own leaves out the strides of a view."""
         kind = self.dtype, self.device, self.requires_grad, self.is_inference()
-        return repr((Geometry.of(self), self.matrix_shape, self.packed.shape, *kind))
+        return repr(
+            (Geometry.of(self), self.matrix_shape, self.packed.shape, *kind, _code_digest())
+        )
+
+
+@cache
+def _code_digest() -> str:
+    """A compiled graph holds what this package did, and the cache outlives an upgrade."""
+    files = sorted(Path(__file__).parents[2].rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
 def int8_part(tensor: Tensor) -> Int8Weight | None:
