@@ -39,6 +39,13 @@ def test_attach_follows_optim_and_its_arguments(optim, optim_args, kind, expecte
     assert [group["weight_decay"] for group in optimizer.param_groups] == [0.3, 0.0]
 
 
+def test_a_named_algorithm_says_that_it_ignores_optim_args(tmp_path):
+    trainer = tiny_trainer(tmp_path, optim_args="bits=4")
+    with pytest.warns(UserWarning, match="optim_args have no effect.*: bits;"):
+        attach(trainer, "Lion")
+    assert trainer.create_optimizer().defaults["bits"] == 8
+
+
 @pytest.mark.parametrize(
     ("algorithm", "options"),
     [

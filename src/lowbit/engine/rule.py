@@ -102,7 +102,7 @@ class Rule(ABC):
         cls._python_slots = (*cls._python_slots, *own)
         if is_dataclass(cls) and "__eq__" not in vars(cls):
             # The one that it inherits would compare only its parent's fields.
-            cls.__eq__ = Rule.__eq__  # type: ignore[method-assign]
+            cls.__eq__ = Rule.__eq__
 
     @property
     def trains_with_2_bits(self) -> bool:

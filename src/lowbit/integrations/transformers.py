@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 from weakref import WeakSet
@@ -89,6 +90,13 @@ def attach(
     trial = _build(trainer, algorithm, {**options, "gradients": None}, [torch.empty(0, 0)])
     mode = {**_optim_args(trainer.args, algorithm), **options}.get("gradients")
     trial.check_whole_group(trial.defaults | {"gradients": mode})
+    ignored = set(re.findall(r"(\w+)\s*=", trainer.args.optim_args or "")) - {QUANTIZE_WEIGHTS}
+    if algorithm is not None and ignored:
+        warnings.warn(
+            "these optim_args have no effect, since they are for args.optim and attach names "
+            f"another algorithm: {', '.join(sorted(ignored))}; give them to attach as keywords",
+            stacklevel=2,
+        )
 
     if mode == "backward":
         check_arguments_suit_backward(trainer.args)
