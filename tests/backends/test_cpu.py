@@ -92,6 +92,31 @@ def test_a_kernel_for_short_rows_gives_the_bits_of_the_general_kernel(
     assert_identical(found, expected)
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"bits": 4, "master_bits": 24}, {"factored": True}], ids=str
+)
+def test_each_processors_width_of_loop_gives_the_same_bits(options, monkeypatch, fresh_kernels):
+    def run(lanes):
+        used = []
+
+        def wide_lanes(graph, width, target):
+            used.append(min(lanes, width) if graph.block_size else 16)
+            return used[-1]
+
+        monkeypatch.setattr("lowbit.backends.cpu.tiles._wide_lanes", wide_lanes)
+        monkeypatch.setattr("lowbit.engine.plan._plans", {})
+        lowbit.backends._build.cache_clear()
+        torch.manual_seed(0)
+        params = weights((70, 301), dtype=torch.bfloat16)
+        train(optimizer := lowbit.AdamW(params, backend="cpu", **options), steps=3)
+        assert lanes in used
+        return snapshot(optimizer)
+
+    expected = run(16)
+    for lanes in (32, 64):
+        assert_identical(run(lanes), expected)
+
+
 def settings_of(optimizer):
     [group] = optimizer.param_groups
     return Settings(optimizer.rule(group), Precision.of(group), "cpu")

@@ -29,13 +29,15 @@ def loop_size(graph: Graph, width: int) -> int:
 
 
 def _wide_lanes(graph: Graph, width: int, target: Target) -> int:
-    """The lanes of the loop for full blocks. Four registers at a time share constants and upkeep.
+    """The lanes of the loop for full blocks. Several registers share constants and upkeep.
 
+    Four registers at a time suit AVX2 and AMD's AVX-512. With Intel's, two are a little faster.
     A graph without blocks waits on memory, and a quick lookup takes just one register.
     """
     if not graph.block_size or any(node.op == "lookup" for node in graph.nodes):
         return LANES
-    return min(4 * target.register_lanes, width)
+    is_intel_avx512 = target.has("avx512f") and not target.cpu.startswith("znver")
+    return min((2 if is_intel_avx512 else 4) * target.register_lanes, width)
 
 
 class Run(NamedTuple):
